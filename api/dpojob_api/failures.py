@@ -1,0 +1,73 @@
+"""Why a job failed."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from dpojob_api.schema import Record
+
+
+class Reason(StrEnum):
+    BAD_SPEC = "BadSpec"
+    BAD_DATA = "BadData"
+    BAD_MODEL = "BadModel"
+    DOWNLOAD_FAILED = "DownloadFailed"
+    DESTINATION_IN_USE = "DestinationInUse"
+    STORAGE_FULL = "StorageFull"
+    OUT_OF_MEMORY = "OutOfMemory"
+    NON_FINITE_LOSS = "NonFiniteLoss"
+    STALLED = "Stalled"
+    CRASHED = "Crashed"
+    PEER_LOST = "PeerLost"
+    PREEMPTED = "Preempted"
+    EVICTED = "Evicted"
+    REJECTED = "Rejected"
+    UNSCHEDULABLE = "Unschedulable"
+    IMAGE_PULL = "ImagePull"
+    CONTAINER_CONFIG = "ContainerConfig"
+    STARTUP_TIMEOUT = "StartupTimeout"
+    JOB_DELETED = "JobDeleted"
+
+
+OUT_OF_MEMORY_REMEDY = (
+    "Lower training.microBatchTokens or data.maxLength, raise zero.stage, or give the job more memory."
+)
+
+# What the rest of a gang reports when one part of it dies. The last says the least.
+_ECHOES = (Reason.PEER_LOST, Reason.PREEMPTED)
+
+
+class Failure(Record):
+    reason: str
+    """A fixed word for the kind of failure, such as BadData."""
+    message: str
+    """What happened, and what to do about it."""
+    rank: int | None = None
+    """The rank that failed first."""
+    pod: str | None = None
+    """The pod that failed first."""
+
+    @property
+    def is_echo(self) -> bool:
+        """Whether this may be only the effect of a failure elsewhere."""
+        return self.reason in _ECHOES
+
+    def brief(self) -> "Failure":
+        """Short enough for a termination message, whose 4,096 bytes are cut without regard for JSON."""
+        message = self.message.encode(errors="replace").decode()
+        short = self.model_copy(update={"message": message[:3000]})
+        while len(short.model_dump_json().encode()) > 2000:
+            short = short.model_copy(update={"message": short.message[:-50] + " ..."})
+        return short
+
+
+class JobError(Exception):
+    """A failure whose cause is known, so that its message needs no traceback."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.failure = Failure(reason=reason, message=message)
+
+
+def root_cause(failures: Iterable[Failure]) -> Failure | None:
+    """The first failure that is no echo of another, or else the most telling echo."""
+    return min(failures, key=lambda it: _ECHOES.index(Reason(it.reason)) if it.is_echo else -1, default=None)

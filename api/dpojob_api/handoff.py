@@ -1,0 +1,76 @@
+"""The two files that tell a trainer what to do. The operator puts them in a ConfigMap, `dpojob run` in a folder."""
+
+import json
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from dpojob_api.failures import JobError, Reason
+from dpojob_api.locations import path_of
+from dpojob_api.resolved import Resolved
+from dpojob_api.schema import Json, Record, explain
+from dpojob_api.spec import Spec
+from dpojob_api.zero import deepspeed_config
+
+FORMAT_VERSION = 1
+JOB_FILE = "job.json"
+DEEPSPEED_FILE = "deepspeed.json"
+
+# These shape the pod, and may hold secrets.
+_POD_FIELDS = ("env", "envFrom", "podTemplate")
+
+
+class Owner(Record):
+    """The DPOJob whose status the trainer writes."""
+
+    namespace: str
+    uid: str | None = None
+
+
+class Handoff(Record):
+    version: int = FORMAT_VERSION
+    name: str
+    attempt: int
+    owner: Owner | None = None
+    spec: Spec
+    resolved: Resolved
+    master_host: str
+    master_port: int
+    volumes: dict[str, str]
+    """Where each claim is mounted."""
+    base: str
+    """Where relative paths start."""
+
+    def path(self, location: str) -> Path:
+        return path_of(location, self.volumes, self.base)
+
+    @property
+    def destination(self) -> Path:
+        return self.path(self.spec.output.destination)
+
+    @property
+    def on_gpus(self) -> bool:
+        return self.spec.workers.gpus_per_replica > 0
+
+    def files(self) -> dict[str, str]:
+        job = self.to_json()
+        for field in _POD_FIELDS:
+            job["spec"]["workers"].pop(field, None)
+        config = deepspeed_config(self.spec.zero, max_grad_norm=self.spec.training.max_grad_norm, on_gpus=self.on_gpus)
+        return {JOB_FILE: json.dumps(job, indent=2) + "\n", DEEPSPEED_FILE: json.dumps(config, indent=2) + "\n"}
+
+
+def read_handoff(folder: Path) -> Handoff:
+    job = json.loads((folder / JOB_FILE).read_text())
+    remedy = "Use a trainer image of the operator's version."
+    if job["version"] != FORMAT_VERSION:
+        raise JobError(Reason.BAD_SPEC, f"This trainer cannot read a job file of version {job['version']}. {remedy}")
+    try:
+        return Handoff.model_validate(job)
+    except ValidationError as error:
+        raise JobError(Reason.BAD_SPEC, f"This trainer cannot run the job: {explain(error)}. {remedy}") from None
+
+
+def read_deepspeed_config(folder: Path) -> Json:
+    config: Json = json.loads((folder / DEEPSPEED_FILE).read_text())
+    return config

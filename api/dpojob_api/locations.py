@@ -1,0 +1,47 @@
+"""Where a model, a data file or an output lives: `pvc://CLAIM/PATH`, `hf://OWNER/NAME` or a path."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from dpojob_api.schema import Rule
+
+# These run in Python and in CEL, so they keep to the syntax that both know.
+_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_PVC = f"pvc://{_LABEL}([.]{_LABEL})*(/.*)?"
+_PARENT = "/[.][.](/|$)"
+_HUB_ID = "[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*"
+
+
+def location_rule(field: str, *, hub: bool = False) -> Rule:
+    url = f"({_PVC}|hf://{_HUB_ID})" if hub else _PVC
+    forms = "pvc://CLAIM/PATH, hf://OWNER/NAME" if hub else "pvc://CLAIM/PATH"
+
+    def holds(section: object) -> bool:
+        text = getattr(section, field)
+        return "://" not in text or bool(re.fullmatch(url, text) and not re.search(_PARENT, text))
+
+    this = f"self.{field}"
+    return Rule(
+        field,
+        f"must be {forms} or a path, and a PATH cannot contain '..'",
+        f"!{this}.contains('://') || ({this}.matches('^{url}$') && !{this}.matches('{_PARENT}'))",
+        holds,
+    )
+
+
+def claim_of(location: str) -> str | None:
+    return location.removeprefix("pvc://").partition("/")[0] if location.startswith("pvc://") else None
+
+
+def hub_id_of(location: str) -> str | None:
+    """The Hub id that a model's location would be, if it is not an existing path."""
+    name = location.removeprefix("hf://")
+    return name if re.fullmatch(_HUB_ID, name) else None
+
+
+def path_of(location: str, volumes: Mapping[str, str], base: str) -> Path:
+    """The local path of a location, given each claim's mount point and the start of relative paths."""
+    if claim := claim_of(location):
+        return Path(volumes[claim], location.removeprefix(f"pvc://{claim}").lstrip("/"))
+    return Path(base, Path(location).expanduser())

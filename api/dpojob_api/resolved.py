@@ -1,0 +1,39 @@
+"""The defaults that depend on other fields."""
+
+from dpojob_api.schema import Record
+from dpojob_api.spec import Lora, Spec
+
+
+class Resolved(Record):
+    image: str | None = None
+    """The trainer image."""
+    processes_per_replica: int
+    """Ranks in each pod."""
+    learning_rate: float
+    """The peak learning rate."""
+    epochs: int | None = None
+    """Passes over the data, unless maxSteps is set."""
+    micro_batch_tokens: int
+    """The token budget of one forward pass."""
+    gradient_checkpointing: bool
+    """Whether activations are recomputed."""
+    lora: Lora | None = None
+    """The adapter's settings."""
+    merge_adapter: bool | None = None
+    """With lora, whether the merged model is written."""
+
+
+def resolve(spec: Spec, default_image: str | None = None) -> Resolved:
+    """`default_image` is None where no image is used."""
+    training, workers = spec.training, spec.workers
+    on_gpus = workers.gpus_per_replica > 0
+    return Resolved(
+        image=default_image and (workers.image or default_image),
+        processes_per_replica=workers.processes_per_replica or workers.gpus_per_replica or 1,
+        learning_rate=training.learning_rate or (5e-6 if spec.lora else 5e-7),
+        epochs=None if training.max_steps else training.epochs or 1,
+        micro_batch_tokens=training.micro_batch_tokens or (4096 if on_gpus else 1024),
+        gradient_checkpointing=on_gpus if training.gradient_checkpointing is None else training.gradient_checkpointing,
+        lora=spec.lora,
+        merge_adapter=spec.output.merge_adapter is not False if spec.lora else None,
+    )

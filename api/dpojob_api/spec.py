@@ -1,0 +1,207 @@
+"""The spec of a DPOJob. Each field's docstring is its description in `kubectl explain` and in the manual."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dpojob_api.locations import claim_of, location_rule
+from dpojob_api.schema import Rule, Section
+from dpojob_api.timeouts import Timeouts
+from dpojob_api.workers import Name, Workers
+from dpojob_api.zero import Zero
+
+Location = Annotated[str, Field(min_length=1, max_length=1024)]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+
+
+class Model(Section):
+    source: Location
+    """A Hub id (OWNER/NAME or hf://OWNER/NAME), or a folder (pvc://CLAIM/PATH or a path)."""
+    revision: Name | None = None
+    """A branch, tag or commit of a Hub model. Default: main."""
+    chat_template: Annotated[str, Field(min_length=1, max_length=131072)] | None = None
+    """A Jinja chat template to use in place of the tokenizer's. It is saved with the export."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+
+    rules = (
+        location_rule("source", hub=True),
+        Rule(
+            "revision",
+            "applies only to a model on the Hub",
+            "!has(self.revision) || !(self.source.startsWith('pvc://') || self.source.startsWith('/'))",
+            lambda it: it.revision is None or not it.source.startswith(("pvc://", "/")),
+        ),
+    )
+
+
+class DataFile(Section):
+    source: Location
+    """A JSON or JSON Lines file: pvc://CLAIM/PATH or a path."""
+
+    rules = (location_rule("source"),)
+
+
+class Data(Section):
+    train: DataFile
+    """The pairs to train on."""
+    eval: DataFile | None = None
+    """Held-out pairs."""
+    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of train's prompts to hold out, in place of eval. No prompt lands on both sides."""
+    max_length: int = Field(1024, ge=2, le=2**24)
+    """The most tokens in a prompt and its longer answer together."""
+    max_prompt_length: Count | None = None
+    """The most tokens in a prompt. A longer one loses its start."""
+
+    rules = (
+        Rule(
+            "evalFraction",
+            "cannot be set together with eval",
+            "!(has(self.eval) && has(self.evalFraction))",
+            lambda it: it.eval is None or it.eval_fraction is None,
+        ),
+        Rule(
+            "maxPromptLength",
+            "must be less than maxLength",
+            "!has(self.maxPromptLength) || self.maxPromptLength < self.maxLength",
+            lambda it: (it.max_prompt_length or 0) < it.max_length,
+        ),
+    )
+
+
+class Loss(Section):
+    type: Literal["sigmoid"] = "sigmoid"
+    """The loss, by its name in TRL."""
+    beta: float = Field(0.1, gt=0)
+    """How strongly the model is held to the reference."""
+
+
+class Lora(Section):
+    rank: int = Field(16, ge=1, le=65536)
+    """The rank of each adapter."""
+    alpha: float = Field(32, gt=0)
+    """The adapter's output is scaled by alpha / rank."""
+    dropout: float = Field(0, ge=0, lt=1)
+    """Dropout on the adapter's input."""
+    target_modules: list[Name] = Field(["all-linear"], min_length=1, max_length=256)
+    """Names of the modules to adapt, such as q_proj. all-linear means every linear layer but the output head."""
+
+    rules = (
+        Rule(
+            "targetModules",
+            "all-linear must be the only entry",
+            "!has(self.targetModules) || size(self.targetModules) == 1 || !('all-linear' in self.targetModules)",
+            lambda it: len(it.target_modules) == 1 or "all-linear" not in it.target_modules,
+        ),
+    )
+
+
+class Training(Section):
+    global_batch_size: Count = 32
+    """Pairs in one optimizer step, over all ranks."""
+    micro_batch_tokens: Count | None = None
+    """The most tokens in one forward pass on one rank; a longer pair runs alone. It changes memory and speed, not
+    the result. Default: 4096 on GPUs, 1024 on CPUs."""
+    epochs: Count | None = None
+    """Passes over the data. Default: 1, unless maxSteps is set."""
+    max_steps: Count | None = None
+    """The number of steps, in place of epochs. It takes as many epochs as it needs."""
+    eval_every_steps: Count | None = None
+    """Evaluate this often, as well as at the start and the end."""
+    packing: bool = True
+    """Pack pairs with no padding, and compute each prompt once, where the model allows it."""
+    learning_rate: Annotated[float, Field(gt=0)] | None = None
+    """The peak learning rate. Default: 5e-7, or 5e-6 with lora."""
+    optimizer: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls after warm-up."""
+    warmup_steps: int = Field(0, ge=0, le=2**31 - 1)
+    """Steps over which the learning rate rises from zero."""
+    warmup_ratio: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Warm-up as a share of all steps, in place of warmupSteps."""
+    weight_decay: float = Field(0, ge=0)
+    """Weight decay for matrices. Biases and norms do not decay."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """Clip gradients to this norm. 0 turns clipping off."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """The type of weights and activations. auto is bf16 on GPUs that have it, and fp32 elsewhere."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations in the backward pass, to save memory. Default: true on GPUs, false on CPUs."""
+    seed: int = Field(42, ge=0, le=2**32 - 1)
+    """Seeds the order of the pairs, the held-out split and LoRA's first weights."""
+
+    rules = (
+        Rule(
+            "maxSteps",
+            "cannot be set together with epochs",
+            "!(has(self.epochs) && has(self.maxSteps))",
+            lambda it: it.epochs is None or it.max_steps is None,
+        ),
+        Rule(
+            "warmupRatio",
+            "cannot be set together with warmupSteps",
+            "!has(self.warmupRatio) || self.warmupSteps == 0",
+            lambda it: it.warmup_ratio is None or it.warmup_steps == 0,
+        ),
+    )
+
+
+class Output(Section):
+    destination: Location
+    """The folder for the model, the adapter, the metrics and the last status: pvc://CLAIM/PATH or a path."""
+    merge_adapter: bool | None = None
+    """With lora, write the merged model as well as the adapter. Default: true."""
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """The type of the exported weights. auto is the training precision."""
+
+    rules = (location_rule("destination"),)
+
+
+class Spec(Section):
+    model: Model
+    """The model to tune. As it starts, it is also the reference."""
+    data: Data
+    """The preference pairs."""
+    loss: Loss = Loss()
+    """The objective."""
+    lora: Lora | None = None
+    """Train a LoRA adapter; {} takes the defaults. Without it, all weights train."""
+    training: Training = Training()
+    """Batch size, length of the run, and optimizer."""
+    zero: Zero = Zero()
+    """How DeepSpeed shards the model."""
+    workers: Workers
+    """The pods that train."""
+    timeouts: Timeouts = Timeouts()
+    """How long the job waits."""
+    output: Output
+    """Where the results go."""
+
+    rules = (
+        Rule(
+            "output.mergeAdapter",
+            "applies only with lora",
+            "has(self.lora) || !has(self.output.mergeAdapter)",
+            lambda it: it.lora is not None or it.output.merge_adapter is None,
+        ),
+        Rule(
+            "training.evalEverySteps",
+            "needs data.eval or data.evalFraction",
+            "!has(self.training.evalEverySteps) || has(self.data.eval) || has(self.data.evalFraction)",
+            lambda it: it.training.eval_every_steps is None or bool(it.data.eval or it.data.eval_fraction),
+        ),
+    )
+
+    def locations(self) -> dict[str, str]:
+        """Every location in the spec, by its field."""
+        return {
+            "model.source": self.model.source,
+            "data.train.source": self.data.train.source,
+            **({"data.eval.source": self.data.eval.source} if self.data.eval else {}),
+            "output.destination": self.output.destination,
+        }
+
+    def claims(self) -> list[str]:
+        return sorted({claim for location in self.locations().values() if (claim := claim_of(location))})

@@ -1,0 +1,129 @@
+"""The status of a DPOJob. The trainer writes `training`; the operator writes the rest."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dpojob_api.failures import Failure
+from dpojob_api.resolved import Resolved
+from dpojob_api.schema import Record
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Activity(StrEnum):
+    LOADING = "Loading"
+    TRAINING = "Training"
+    EVALUATING = "Evaluating"
+    EXPORTING = "Exporting"
+    DONE = "Done"
+
+
+def now() -> datetime:
+    """Kubernetes keeps whole seconds."""
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+class Metrics(Record):
+    loss: float | None = None
+    """The mean loss of a pair."""
+    reward_accuracy: float | None = None
+    """The share of pairs whose chosen answer has the higher reward. Before training every pair ties, so it is 0."""
+    reward_margin: float | None = None
+    """The mean of the chosen answer's reward less the rejected one's."""
+    likelihood_accuracy: float | None = None
+    """The share of pairs whose chosen answer has the higher mean log-probability per token."""
+
+
+class StepMetrics(Metrics):
+    grad_norm: float | None = None
+    """The gradient's norm before clipping."""
+    learning_rate: float | None = None
+    """The rate that the step used."""
+    tokens_per_second: float | None = None
+    """Tokens of prompts and answers, over all ranks, with each prompt counted once."""
+
+
+class DataCounts(Record):
+    rows: int
+    """Rows read, from both files."""
+    train: int
+    """Pairs to train on."""
+    eval: int
+    """Held-out pairs."""
+    truncated: int
+    """Pairs that were kept, but shortened."""
+    dropped: dict[str, int]
+    """Rows left out, by reason."""
+
+
+class TrainingStatus(Record):
+    attempt: int | None = None
+    """The attempt that wrote this, from 1."""
+    activity: Activity | None = None
+    """What the trainer is doing."""
+    step: int | None = None
+    """Steps finished."""
+    total_steps: int | None = None
+    """Steps in the whole run."""
+    eta_seconds: int | None = None
+    """Time left until the last step."""
+    heartbeat_time: datetime | None = None
+    """When rank 0 last made progress."""
+    metrics: StepMetrics | None = None
+    """Metrics of the last step."""
+    eval_metrics: Metrics | None = None
+    """Metrics of the last evaluation."""
+    data: DataCounts | None = None
+    """What became of the rows."""
+    model: str | None = None
+    """Where the exported model is; with mergeAdapter off, the adapter."""
+
+
+class Condition(Record):
+    type: str
+    """Running, Succeeded, Failed or Finished."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """A fixed word for why."""
+    message: str
+    """Why, in a sentence."""
+    last_transition_time: datetime
+    """When status last changed."""
+    observed_generation: int | None = None
+    """The generation that it describes."""
+
+
+_BY_TYPE = Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]})
+
+
+class Status(Record):
+    phase: Phase | None = None
+    """Pending until every pod has a node, Starting until every trainer runs, Running, then Succeeded or Failed."""
+    message: str | None = None
+    """What the job is doing or waiting for."""
+    conditions: Annotated[list[Condition], _BY_TYPE] | None = None
+    """Standard conditions, for kubectl wait."""
+    restarts: int | None = None
+    """Attempts after the first."""
+    observed_generation: int | None = None
+    """The generation that this status describes."""
+    start_time: datetime | None = None
+    """When the job was admitted."""
+    completion_time: datetime | None = None
+    """When it succeeded or failed."""
+    resolved: Resolved | None = None
+    """The values chosen for the defaults that depend on other fields."""
+    last_failure: Failure | None = None
+    """Why the job failed."""
+    training: TrainingStatus | None = None
+    """Progress and metrics, written by the trainer."""

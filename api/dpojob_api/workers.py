@@ -1,0 +1,125 @@
+"""`spec.workers`: the pods, with the few Kubernetes types that they borrow."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, WithJsonSchema
+
+from dpojob_api.schema import Json, Rule, Section
+
+_QUANTITY = r"^[+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$"
+
+
+def _quantity(value: Any) -> Any:
+    if type(value) is int or (isinstance(value, str) and re.fullmatch(_QUANTITY, value)):
+        return value
+    raise ValueError("must be a whole number, or a quantity such as 500m or 16Gi")
+
+
+Quantity = Annotated[
+    Any, AfterValidator(_quantity), WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": _QUANTITY})
+]
+Name = Annotated[str, Field(min_length=1, max_length=253)]
+FreeForm = Annotated[Json, WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})]
+
+
+class Resources(Section):
+    requests: dict[str, Quantity] | None = None
+    """What each pod is guaranteed. On CPUs, the requested cores are shared among the pod's ranks."""
+    limits: dict[str, Quantity] | None = None
+    """What each pod may use at most."""
+
+
+class ObjectRef(Section):
+    name: Name
+    """The object's name, in the job's namespace."""
+    optional: bool | None = None
+    """Start the pod even if it is missing."""
+
+
+class KeyRef(ObjectRef):
+    key: Name
+    """The key to read."""
+
+
+class FieldRef(Section):
+    field_path: Name
+    """A field of the pod, such as spec.nodeName."""
+
+
+class ValueFrom(Section):
+    secret_key_ref: KeyRef | None = None
+    """A key of a Secret."""
+    config_map_key_ref: KeyRef | None = None
+    """A key of a ConfigMap."""
+    field_ref: FieldRef | None = None
+    """A field of the pod."""
+
+
+class EnvVar(Section):
+    name: Annotated[str, Field(max_length=253, pattern="^[-._a-zA-Z][-._a-zA-Z0-9]*$")]
+    """The variable's name."""
+    value: Annotated[str, Field(max_length=65536)] | None = None
+    """Its value, taken literally: $(NAME) is not expanded."""
+    value_from: ValueFrom | None = None
+    """Where to read its value."""
+
+    rules = (
+        Rule(
+            "valueFrom",
+            "cannot be set together with value",
+            "!(has(self.value) && has(self.valueFrom))",
+            lambda it: it.value is None or it.value_from is None,
+        ),
+    )
+
+
+class EnvFrom(Section):
+    secret_ref: ObjectRef | None = None
+    """A Secret whose keys become variables."""
+    config_map_ref: ObjectRef | None = None
+    """A ConfigMap whose keys become variables."""
+    prefix: Name | None = None
+    """Text to put before each name."""
+
+    rules = (
+        Rule(
+            "secretRef",
+            "set exactly one of secretRef and configMapRef",
+            "has(self.secretRef) != has(self.configMapRef)",
+            lambda it: (it.secret_ref is None) != (it.config_map_ref is None),
+        ),
+    )
+
+
+class Workers(Section):
+    replicas: int = Field(1, ge=1, le=4096)
+    """The number of pods."""
+    gpus_per_replica: int = Field(ge=0, le=256)
+    """GPUs in each pod. 0 trains on CPUs."""
+    gpu_resource: Name = "nvidia.com/gpu"
+    """The resource name under which the cluster offers GPUs."""
+    processes_per_replica: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Ranks in each pod. Default: gpusPerReplica, or 1 on CPUs."""
+    image: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    """The trainer image. Default: the chart's trainer.image."""
+    resources: Resources | None = None
+    """CPU, memory and other resources of each pod. GPUs come from gpusPerReplica."""
+    env: Annotated[list[EnvVar], Field(max_length=256)] | None = None
+    """Environment variables. They win over those that dpojob sets."""
+    env_from: Annotated[list[EnvFrom], Field(max_length=64)] | None = None
+    """Secrets and ConfigMaps to read variables from."""
+    service_account_name: Name | None = None
+    """An existing ServiceAccount, for cloud identity; the job's Role is bound to it. Default: one made for the job."""
+    pod_template: FreeForm | None = None
+    """A pod template, with metadata and spec, to merge over the rendered one. The container's name is trainer."""
+
+    rules = (
+        Rule(
+            "processesPerReplica",
+            "cannot exceed gpusPerReplica, because each rank needs a GPU of its own",
+            "!has(self.processesPerReplica) || self.gpusPerReplica == 0"
+            " || self.processesPerReplica <= self.gpusPerReplica",
+            lambda it: it.gpus_per_replica == 0 or (it.processes_per_replica or 0) <= it.gpus_per_replica,
+        ),
+    )

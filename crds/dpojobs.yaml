@@ -1,0 +1,998 @@
+# Generated from api/dpojob_api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: dpojobs.dpojob.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: dpojob.dev
+  names:
+    kind: DPOJob
+    plural: dpojobs
+    singular: dpojob
+    shortNames:
+    - dpo
+  scope: Namespaced
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+      priority: 0
+    - name: Step
+      type: integer
+      jsonPath: .status.training.step
+      priority: 0
+    - name: Loss
+      type: number
+      jsonPath: .status.training.metrics.loss
+      priority: 0
+    - name: Accuracy
+      type: number
+      jsonPath: .status.training.metrics.rewardAccuracy
+      priority: 0
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Total
+      type: integer
+      jsonPath: .status.training.totalSteps
+      priority: 1
+    - name: Activity
+      type: string
+      jsonPath: .status.training.activity
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: Tunes a language model on preference pairs, with DPO on DeepSpeed ZeRO.
+        type: object
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+          spec:
+            properties:
+              model:
+                properties:
+                  source:
+                    description: A Hub id (OWNER/NAME or hf://OWNER/NAME), or a folder (pvc://CLAIM/PATH or a path).
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  revision:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: 'A branch, tag or commit of a Hub model. Default: main.'
+                  chatTemplate:
+                    maxLength: 131072
+                    minLength: 1
+                    type: string
+                    description: A Jinja chat template to use in place of the tokenizer's. It is saved with the export.
+                  trustRemoteCode:
+                    default: false
+                    description: Run the Python code that comes with the model.
+                    type: boolean
+                required:
+                - source
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .source
+                  message: must be pvc://CLAIM/PATH, hf://OWNER/NAME or a path, and a PATH cannot contain '..'
+                  rule: '!self.source.contains(''://'') || (self.source.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|hf://[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)$'')
+                    && !self.source.matches(''/[.][.](/|$)''))'
+                - fieldPath: .revision
+                  message: applies only to a model on the Hub
+                  rule: '!has(self.revision) || !(self.source.startsWith(''pvc://'') || self.source.startsWith(''/''))'
+                description: The model to tune. As it starts, it is also the reference.
+              data:
+                properties:
+                  train:
+                    properties:
+                      source:
+                        description: 'A JSON or JSON Lines file: pvc://CLAIM/PATH or a path.'
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                    required:
+                    - source
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .source
+                      message: must be pvc://CLAIM/PATH or a path, and a PATH cannot contain '..'
+                      rule: '!self.source.contains(''://'') || (self.source.matches(''^pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?$'')
+                        && !self.source.matches(''/[.][.](/|$)''))'
+                    description: The pairs to train on.
+                  eval:
+                    properties:
+                      source:
+                        description: 'A JSON or JSON Lines file: pvc://CLAIM/PATH or a path.'
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                    required:
+                    - source
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .source
+                      message: must be pvc://CLAIM/PATH or a path, and a PATH cannot contain '..'
+                      rule: '!self.source.contains(''://'') || (self.source.matches(''^pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?$'')
+                        && !self.source.matches(''/[.][.](/|$)''))'
+                    description: Held-out pairs.
+                  evalFraction:
+                    exclusiveMaximum: true
+                    exclusiveMinimum: true
+                    type: number
+                    description: The share of train's prompts to hold out, in place of eval. No prompt lands on both sides.
+                    minimum: 0
+                    maximum: 1
+                  maxLength:
+                    default: 1024
+                    description: The most tokens in a prompt and its longer answer together.
+                    maximum: 16777216
+                    minimum: 2
+                    type: integer
+                  maxPromptLength:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: The most tokens in a prompt. A longer one loses its start.
+                required:
+                - train
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .evalFraction
+                  message: cannot be set together with eval
+                  rule: '!(has(self.eval) && has(self.evalFraction))'
+                - fieldPath: .maxPromptLength
+                  message: must be less than maxLength
+                  rule: '!has(self.maxPromptLength) || self.maxPromptLength < self.maxLength'
+                description: The preference pairs.
+              loss:
+                properties:
+                  type:
+                    default: sigmoid
+                    description: The loss, by its name in TRL.
+                    type: string
+                    enum:
+                    - sigmoid
+                  beta:
+                    default: 0.1
+                    description: How strongly the model is held to the reference.
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                type: object
+                default: {}
+                description: The objective.
+              lora:
+                properties:
+                  rank:
+                    description: 'The rank of each adapter. Default: 16.'
+                    maximum: 65536
+                    minimum: 1
+                    type: integer
+                  alpha:
+                    description: 'The adapter''s output is scaled by alpha / rank. Default: 32.'
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  dropout:
+                    description: 'Dropout on the adapter''s input. Default: 0.'
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    maximum: 1
+                  targetModules:
+                    description: 'Names of the modules to adapt, such as q_proj. all-linear means every linear layer but the
+                      output head. Default: [all-linear].'
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .targetModules
+                  message: all-linear must be the only entry
+                  rule: '!has(self.targetModules) || size(self.targetModules) == 1 || !(''all-linear'' in self.targetModules)'
+                description: Train a LoRA adapter; {} takes the defaults. Without it, all weights train.
+              training:
+                properties:
+                  globalBatchSize:
+                    default: 32
+                    description: Pairs in one optimizer step, over all ranks.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  microBatchTokens:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'The most tokens in one forward pass on one rank; a longer pair runs alone. It changes memory
+                      and speed, not the result. Default: 4096 on GPUs, 1024 on CPUs.'
+                  epochs:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Passes over the data. Default: 1, unless maxSteps is set.'
+                  maxSteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: The number of steps, in place of epochs. It takes as many epochs as it needs.
+                  evalEverySteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Evaluate this often, as well as at the start and the end.
+                  packing:
+                    default: true
+                    description: Pack pairs with no padding, and compute each prompt once, where the model allows it.
+                    type: boolean
+                  learningRate:
+                    exclusiveMinimum: true
+                    type: number
+                    description: 'The peak learning rate. Default: 5e-7, or 5e-6 with lora.'
+                    minimum: 0
+                  optimizer:
+                    default: adamw
+                    description: The optimizer.
+                    type: string
+                    enum:
+                    - adamw
+                  schedule:
+                    default: cosine
+                    description: How the learning rate falls after warm-up.
+                    enum:
+                    - cosine
+                    - linear
+                    - constant
+                    type: string
+                  warmupSteps:
+                    default: 0
+                    description: Steps over which the learning rate rises from zero.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  warmupRatio:
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    description: Warm-up as a share of all steps, in place of warmupSteps.
+                    maximum: 1
+                  weightDecay:
+                    default: 0
+                    description: Weight decay for matrices. Biases and norms do not decay.
+                    minimum: 0
+                    type: number
+                  maxGradNorm:
+                    default: 1.0
+                    description: Clip gradients to this norm. 0 turns clipping off.
+                    minimum: 0
+                    type: number
+                  precision:
+                    default: auto
+                    description: The type of weights and activations. auto is bf16 on GPUs that have it, and fp32 elsewhere.
+                    enum:
+                    - auto
+                    - bf16
+                    - fp32
+                    type: string
+                  gradientCheckpointing:
+                    type: boolean
+                    description: 'Recompute activations in the backward pass, to save memory. Default: true on GPUs, false
+                      on CPUs.'
+                  seed:
+                    default: 42
+                    description: Seeds the order of the pairs, the held-out split and LoRA's first weights.
+                    maximum: 4294967295
+                    minimum: 0
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .maxSteps
+                  message: cannot be set together with epochs
+                  rule: '!(has(self.epochs) && has(self.maxSteps))'
+                - fieldPath: .warmupRatio
+                  message: cannot be set together with warmupSteps
+                  rule: '!has(self.warmupRatio) || self.warmupSteps == 0'
+                default: {}
+                description: Batch size, length of the run, and optimizer.
+              zero:
+                properties:
+                  stage:
+                    default: 3
+                    description: 'What is sharded over the ranks: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights
+                      too.'
+                    maximum: 3
+                    minimum: 0
+                    type: integer
+                  offloadOptimizer:
+                    default: false
+                    description: Keep the optimizer's state in host memory. Needs stage 1 or above.
+                    type: boolean
+                  offloadParameters:
+                    default: false
+                    description: Keep the weights in host memory. Needs stage 3.
+                    type: boolean
+                  overrides:
+                    default: {}
+                    description: Merged into the DeepSpeed configuration. A key that another field sets is refused.
+                    properties:
+                      train_batch_size:
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: is set by training.globalBatchSize and training.microBatchTokens
+                          rule: 'false'
+                      train_micro_batch_size_per_gpu:
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: is set by training.globalBatchSize and training.microBatchTokens
+                          rule: 'false'
+                      gradient_accumulation_steps:
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: is set by training.globalBatchSize and training.microBatchTokens
+                          rule: 'false'
+                      managed_gradient_accumulation:
+                        type: boolean
+                        x-kubernetes-validations:
+                        - message: is set by training.globalBatchSize and training.microBatchTokens
+                          rule: 'false'
+                      gradient_allreduce_op:
+                        type: string
+                        x-kubernetes-validations:
+                        - message: is fixed, because the loss is a mean over the pairs of a step
+                          rule: 'false'
+                      gradient_clipping:
+                        type: number
+                        x-kubernetes-validations:
+                        - message: is set by training.maxGradNorm
+                          rule: 'false'
+                      optimizer:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - message: is set by training.optimizer
+                          rule: 'false'
+                      scheduler:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - message: is set by training.schedule
+                          rule: 'false'
+                      bf16:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - message: is set by training.precision
+                          rule: 'false'
+                      bfloat16:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - message: is set by training.precision
+                          rule: 'false'
+                      fp16:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - message: is set by training.precision
+                          rule: 'false'
+                      torch_autocast:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - message: is set by training.precision
+                          rule: 'false'
+                      activation_checkpointing:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - message: is set by training.gradientCheckpointing
+                          rule: 'false'
+                      zero_optimization:
+                        properties:
+                          stage:
+                            type: integer
+                            x-kubernetes-validations:
+                            - message: is set by zero.stage
+                              rule: 'false'
+                          offload_optimizer:
+                            properties:
+                              device:
+                                type: string
+                                x-kubernetes-validations:
+                                - message: is set by zero.offloadOptimizer
+                                  rule: 'false'
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          offload_param:
+                            properties:
+                              device:
+                                type: string
+                                x-kubernetes-validations:
+                                - message: is set by zero.offloadParameters
+                                  rule: 'false'
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .offloadOptimizer
+                  message: needs stage 1 or above
+                  rule: '!self.offloadOptimizer || self.stage >= 1'
+                - fieldPath: .offloadParameters
+                  message: needs stage 3
+                  rule: '!self.offloadParameters || self.stage == 3'
+                default: {}
+                description: How DeepSpeed shards the model.
+              workers:
+                properties:
+                  replicas:
+                    default: 1
+                    description: The number of pods.
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                  gpusPerReplica:
+                    description: GPUs in each pod. 0 trains on CPUs.
+                    maximum: 256
+                    minimum: 0
+                    type: integer
+                  gpuResource:
+                    default: nvidia.com/gpu
+                    description: The resource name under which the cluster offers GPUs.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  processesPerReplica:
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                    description: 'Ranks in each pod. Default: gpusPerReplica, or 1 on CPUs.'
+                  image:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: 'The trainer image. Default: the chart''s trainer.image.'
+                  resources:
+                    properties:
+                      requests:
+                        additionalProperties:
+                          pattern: ^[+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                        type: object
+                        description: What each pod is guaranteed. On CPUs, the requested cores are shared among the pod's
+                          ranks.
+                      limits:
+                        additionalProperties:
+                          pattern: ^[+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                        type: object
+                        description: What each pod may use at most.
+                    type: object
+                    description: CPU, memory and other resources of each pod. GPUs come from gpusPerReplica.
+                  env:
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                          type: string
+                        value:
+                          maxLength: 65536
+                          type: string
+                          description: 'Its value, taken literally: $(NAME) is not expanded.'
+                        valueFrom:
+                          properties:
+                            secretKeyRef:
+                              properties:
+                                name:
+                                  description: The object's name, in the job's namespace.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                                optional:
+                                  type: boolean
+                                  description: Start the pod even if it is missing.
+                                key:
+                                  description: The key to read.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - name
+                              - key
+                              type: object
+                              description: A key of a Secret.
+                            configMapKeyRef:
+                              properties:
+                                name:
+                                  description: The object's name, in the job's namespace.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                                optional:
+                                  type: boolean
+                                  description: Start the pod even if it is missing.
+                                key:
+                                  description: The key to read.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - name
+                              - key
+                              type: object
+                              description: A key of a ConfigMap.
+                            fieldRef:
+                              properties:
+                                fieldPath:
+                                  description: A field of the pod, such as spec.nodeName.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - fieldPath
+                              type: object
+                              description: A field of the pod.
+                          type: object
+                          description: Where to read its value.
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .valueFrom
+                        message: cannot be set together with value
+                        rule: '!(has(self.value) && has(self.valueFrom))'
+                    maxItems: 256
+                    type: array
+                    description: Environment variables. They win over those that dpojob sets.
+                  envFrom:
+                    items:
+                      properties:
+                        secretRef:
+                          properties:
+                            name:
+                              description: The object's name, in the job's namespace.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Start the pod even if it is missing.
+                          required:
+                          - name
+                          type: object
+                          description: A Secret whose keys become variables.
+                        configMapRef:
+                          properties:
+                            name:
+                              description: The object's name, in the job's namespace.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Start the pod even if it is missing.
+                          required:
+                          - name
+                          type: object
+                          description: A ConfigMap whose keys become variables.
+                        prefix:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: Text to put before each name.
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .secretRef
+                        message: set exactly one of secretRef and configMapRef
+                        rule: has(self.secretRef) != has(self.configMapRef)
+                    maxItems: 64
+                    type: array
+                    description: Secrets and ConfigMaps to read variables from.
+                  serviceAccountName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: 'An existing ServiceAccount, for cloud identity; the job''s Role is bound to it. Default:
+                      one made for the job.'
+                  podTemplate:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: A pod template, with metadata and spec, to merge over the rendered one. The container's name
+                      is trainer.
+                required:
+                - gpusPerReplica
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .processesPerReplica
+                  message: cannot exceed gpusPerReplica, because each rank needs a GPU of its own
+                  rule: '!has(self.processesPerReplica) || self.gpusPerReplica == 0 || self.processesPerReplica <= self.gpusPerReplica'
+                description: The pods that train.
+              timeouts:
+                properties:
+                  startupSeconds:
+                    default: 1800
+                    description: How long the job may take from admission until every rank has joined.
+                    maximum: 604800
+                    minimum: 1
+                    type: integer
+                  stallSeconds:
+                    default: 300
+                    description: How long a rank waits for the others in one collective operation before the job fails.
+                    maximum: 604800
+                    minimum: 1
+                    type: integer
+                  shutdownSeconds:
+                    default: 120
+                    description: How long a rank has to exit after SIGTERM before it is killed.
+                    maximum: 604800
+                    minimum: 1
+                    type: integer
+                type: object
+                default: {}
+                description: How long the job waits.
+              output:
+                properties:
+                  destination:
+                    description: 'The folder for the model, the adapter, the metrics and the last status: pvc://CLAIM/PATH
+                      or a path.'
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  mergeAdapter:
+                    type: boolean
+                    description: 'With lora, write the merged model as well as the adapter. Default: true.'
+                  dtype:
+                    default: auto
+                    description: The type of the exported weights. auto is the training precision.
+                    enum:
+                    - auto
+                    - bf16
+                    - fp16
+                    - fp32
+                    type: string
+                required:
+                - destination
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .destination
+                  message: must be pvc://CLAIM/PATH or a path, and a PATH cannot contain '..'
+                  rule: '!self.destination.contains(''://'') || (self.destination.matches(''^pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?$'')
+                    && !self.destination.matches(''/[.][.](/|$)''))'
+                description: Where the results go.
+            required:
+            - model
+            - data
+            - workers
+            - output
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .output.mergeAdapter
+              message: applies only with lora
+              rule: has(self.lora) || !has(self.output.mergeAdapter)
+            - fieldPath: .training.evalEverySteps
+              message: needs data.eval or data.evalFraction
+              rule: '!has(self.training.evalEverySteps) || has(self.data.eval) || has(self.data.evalFraction)'
+            - rule: self.model == oldSelf.model
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .model
+            - rule: self.data == oldSelf.data
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .data
+            - rule: self.loss == oldSelf.loss
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .loss
+            - rule: has(self.lora) == has(oldSelf.lora) && (!has(self.lora) || self.lora == oldSelf.lora)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .lora
+            - rule: self.training == oldSelf.training
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training
+            - rule: self.zero == oldSelf.zero
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .zero
+            - rule: self.workers == oldSelf.workers
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .workers
+            - rule: self.timeouts == oldSelf.timeouts
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .timeouts
+            - rule: self.output == oldSelf.output
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .output
+            description: What to train, and on what.
+          status:
+            properties:
+              phase:
+                enum:
+                - Pending
+                - Starting
+                - Running
+                - Succeeded
+                - Failed
+                type: string
+                description: Pending until every pod has a node, Starting until every trainer runs, Running, then Succeeded
+                  or Failed.
+              message:
+                type: string
+                description: What the job is doing or waiting for.
+              conditions:
+                items:
+                  properties:
+                    type:
+                      description: Running, Succeeded, Failed or Finished.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: A fixed word for why.
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When status last changed.
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      type: integer
+                      description: The generation that it describes.
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+                description: Standard conditions, for kubectl wait.
+              restarts:
+                type: integer
+                description: Attempts after the first.
+              observedGeneration:
+                type: integer
+                description: The generation that this status describes.
+              startTime:
+                format: date-time
+                type: string
+                description: When the job was admitted.
+              completionTime:
+                format: date-time
+                type: string
+                description: When it succeeded or failed.
+              resolved:
+                properties:
+                  image:
+                    type: string
+                    description: The trainer image.
+                  processesPerReplica:
+                    description: Ranks in each pod.
+                    type: integer
+                  learningRate:
+                    description: The peak learning rate.
+                    type: number
+                  epochs:
+                    type: integer
+                    description: Passes over the data, unless maxSteps is set.
+                  microBatchTokens:
+                    description: The token budget of one forward pass.
+                    type: integer
+                  gradientCheckpointing:
+                    description: Whether activations are recomputed.
+                    type: boolean
+                  lora:
+                    properties:
+                      rank:
+                        description: 'The rank of each adapter. Default: 16.'
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
+                      alpha:
+                        description: 'The adapter''s output is scaled by alpha / rank. Default: 32.'
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                      dropout:
+                        description: 'Dropout on the adapter''s input. Default: 0.'
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        maximum: 1
+                      targetModules:
+                        description: 'Names of the modules to adapt, such as q_proj. all-linear means every linear layer but
+                          the output head. Default: [all-linear].'
+                        items:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        maxItems: 256
+                        minItems: 1
+                        type: array
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .targetModules
+                      message: all-linear must be the only entry
+                      rule: '!has(self.targetModules) || size(self.targetModules) == 1 || !(''all-linear'' in self.targetModules)'
+                    description: The adapter's settings.
+                  mergeAdapter:
+                    type: boolean
+                    description: With lora, whether the merged model is written.
+                required:
+                - processesPerReplica
+                - learningRate
+                - microBatchTokens
+                - gradientCheckpointing
+                type: object
+                description: The values chosen for the defaults that depend on other fields.
+              lastFailure:
+                properties:
+                  reason:
+                    description: A fixed word for the kind of failure, such as BadData.
+                    type: string
+                  message:
+                    description: What happened, and what to do about it.
+                    type: string
+                  rank:
+                    type: integer
+                    description: The rank that failed first.
+                  pod:
+                    type: string
+                    description: The pod that failed first.
+                required:
+                - reason
+                - message
+                type: object
+                description: Why the job failed.
+              training:
+                properties:
+                  attempt:
+                    type: integer
+                    description: The attempt that wrote this, from 1.
+                  activity:
+                    enum:
+                    - Loading
+                    - Training
+                    - Evaluating
+                    - Exporting
+                    - Done
+                    type: string
+                    description: What the trainer is doing.
+                  step:
+                    type: integer
+                    description: Steps finished.
+                  totalSteps:
+                    type: integer
+                    description: Steps in the whole run.
+                  etaSeconds:
+                    type: integer
+                    description: Time left until the last step.
+                  heartbeatTime:
+                    format: date-time
+                    type: string
+                    description: When rank 0 last made progress.
+                  metrics:
+                    properties:
+                      loss:
+                        type: number
+                        description: The mean loss of a pair.
+                      rewardAccuracy:
+                        type: number
+                        description: The share of pairs whose chosen answer has the higher reward. Before training every pair
+                          ties, so it is 0.
+                      rewardMargin:
+                        type: number
+                        description: The mean of the chosen answer's reward less the rejected one's.
+                      likelihoodAccuracy:
+                        type: number
+                        description: The share of pairs whose chosen answer has the higher mean log-probability per token.
+                      gradNorm:
+                        type: number
+                        description: The gradient's norm before clipping.
+                      learningRate:
+                        type: number
+                        description: The rate that the step used.
+                      tokensPerSecond:
+                        type: number
+                        description: Tokens of prompts and answers, over all ranks, with each prompt counted once.
+                    type: object
+                    description: Metrics of the last step.
+                  evalMetrics:
+                    properties:
+                      loss:
+                        type: number
+                        description: The mean loss of a pair.
+                      rewardAccuracy:
+                        type: number
+                        description: The share of pairs whose chosen answer has the higher reward. Before training every pair
+                          ties, so it is 0.
+                      rewardMargin:
+                        type: number
+                        description: The mean of the chosen answer's reward less the rejected one's.
+                      likelihoodAccuracy:
+                        type: number
+                        description: The share of pairs whose chosen answer has the higher mean log-probability per token.
+                    type: object
+                    description: Metrics of the last evaluation.
+                  data:
+                    properties:
+                      rows:
+                        description: Rows read, from both files.
+                        type: integer
+                      train:
+                        description: Pairs to train on.
+                        type: integer
+                      eval:
+                        description: Held-out pairs.
+                        type: integer
+                      truncated:
+                        description: Pairs that were kept, but shortened.
+                        type: integer
+                      dropped:
+                        additionalProperties:
+                          type: integer
+                        description: Rows left out, by reason.
+                        type: object
+                    required:
+                    - rows
+                    - train
+                    - eval
+                    - truncated
+                    - dropped
+                    type: object
+                    description: What became of the rows.
+                  model:
+                    type: string
+                    description: Where the exported model is; with mergeAdapter off, the adapter.
+                type: object
+                description: Progress and metrics, written by the trainer.
+            type: object
+            description: How far the job has come.
+        x-kubernetes-validations:
+        - fieldPath: .metadata.name
+          message: must be at most 52 characters, to fit in the pods' host names
+          rule: size(self.metadata.name) <= 52
+        - fieldPath: .metadata.name
+          message: must be lower-case letters, digits and '-', starting with a letter, because it becomes a host name
+          rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
