@@ -22,6 +22,13 @@ class Resolved(Record):
     merge_adapter: bool | None = None
     """With lora, whether the merged model is written."""
 
+    @property
+    def exports(self) -> tuple[str, ...]:
+        """The folders that the job writes under its destination."""
+        if self.lora is None:
+            return ("model",)
+        return ("model", "adapter") if self.merge_adapter else ("adapter",)
+
 
 def resolve(spec: Spec, default_image: str | None = None) -> Resolved:
     """`default_image` is None where no image is used."""

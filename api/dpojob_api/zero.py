@@ -81,6 +81,10 @@ class Zero(Section):
 def deepspeed_config(zero: Zero, *, max_grad_norm: float, on_gpus: bool) -> Json:
     """Everything but the precision, which the trainer adds once it has seen the device."""
     sharding: Json = {"stage": zero.stage, "overlap_comm": on_gpus and zero.stage >= 2}
+    if zero.stage == 3:
+        # The search for weights worth keeping gathered is quadratic in the modules within this distance, and it is
+        # run again after each evaluation. With LoRA it takes longer than the gathers that it saves.
+        sharding["stage3_max_reuse_distance"] = 0
     if zero.offload_optimizer:
         sharding["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpus}
     if zero.offload_parameters:

@@ -1,0 +1,1 @@
+"""The `dpojob` command."""

@@ -1,0 +1,67 @@
+"""Parses the command line. Each command imports what it needs, so that `--help` is quick."""
+
+import argparse
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+
+def _volume(text: str) -> tuple[str, str]:
+    claim, _, folder = text.partition("=")
+    if not (claim and folder):
+        raise argparse.ArgumentTypeError(f"{text} must be CLAIM=DIR")
+    path = Path(folder).expanduser().resolve()
+    if not path.is_dir():
+        raise argparse.ArgumentTypeError(f"{folder} is not a folder")
+    return claim, str(path)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dpojob", description="Tune a language model with DPO on DeepSpeed ZeRO.")
+    parser.add_argument("--version", action="version", version=f"dpojob {version('dpojob')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="run a DPOJob on this machine",
+        description="Run a DPOJob on this machine. Exits 0 if it succeeded, 1 if it failed, and 2 for a bad spec.",
+    )
+    run.add_argument("file", type=Path, metavar="FILE", help="a DPOJob in YAML; relative paths start at its folder")
+    run.add_argument(
+        "--volume",
+        type=_volume,
+        action="append",
+        default=[],
+        metavar="CLAIM=DIR",
+        help="the folder that stands for pvc://CLAIM; repeat it for each claim",
+    )
+
+    render = commands.add_parser(
+        "render",
+        help="print the objects that the operator would create",
+        description="Print, as YAML documents, the objects that the operator would create for a DPOJob.",
+    )
+    render.add_argument("file", type=Path, metavar="FILE", help="a DPOJob in YAML")
+    render.add_argument(
+        "--image", default=f"dpojob-trainer:{version('dpojob')}", help="the image for a spec that names none"
+    )
+    return parser
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    from dpojob_api.manifest import ManifestError, load
+
+    try:
+        job = load(options.file)
+        if options.command == "render":
+            from dpojob_cli.render import render
+
+            return render(job, options.image)
+        from dpojob_cli.run import run
+
+        return run(job, options.file.absolute().parent, dict(options.volume))
+    except ManifestError as error:
+        for line in str(error).splitlines():
+            print(f"{options.file}: {line}", file=sys.stderr)
+        return 2

@@ -1,0 +1,32 @@
+"""`dpojob render`."""
+
+import json
+import sys
+
+import yaml
+
+from dpojob_api.failures import JobError
+from dpojob_api.manifest import ManifestError
+from dpojob_api.resolved import resolve
+from dpojob_api.resource import DPOJob
+from dpojob_operator.render.objects import render_objects
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # Unquoted, kubectl would take text such as 1e3 or y for a number or a boolean.
+        style = "|" if "\n" in data else '"' if len(data) == 1 or data[:1] in "+-.0123456789" else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def render(job: DPOJob, image: str) -> int:
+    try:
+        objects = render_objects(job, resolve(job.spec, image), attempt=1)
+    except JobError as error:
+        raise ManifestError(str(error)) from None
+    # The trip through JSON unshares repeated values, which YAML would write as aliases.
+    yaml.dump_all(json.loads(json.dumps(objects)), sys.stdout, _Dumper, sort_keys=False)
+    return 0

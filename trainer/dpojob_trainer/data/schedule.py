@@ -1,0 +1,38 @@
+"""Which pairs make up each step. It follows from the seed and the step's number, never from the ranks."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+from dpojob_api.spec import Training
+
+
+def lottery(*key: object) -> bytes:
+    """A random sort key that no library's version can change."""
+    return hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
+
+
+def in_chunks(rows: Sequence[int], size: int) -> list[list[int]]:
+    return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+
+class Schedule:
+    def __init__(self, pairs: int, training: Training, epochs: int | None) -> None:
+        self._pairs, self._seed = pairs, training.seed
+        self.batch_size = training.global_batch_size
+        self._steps_per_epoch = math.ceil(pairs / self.batch_size)
+        self.steps = training.max_steps or self._steps_per_epoch * (epochs or 1)
+        self._epoch = -1
+        self._batches: list[list[int]] = []
+
+    def rows(self, step: int) -> list[int]:
+        """The pairs of a step, counted from 1. An epoch's last step takes what is left."""
+        epoch, index = divmod(step - 1, self._steps_per_epoch)
+        if epoch != self._epoch:
+            order = sorted(range(self._pairs), key=lambda row: lottery(self._seed, epoch, row))
+            self._epoch, self._batches = epoch, in_chunks(order, self.batch_size)
+        return self._batches[index]
+
+    def first_epoch(self) -> list[list[int]]:
+        """Every pair that the run will use, once."""
+        return [self.rows(step) for step in range(1, min(self.steps, self._steps_per_epoch) + 1)]

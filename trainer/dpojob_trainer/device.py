@@ -1,0 +1,68 @@
+"""The only place where GPUs and CPUs differ: the device, the backend and the default precision."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+from dpojob_api.failures import JobError, Reason
+from dpojob_api.handoff import Handoff
+from dpojob_trainer import deepspeed_patches
+from dpojob_trainer.gang import Gang
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Device:
+    where: torch.device
+    precision: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.where.type == "cuda"
+
+    def describe(self) -> str:
+        return f"{torch.cuda.get_device_name(self.where) if self.is_gpu else 'CPU'} in {self.precision}"
+
+
+def _claim_gpu(job: Handoff, local_rank: int) -> Device:
+    found, wanted = torch.cuda.device_count(), job.resolved.processes_per_replica
+    if found < wanted:
+        raise JobError(
+            Reason.BAD_SPEC,
+            f"workers.gpusPerReplica asks for GPUs, and torch {torch.__version__} sees {found} of the {wanted} needed. "
+            "Use a CUDA build of the trainer on a machine that has them, or set it to 0 to train on CPUs.",
+        )
+    torch.cuda.set_device(local_rank)
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    precision = job.spec.training.precision
+    if precision == "bf16" and not has_bf16:
+        raise JobError(Reason.BAD_SPEC, "training.precision is bf16, which this GPU does not have. Use fp32.")
+    return Device(torch.device("cuda", local_rank), "bf16" if has_bf16 and precision != "fp32" else "fp32")
+
+
+def join_process_group(job: Handoff, gang: Gang) -> Device:
+    if job.on_gpus:
+        device = _claim_gpu(job, gang.local_rank)
+    else:
+        device = Device(torch.device("cpu"), "bf16" if job.spec.training.precision == "bf16" else "fp32")
+    backend = "nccl" if device.is_gpu else "gloo"
+    timeout = timedelta(seconds=job.spec.timeouts.stall_seconds)
+    dist.init_process_group(
+        backend,
+        store=dist.PrefixStore("groups", gang.store),
+        rank=gang.rank,
+        world_size=gang.size,
+        timeout=timeout,
+        device_id=device.where if device.is_gpu else None,
+    )
+    deepspeed_patches.apply(timeout)
+    deepspeed.init_distributed(backend, timeout=timeout)
+    return device

@@ -1,0 +1,51 @@
+"""Turns whatever ended a process into a failure that a person can act on."""
+
+import errno
+import re
+import signal
+
+from dpojob_api.failures import OUT_OF_MEMORY_REMEDY, Failure, JobError, Reason
+
+_SEE_LOGS = "The logs have the traceback."
+# torch, gloo, NCCL and safetensors raise plain errors, so only their words tell them apart.
+_SIGNS = (
+    (
+        Reason.OUT_OF_MEMORY,
+        r"out of memory|can't allocate memory|^MemoryError",
+        OUT_OF_MEMORY_REMEDY,
+    ),
+    (
+        Reason.STORAGE_FULL,
+        rf"No space left on device|\[Errno {errno.EDQUOT}\]|Disk quota exceeded",
+        "Free some space, or use a larger volume.",
+    ),
+    (
+        Reason.STALLED,
+        r"Timed out waiting \d+ms|Watchdog caught collective",
+        "Another rank is stuck or slow. If it is only slow, raise timeouts.stallSeconds.",
+    ),
+    (
+        Reason.PEER_LOST,
+        r"gloo.*(closed|reset) by peer|gloo.*Broken pipe|^DistNetworkError|ncclRemoteError",
+        "Another rank died or cannot be reached. Look at the other pods and their nodes.",
+    ),
+)
+
+
+def diagnose(error: BaseException) -> Failure:
+    if isinstance(error, JobError):
+        return error.failure
+    text = " ".join(f"{type(error).__name__}: {error}".split())
+    for reason, pattern, remedy in _SIGNS:
+        if re.search(pattern, text):
+            return Failure(reason=reason, message=f"{text[:600].rstrip('.')}. {remedy}")
+    return Failure(reason=Reason.CRASHED, message=f"{text[:1200].rstrip('.')}. {_SEE_LOGS}")
+
+
+def diagnose_exit(process: str, code: int) -> Failure:
+    """For a process that ended without saying why."""
+    if code == -signal.SIGKILL:
+        hint = f"The usual cause is the kernel's out-of-memory killer. {OUT_OF_MEMORY_REMEDY}"
+        return Failure(reason=Reason.CRASHED, message=f"{process} was killed by SIGKILL. {hint}")
+    how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    return Failure(reason=Reason.CRASHED, message=f"{process} {how}. The logs have its last words.")

@@ -1,0 +1,40 @@
+"""One rank's process, as torchrun starts it."""
+
+import logging
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import NoReturn
+
+from dpojob_api.failures import JobError
+from dpojob_api.handoff import read_deepspeed_config, read_handoff
+from dpojob_trainer.diagnosis import diagnose
+from dpojob_trainer.gang import Gang
+from dpojob_trainer.workdir import Workdir
+
+
+def main(config: Path, workdir: Workdir) -> NoReturn:
+    job = read_handoff(config)
+    gang = Gang(workdir, job.spec.timeouts.startup_seconds)
+    # These are about how the libraries call each other, which no user can change.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
+    if gang.rank > 0:
+        # Every rank runs the same code, so rank 0's warnings stand for all.
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+    try:
+        # Imported here so that the libraries load quietly, and so that a failure to load them is reported.
+        from dpojob_trainer.run import run
+
+        run(job, read_deepspeed_config(config), gang, workdir)
+    except Exception as error:
+        gang.fail(diagnose(error), None if isinstance(error, JobError) else traceback.format_exc())
+    sys.stdout.flush()
+    # Destructors of process groups can wait for ranks that have already gone.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Workdir(Path(sys.argv[2])))

@@ -1,0 +1,1 @@
+"""The log-probability of each answer, from packed pairs or from plain rows."""

@@ -1,0 +1,28 @@
+"""One padded row for each answer, through the model's own forward pass. It works for any model."""
+
+from collections.abc import Sequence
+
+import torch
+from trl.trainer.utils import selective_log_softmax
+
+from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.engine import Engine
+
+
+class PlainRows:
+    def cost(self, pairs: Sequence[Pair]) -> int:
+        return 2 * len(pairs) * max(pair.length for pair in pairs)
+
+    def score(self, engine: Engine, pairs: Sequence[Pair]) -> torch.Tensor:
+        where = engine.device.where
+        rows = [(pair.prompt, answer) for pair in pairs for answer in (pair.chosen, pair.rejected)]
+        width = max(pair.length for pair in pairs)
+        padded = [[*prompt, *answer] + [0] * (width - len(prompt) - len(answer)) for prompt, answer in rows]
+        ids = torch.tensor(padded, device=where)
+        starts, ends = torch.tensor([[[len(prompt)], [len(prompt) + len(answer)]] for prompt, answer in rows]).unbind(1)
+        columns = torch.arange(width)
+        real, scored = (columns < ends).to(where), ((columns >= starts) & (columns < ends)).to(where)
+        logits = engine(input_ids=ids, attention_mask=real.long(), use_cache=False).logits
+        per_token = selective_log_softmax(logits[:, :-1].float(), ids[:, 1:])
+        sums: torch.Tensor = per_token.masked_fill(~scored[:, 1:], 0).sum(1)
+        return sums.view(-1, 2)

@@ -1,0 +1,1 @@
+"""All code that touches sharded weights. Every function here is collective: each rank must call it."""

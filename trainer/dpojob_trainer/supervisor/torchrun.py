@@ -1,0 +1,45 @@
+"""The command and the environment that start a pod's ranks."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from dpojob_api.handoff import Handoff
+from dpojob_trainer.workdir import Workdir
+
+
+def command(job: Handoff, config: Path, workdir: Workdir, index: int) -> list[str]:
+    timeouts = job.spec.timeouts
+    options = {
+        "nnodes": job.spec.workers.replicas,
+        "nproc-per-node": job.resolved.processes_per_replica,
+        "node-rank": index,
+        # Pod 0 holds the store, and need not wait for its own name to reach the cluster's DNS.
+        "master-addr": job.master_host if index else "127.0.0.1",
+        "master-port": job.master_port,
+        "rdzv-backend": "static",
+        "rdzv-conf": f"timeout={timeouts.startup_seconds}",
+        "shutdown-timeout": timeouts.shutdown_seconds,
+        "max-restarts": 0,
+        "log-dir": workdir.path / "torchrun",
+    }
+    return [
+        *(sys.executable, "-m", "dpojob_trainer.agent", str(workdir.path)),
+        *(f"--{name}={value}" for name, value in options.items()),
+        *("--module", "dpojob_trainer.rank", str(config), str(workdir.path)),
+    ]
+
+
+def environment(job: Handoff, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What is already set wins, so `workers.env` can change any of these."""
+    cores = int(inherited.get("DPOJOB_CPUS", 0))
+    defaults = {
+        "DS_ACCELERATOR": "cuda" if job.on_gpus else "cpu",
+        "OMP_NUM_THREADS": str(max(1, cores // job.resolved.processes_per_replica)),
+        # A folder in the user's working directory must not stand in for a library.
+        "PYTHONSAFEPATH": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        **(job.spec.timeouts.nccl_env() if job.on_gpus else {"CUDA_VISIBLE_DEVICES": ""}),
+    }
+    return defaults | dict(inherited)
