@@ -1,0 +1,1 @@
+"""The operator: pure `render` and `decide`, under one reconcile that kopf wakes."""

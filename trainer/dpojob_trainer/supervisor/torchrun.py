@@ -7,6 +7,14 @@ from pathlib import Path
 from dpojob_api.handoff import Handoff
 from dpojob_trainer.workdir import Workdir
 
+_ON_CPUS = {
+    "CUDA_VISIBLE_DEVICES": "",
+    # ZeRO-3 frees and gathers each weight in every pass. Keep that memory, or the kernel must map it in anew.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+
 
 def command(job: Handoff, config: Path, workdir: Workdir, index: int) -> list[str]:
     timeouts = job.spec.timeouts
@@ -40,6 +48,6 @@ def environment(job: Handoff, inherited: Mapping[str, str]) -> dict[str, str]:
         "PYTHONSAFEPATH": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
-        **(job.spec.timeouts.nccl_env() if job.on_gpus else {"CUDA_VISIBLE_DEVICES": ""}),
+        **(job.spec.timeouts.nccl_env() if job.on_gpus else _ON_CPUS),
     }
     return defaults | dict(inherited)

@@ -1,0 +1,28 @@
+# From the repository's root: docker build -f image/trainer.Dockerfile .
+# For CPUs, add: --build-arg BASE=debian:bookworm-slim
+# The default is a devel image because DeepSpeed compiles its offload optimizer against torch's CUDA version.
+ARG BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04
+FROM ${BASE}
+
+# g++ and Python's headers are for that optimizer, and for Triton's kernels.
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+      ca-certificates g++ python3-dev python3-venv \
+ && rm -rf /var/lib/apt/lists/* \
+ && python3 -m venv /opt/dpojob
+ENV PATH=/opt/dpojob/bin:$PATH PYTHONUNBUFFERED=1
+
+# torch has a layer of its own, which a change to the source leaves alone. TORCH_INDEX_URL selects another build of it.
+ARG TORCH_INDEX_URL=""
+COPY constraints.txt /src/
+RUN pip install --no-cache-dir --constraint /src/constraints.txt \
+      ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} torch
+
+COPY . /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[trainer]"
+
+ENV HOME=/home/dpojob USER=dpojob
+RUN install -d -o 10001 -g 10001 /home/dpojob
+WORKDIR /home/dpojob
+USER 10001:10001
+CMD ["dpojob", "--help"]

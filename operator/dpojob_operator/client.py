@@ -1,0 +1,65 @@
+"""The few API calls that the operator makes, on plain dictionaries.
+
+The generated models would drop or refuse fields of a `podTemplate` that are newer than the client library.
+"""
+
+import json
+
+from kubernetes.aio.client import ApiClient
+
+from dpojob_api.schema import Json
+
+
+class Refused(Exception):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Client:
+    def __init__(self, api: ApiClient) -> None:
+        self._api = api
+
+    async def _call(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
+        content = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        request = await self._api.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": content},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response = await self._api.call_api(*request, _request_timeout=30)
+        text = (await response.read()).decode()
+        if response.status >= 400:
+            raise Refused(response.status, json.loads(text).get("message", text) if text.startswith("{") else text)
+        result: Json = json.loads(text)
+        return result
+
+    async def get(self, path: str) -> Json | None:
+        try:
+            return await self._call("GET", path)
+        except Refused as error:
+            if error.code != 404:
+                raise
+            return None
+
+    async def items(self, path: str, **query: str) -> list[Json]:
+        found: list[Json] = (await self._call("GET", path, None, **query))["items"]
+        return found
+
+    async def create(self, resource: Json) -> Json:
+        path = collection(resource["apiVersion"], resource["kind"], resource["metadata"]["namespace"])
+        # Otherwise a misspelt field of a podTemplate would be dropped in silence.
+        return await self._call("POST", path, resource, fieldValidation="Strict")
+
+    async def patch(self, path: str, changes: Json) -> None:
+        await self._call("PATCH", path, changes)
+
+    async def delete(self, path: str, uid: str) -> None:
+        await self._call("DELETE", path, {"propagationPolicy": "Background", "preconditions": {"uid": uid}})
+
+
+def collection(api_version: str, kind: str, namespace: str) -> str:
+    return f"/{'apis' if '/' in api_version else 'api'}/{api_version}/namespaces/{namespace}/{kind.lower()}s"

@@ -1,0 +1,25 @@
+"""The names and labels of a DPOJob's objects."""
+
+from dpojob_api import GROUP
+from dpojob_api.resource import DPOJob
+
+NAME_LABEL = f"{GROUP}/name"
+UID_LABEL = f"{GROUP}/uid"
+ATTEMPT_LABEL = f"{GROUP}/attempt"
+HISTORY_ANNOTATION = f"{GROUP}/history"
+CONTAINER = "trainer"
+
+
+def shared_name(job: DPOJob) -> str:
+    """Of the Service, ServiceAccount, Role and RoleBinding. The bare name is left for the user's own objects."""
+    return f"{job.metadata.name}-trainer"
+
+
+def attempt_name(job: DPOJob, attempt: int) -> str:
+    """Of an attempt's Job and ConfigMap. A pod's host name is this and its index."""
+    return f"{job.metadata.name}-{attempt}"
+
+
+def selector(job: DPOJob) -> dict[str, str]:
+    """The uid keeps out the pods of an earlier DPOJob of the same name."""
+    return {NAME_LABEL: job.metadata.name} | ({UID_LABEL: job.metadata.uid} if job.metadata.uid else {})

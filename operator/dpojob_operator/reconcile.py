@@ -1,0 +1,101 @@
+"""One look at one DPOJob. It is safe to run twice, or after a crash at any point."""
+
+import json
+import logging
+from typing import Any
+
+from pydantic import ValidationError
+
+from dpojob_api import API_VERSION, KIND
+from dpojob_api.history import Attempt, History
+from dpojob_api.manifest import parse
+from dpojob_api.resolved import resolve
+from dpojob_api.resource import DPOJob
+from dpojob_api.schema import Json
+from dpojob_api.status import Phase, Status, now
+from dpojob_operator.children import Children
+from dpojob_operator.client import Client, Refused, collection
+from dpojob_operator.decide import Decision, decide
+from dpojob_operator.names import HISTORY_ANNOTATION
+
+_log = logging.getLogger(__name__)
+
+
+def operators_part(status: Json | None) -> Json:
+    return {key: value for key, value in (status or {}).items() if key != "training"}
+
+
+def _stored_history(job: DPOJob) -> History | None:
+    try:
+        history = History.model_validate_json((job.metadata.annotations or {}).get(HISTORY_ANNOTATION, ""))
+    except ValidationError:
+        return None
+    # A manifest copied from another job carries that job's annotation.
+    return history if history.uid == job.metadata.uid and history.attempts else None
+
+
+def _merge_patch(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return dict.fromkeys(old.keys() - new.keys()) | {key: _merge_patch(old.get(key), it) for key, it in new.items()}
+
+
+def _headline(status: Json) -> tuple[Any, Any]:
+    return status.get("phase"), next((it["reason"] for it in status.get("conditions", ())), None)
+
+
+async def _announce(client: Client, job: DPOJob, status: Status) -> None:
+    metadata, (phase, reason) = job.metadata, _headline(status.to_json())
+    _log.info("%s/%s is %s: %s", metadata.namespace, metadata.name, phase, status.message)
+    subject = {"name": metadata.name, "namespace": metadata.namespace, "uid": metadata.uid}
+    time = now().isoformat()
+    event = {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{metadata.name}.", "namespace": metadata.namespace},
+        "involvedObject": {"apiVersion": API_VERSION, "kind": KIND, **subject},
+        "type": "Normal" if reason in {"Scheduling", *Phase} else "Warning",
+        "reason": reason,
+        "message": status.message,
+        "source": {"component": "dpojob-operator"},
+        "firstTimestamp": time,
+        "lastTimestamp": time,
+        "count": 1,
+    }
+    try:
+        await client.create(event)
+    except Refused as error:
+        _log.warning("Cannot post an Event for %s/%s: %s", metadata.namespace, metadata.name, error)
+
+
+async def reconcile(client: Client, default_image: str, namespace: str, name: str) -> float | None:
+    """Returns the seconds until it should run again, if it should."""
+    path = f"{collection(API_VERSION, KIND, namespace)}/{name}"
+    resource = await client.get(path)
+    if resource is None or resource["metadata"].get("deletionTimestamp"):
+        return None
+    job, stored_status = parse(resource), operators_part(resource.get("status"))
+    # With the uid in a patch, it cannot land on a new DPOJob of the same name.
+    identity = {"uid": job.metadata.uid}
+
+    stored = _stored_history(job)
+    history = stored or History(
+        uid=job.metadata.uid, resolved=resolve(job.spec, default_image), attempts=[Attempt(start_time=now())]
+    )
+    children = Children(client, job, history)
+    if history.attempt.end_time:
+        decision = Decision(history)
+    else:
+        decision = decide(job.spec, history, await children.observe(), now())
+
+    if decision.history != stored:
+        annotations = {HISTORY_ANNOTATION: json.dumps(decision.history.to_json())}
+        await client.patch(path, {"metadata": identity | {"annotations": annotations}})
+    if decision.history.attempt.abandoned:
+        await children.stop()
+    status = decision.history.status(decision.waiting, resource["metadata"]["generation"])
+    if (wanted := status.to_json()) != stored_status:
+        await client.patch(f"{path}/status", {"metadata": identity, "status": _merge_patch(stored_status, wanted)})
+        if _headline(wanted) != _headline(stored_status):
+            await _announce(client, job, status)
+    return decision.look_again

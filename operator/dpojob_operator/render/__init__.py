@@ -1,0 +1,1 @@
+"""From a DPOJob to Kubernetes objects. No I/O."""

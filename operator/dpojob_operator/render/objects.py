@@ -1,0 +1,81 @@
+"""Everything that one attempt needs."""
+
+from dpojob_api import API_VERSION, GROUP, KIND, PLURAL
+from dpojob_api.handoff import Handoff, Owner
+from dpojob_api.resolved import Resolved
+from dpojob_api.resource import DPOJob
+from dpojob_api.schema import Json
+from dpojob_operator.names import attempt_name, selector, shared_name
+from dpojob_operator.render.pod import HOME, PORT, mount_points, pod_template
+
+_RBAC = "rbac.authorization.k8s.io"
+
+
+def _metadata(job: DPOJob, name: str) -> Json:
+    metadata: Json = {"name": name, "labels": selector(job)}
+    if job.metadata.namespace:
+        metadata["namespace"] = job.metadata.namespace
+    if job.metadata.uid:
+        owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.metadata.name, "uid": job.metadata.uid}
+        metadata["ownerReferences"] = [owner | {"controller": True, "blockOwnerDeletion": True}]
+    return metadata
+
+
+def _access(job: DPOJob) -> list[Json]:
+    """The pods may patch their own DPOJob's status, and nothing else."""
+    name, borrowed = shared_name(job), job.spec.workers.service_account_name
+    rule = {
+        "apiGroups": [GROUP],
+        "resources": [f"{PLURAL}/status"],
+        "resourceNames": [job.metadata.name],
+        "verbs": ["patch"],
+    }
+    return [
+        *([] if borrowed else [{"apiVersion": "v1", "kind": "ServiceAccount", "metadata": _metadata(job, name)}]),
+        {"apiVersion": f"{_RBAC}/v1", "kind": "Role", "metadata": _metadata(job, name), "rules": [rule]},
+        {
+            "apiVersion": f"{_RBAC}/v1",
+            "kind": "RoleBinding",
+            "metadata": _metadata(job, name),
+            "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": borrowed or name}],
+        },
+    ]
+
+
+def render_objects(job: DPOJob, resolved: Resolved, attempt: int) -> list[Json]:
+    """In the order to create them: the Job comes last. Raises JobError for a spec that no pod could run."""
+    name, replicas = attempt_name(job, attempt), job.spec.workers.replicas
+    handoff = Handoff(
+        name=job.metadata.name,
+        attempt=attempt,
+        owner=Owner(namespace=job.metadata.namespace or "default", uid=job.metadata.uid),
+        spec=job.spec,
+        resolved=resolved,
+        master_host=f"{name}-0.{shared_name(job)}",
+        master_port=PORT,
+        volumes=mount_points(job),
+        base=HOME,
+    )
+    service = {
+        "clusterIP": "None",
+        "selector": selector(job),
+        # Pods look each other up while they start.
+        "publishNotReadyAddresses": True,
+        "ports": [{"name": "rendezvous", "port": PORT}],
+    }
+    gang = {
+        "completionMode": "Indexed",
+        "completions": replicas,
+        "parallelism": replicas,
+        # One pod cannot rejoin the others, so its failure ends the attempt.
+        "backoffLimit": 0,
+        "template": pod_template(job, handoff),
+    }
+    config = {"immutable": True, "data": handoff.files()}
+    return [
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": _metadata(job, name), **config},
+        {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(job, shared_name(job)), "spec": service},
+        *_access(job),
+        {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(job, name), "spec": gang},
+    ]

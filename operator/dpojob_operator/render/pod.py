@@ -1,0 +1,146 @@
+"""The template of a trainer pod."""
+
+import posixpath
+from typing import Any
+
+from dpojob_api.failures import JobError, Reason
+from dpojob_api.handoff import Handoff
+from dpojob_api.locations import claim_of
+from dpojob_api.resource import DPOJob
+from dpojob_api.schema import Json
+from dpojob_operator.names import ATTEMPT_LABEL, CONTAINER, attempt_name, selector, shared_name
+from dpojob_operator.render.merge import merge
+
+HOME = "/home/dpojob"
+PORT = 29500
+_CONFIG = "/etc/dpojob"
+_USER = 10001
+_SHORT_LIVED = ("emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image")
+
+
+def mount_points(job: DPOJob) -> dict[str, str]:
+    return {claim: f"/mnt/pvc/{claim}" for claim in job.spec.claims()}
+
+
+def _volumes(job: DPOJob, attempt: int) -> list[tuple[Json, Json]]:
+    """Each volume, and its mount."""
+    sources: list[tuple[str, Json, Json]] = [
+        ("dpojob", {"configMap": {"name": attempt_name(job, attempt)}}, {"mountPath": _CONFIG, "readOnly": True}),
+        # A container's own 64 MB is too little for NCCL.
+        ("shm", {"emptyDir": {"medium": "Memory"}}, {"mountPath": "/dev/shm"}),
+        ("home", {"emptyDir": {}}, {"mountPath": HOME}),
+        ("tmp", {"emptyDir": {}}, {"mountPath": "/tmp"}),
+    ]
+    written = claim_of(job.spec.output.destination)
+    for number, (claim, path) in enumerate(mount_points(job).items()):
+        access = {} if claim == written else {"readOnly": True}
+        sources.append((f"pvc-{number}", {"persistentVolumeClaim": {"claimName": claim, **access}}, {"mountPath": path, **access}))
+    return [({"name": name, **source}, {"name": name, **mount}) for name, source, mount in sources]
+
+
+def _env(job: DPOJob) -> list[Json]:
+    workers = job.spec.workers
+    # torch looks up the user's name, and an arbitrary uid has none.
+    plain = {"HOME": HOME, "USER": "dpojob"} | (job.spec.timeouts.nccl_env() if workers.gpus_per_replica else {})
+    ours = [
+        *({"name": name, "value": value} for name, value in plain.items()),
+        {"name": "DPOJOB_POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        {"name": "DPOJOB_CPUS", "valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}},
+    ]
+    # The kubelet expands $(NAME) and halves $$.
+    theirs = [it.to_json() | ({"value": it.value.replace("$", "$$")} if it.value else {}) for it in workers.env or ()]
+    env: list[Json] = merge(ours, theirs, "env")
+    return env
+
+
+def _resources(job: DPOJob) -> Json:
+    workers = job.spec.workers
+    resources = workers.resources.to_json() if workers.resources else {}
+    if any(workers.gpu_resource in it for it in resources.values()):
+        message = f"workers.resources: {workers.gpu_resource} comes from workers.gpusPerReplica. Remove it here."
+        raise JobError(Reason.BAD_SPEC, message)
+    gpus = {"limits": {workers.gpu_resource: workers.gpus_per_replica}} if workers.gpus_per_replica else {}
+    merged: Json = merge(resources, gpus)
+    return merged
+
+
+def _at(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _check_template(ours: Json, merged: Json) -> None:
+    fixed = [("spec", key) for key in ("restartPolicy", "subdomain", "hostname", "serviceAccountName")]
+    for path in fixed + [("metadata", "labels", key) for key in ours["metadata"]["labels"]]:
+        if _at(merged, *path) != _at(ours, *path):
+            raise JobError(Reason.BAD_SPEC, f"workers.podTemplate: dpojob sets {'.'.join(path)}. Remove it.")
+    containers = merged["spec"]["containers"]
+    if not isinstance(containers, list) or len(containers) != 1:
+        raise JobError(
+            Reason.BAD_SPEC,
+            f"workers.podTemplate: spec.containers must be a list of one, named {CONTAINER}. "
+            "Put a sidecar in initContainers, with restartPolicy: Always.",
+        )
+
+
+def _check_destination(handoff: Handoff, pod: Json) -> None:
+    def items(value: Any) -> list[Json]:
+        return [it for it in value if isinstance(it, dict)] if isinstance(value, list) else []
+
+    destination = posixpath.normpath(handoff.destination) + "/"
+    mounts = [
+        it
+        for it in items(pod["containers"][0]["volumeMounts"])
+        if destination.startswith(str(it.get("mountPath")).rstrip("/") + "/")
+    ]
+    name = max(mounts, key=lambda it: len(str(it["mountPath"])), default={}).get("name")
+    volume = next((it for it in items(pod["volumes"]) if name and it.get("name") == name), {})
+    if not volume.keys() - {"name", *_SHORT_LIVED}:
+        raise JobError(
+            Reason.BAD_SPEC,
+            f"output.destination: {handoff.spec.output.destination} would vanish with the pod. "
+            "Use pvc://CLAIM/PATH, or mount a lasting volume there with workers.podTemplate.",
+        )
+
+
+def pod_template(job: DPOJob, handoff: Handoff) -> Json:
+    workers, volumes = job.spec.workers, _volumes(job, handoff.attempt)
+    container = {
+        "name": CONTAINER,
+        "image": handoff.resolved.image,
+        "command": ["python", "-P", "-m", "dpojob_trainer.supervisor", _CONFIG],
+        "workingDir": HOME,
+        "env": _env(job),
+        **({"envFrom": [it.to_json() for it in workers.env_from]} if workers.env_from else {}),
+        "ports": [{"name": "rendezvous", "containerPort": PORT}],
+        "resources": _resources(job),
+        "volumeMounts": [mount for _, mount in volumes],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    ours = {
+        "metadata": {"labels": selector(job) | {ATTEMPT_LABEL: str(handoff.attempt)}},
+        "spec": {
+            "restartPolicy": "Never",
+            "subdomain": shared_name(job),
+            "serviceAccountName": workers.service_account_name or shared_name(job),
+            "automountServiceAccountToken": True,
+            "enableServiceLinks": False,
+            "terminationGracePeriodSeconds": job.spec.timeouts.grace_seconds,
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": _USER,
+                "runAsGroup": _USER,
+                "fsGroup": _USER,
+                "fsGroupChangePolicy": "OnRootMismatch",
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [container],
+            "volumes": [volume for volume, _ in volumes],
+        },
+    }
+    merged: Json = merge(ours, workers.pod_template or {})
+    _check_template(ours, merged)
+    _check_destination(handoff, merged["spec"])
+    return merged
