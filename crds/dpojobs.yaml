@@ -450,10 +450,10 @@ spec:
                 x-kubernetes-validations:
                 - fieldPath: .offloadOptimizer
                   message: needs stage 1 or above
-                  rule: '!self.offloadOptimizer || self.stage >= 1'
+                  rule: '!has(self.offloadOptimizer) || !self.offloadOptimizer || self.stage >= 1'
                 - fieldPath: .offloadParameters
                   message: needs stage 3
-                  rule: '!self.offloadParameters || self.stage == 3'
+                  rule: '!has(self.offloadParameters) || !self.offloadParameters || self.stage == 3'
                 default: {}
                 description: How DeepSpeed shards the model.
               workers:

@@ -52,6 +52,9 @@ def _refuse_reserved(overrides: Json, reserved: Json = _RESERVED, prefix: str = 
     return overrides
 
 
+Overrides = Annotated[Json, AfterValidator(_refuse_reserved), WithJsonSchema(_schema(_RESERVED))]
+
+
 class Zero(Section):
     stage: int = Field(3, ge=0, le=3)
     """What is sharded over the ranks: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too."""
@@ -59,20 +62,21 @@ class Zero(Section):
     """Keep the optimizer's state in host memory. Needs stage 1 or above."""
     offload_parameters: bool = False
     """Keep the weights in host memory. Needs stage 3."""
-    overrides: Annotated[Json, AfterValidator(lambda it: _refuse_reserved(it)), WithJsonSchema(_schema(_RESERVED))] = {}
+    overrides: Overrides = Field({})
     """Merged into the DeepSpeed configuration. A key that another field sets is refused."""
 
+    # The API server also checks the default, {}, before it has filled in any field.
     rules = (
         Rule(
             "offloadOptimizer",
             "needs stage 1 or above",
-            "!self.offloadOptimizer || self.stage >= 1",
+            "!has(self.offloadOptimizer) || !self.offloadOptimizer || self.stage >= 1",
             lambda it: not it.offload_optimizer or it.stage >= 1,
         ),
         Rule(
             "offloadParameters",
             "needs stage 3",
-            "!self.offloadParameters || self.stage == 3",
+            "!has(self.offloadParameters) || !self.offloadParameters || self.stage == 3",
             lambda it: not it.offload_parameters or it.stage == 3,
         ),
     )

@@ -34,7 +34,9 @@ def _volumes(job: DPOJob, attempt: int) -> list[tuple[Json, Json]]:
     written = claim_of(job.spec.output.destination)
     for number, (claim, path) in enumerate(mount_points(job).items()):
         access = {} if claim == written else {"readOnly": True}
-        sources.append((f"pvc-{number}", {"persistentVolumeClaim": {"claimName": claim, **access}}, {"mountPath": path, **access}))
+        sources.append(
+            (f"pvc-{number}", {"persistentVolumeClaim": {"claimName": claim, **access}}, {"mountPath": path, **access})
+        )
     return [({"name": name, **source}, {"name": name, **mount}) for name, source, mount in sources]
 
 

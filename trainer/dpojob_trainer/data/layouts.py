@@ -7,6 +7,8 @@ from typing import Any
 
 from dpojob_api.schema import Json
 
+_PROMPT_LIKE = ("prompt", "instruction", "question", "query", "input", "context", "conversations", "messages", "system")
+
 
 class RowError(Exception):
     """What is wrong with one row, and how to mend it."""
@@ -85,9 +87,9 @@ def to_example(row: Any) -> Example:
     if "prompt" in row:
         return Example(row["prompt"], chosen, rejected, arguments)
     # Training on bare answers, with the question dropped, would look fine and teach the wrong thing.
-    if strays := [name for name in ("instruction", "question", "input", "conversations", "system") if row.get(name)]:
-        text = str(row[strays[0]]).strip()
-        if not chat["chosen"] and not (text in chosen and text in rejected):
-            raise RowError(f'there is no "prompt", and "{strays[0]}" would be left out. Put the prompt in "prompt".')
+    for name, value in row.items():
+        text = str(value or "").strip()
+        if name.lower() in _PROMPT_LIKE and not chat["chosen"] and not (text in chosen and text in rejected):
+            raise RowError(f'there is no "prompt", and "{name}" would be left out. Put the prompt in "prompt".')
     length = _implicit_prompt_length(chosen, rejected)
     return Example(chosen[:length], chosen[length:], rejected[length:], arguments)

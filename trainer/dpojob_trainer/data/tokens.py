@@ -30,7 +30,10 @@ def _chat_ids(example: Example, tokenizer: Any) -> list[list[int]]:
     try:
         return [
             tokenizer.apply_chat_template(
-                example.prompt + answer, add_generation_prompt=not answer, return_dict=True, **example.template_arguments
+                example.prompt + answer,
+                add_generation_prompt=not answer,
+                return_dict=True,
+                **example.template_arguments,
             )["input_ids"]
             for answer in ([], example.chosen, example.rejected)
         ]

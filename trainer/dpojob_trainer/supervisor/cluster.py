@@ -11,8 +11,6 @@ from dpojob_api import API_VERSION, PLURAL
 from dpojob_api.handoff import Owner
 from dpojob_api.status import TrainingStatus
 
-SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-
 
 def _readable(value: Any) -> Any:
     """Four digits are enough for `kubectl get`. `metrics.jsonl` has them all."""
@@ -21,7 +19,7 @@ def _readable(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
-def patch_training_status(name: str, owner: Owner, progress: TrainingStatus, account: Path = SERVICE_ACCOUNT) -> None:
+def patch_training_status(account: Path, name: str, owner: Owner, progress: TrainingStatus) -> None:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
     server = f"https://{f'[{host}]' if ':' in host else host}:{port}"
     # The uid keeps a late pod from writing to a new DPOJob of the same name. A null clears its field.

@@ -43,7 +43,7 @@ def _run_ranks(job: Handoff, config: Path, workdir: Workdir, index: int, stop: t
     return workdir.failure() or diagnose_exit("torchrun", agent.returncode)
 
 
-def _lead(job: Handoff, config: Path, workdir: Workdir, stop: threading.Event) -> Failure | None:
+def _lead(job: Handoff, config: Path, account: Path, workdir: Workdir, stop: threading.Event) -> Failure | None:
     """Pod 0 also guards the destination and publishes the status."""
     destination = Destination(job)
     start = now()
@@ -55,7 +55,7 @@ def _lead(job: Handoff, config: Path, workdir: Workdir, stop: threading.Event) -
     write_file(None)
     file = Publisher("status.json", workdir.progress, write_file)
     api = job.owner and Publisher(
-        "the DPOJob's status", workdir.progress, partial(patch_training_status, job.name, job.owner)
+        "the DPOJob's status", workdir.progress, partial(patch_training_status, account, job.name, job.owner)
     )
     failure = _run_ranks(job, config, workdir, 0, stop)
     file.stop()
@@ -82,6 +82,7 @@ def main() -> int:
     parser.add_argument("--index", type=int, default=os.environ.get("JOB_COMPLETION_INDEX", "0"))
     parser.add_argument("--workdir", type=Path, help="an empty folder for progress; default: a temporary one")
     parser.add_argument("--termination-log", type=Path, default=Path("/dev/termination-log"))
+    parser.add_argument("--service-account", type=Path, default=Path("/var/run/secrets/kubernetes.io/serviceaccount"))
     parser.add_argument("--quiet", action="store_true", help="do not print the failure")
     options = parser.parse_args()
     stop = threading.Event()
@@ -92,7 +93,7 @@ def main() -> int:
         job = read_handoff(options.config)
         with _workdir(options.workdir) as workdir:
             if options.index == 0:
-                failure = _lead(job, options.config, workdir, stop)
+                failure = _lead(job, options.config, options.service_account, workdir, stop)
             else:
                 failure = _run_ranks(job, options.config, workdir, options.index, stop)
     except (JobError, OSError) as error:

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+TOOLS := .tools/.installed
+
+.PHONY: demo test test-cluster lint generate
+
+demo: $(INSTALLED)
+	rm -rf output/quickstart
+	$(BIN)/dpojob run examples/quickstart.yaml
+
+test: $(TOOLS)
+	$(BIN)/python -m pytest --ignore=tests/cluster $(ARGS)
+
+# With no CLUSTER, this builds the images and starts a private cluster. See docs/contributing.md.
+test-cluster: $(TOOLS)
+ifdef CLUSTER
+	$(BIN)/python -m pytest tests/cluster --kubeconfig="$(CLUSTER)" \
+		--operator-image="$(OPERATOR_IMAGE)" --trainer-image="$(TRAINER_IMAGE)" $(ARGS)
+else
+	$(BIN)/python -m tests.sandbox $(ARGS)
+endif
+
+lint: $(TOOLS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	KUBECONFIG=/dev/null .tools/bin/helm lint --strict charts/dpojob --set operator.image=operator,trainer.image=trainer
+
+generate: $(INSTALLED)
+	$(BIN)/python -m dpojob_api.generate
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Needs Python 3.11 or later: set PYTHON.")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[operator,trainer,dev]"
+	touch $@
+
+$(TOOLS): $(INSTALLED) tests/kube/tools.py
+	$(BIN)/python -m tests.kube.tools
+	touch $@

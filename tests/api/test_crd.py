@@ -1,0 +1,54 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from dpojob_api.generate import generated_files
+from dpojob_api.manifest import load
+from tests.manifests import manifest, overlay
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.mark.parametrize("path", generated_files())
+def test_generated_file_is_fresh(path):
+    assert (ROOT / path).read_text() == generated_files()[path], "Run: make generate"
+
+
+def test_server_fills_in_only_the_defaults_that_depend_on_nothing(plane):
+    job = json.dumps(manifest(lora={}))
+    spec = json.loads(plane.admin("apply", "--dry-run=server", "-o", "json", "-f", "-", stdin=job))["spec"]
+
+    assert spec["loss"] == {"type": "sigmoid", "beta": 0.1}
+    assert spec["timeouts"] == {"startupSeconds": 1800, "stallSeconds": 300, "shutdownSeconds": 120}
+    assert (spec["zero"]["stage"], spec["training"]["globalBatchSize"], spec["data"]["maxLength"]) == (3, 32, 1024)
+    assert spec["lora"] == {}
+    assert not {"learningRate", "epochs", "gradientCheckpointing"} & spec["training"].keys()
+    assert "processesPerReplica" not in spec["workers"] and "mergeAdapter" not in spec["output"]
+
+
+def test_kubectl_explains_a_field(plane):
+    assert "Pairs in one optimizer step" in plane.admin("explain", "dpojob.spec.training.globalBatchSize")
+
+
+def test_no_part_of_an_applied_spec_can_change(plane):
+    kube = plane.admin.new_namespace("frozen")
+    job = manifest(zero={"overrides": {"steps_per_print": 1}}, workers={"podTemplate": {"spec": {"nodeName": "a"}}})
+    kube.apply(job)
+    changes = {
+        "model": {"source": "org/other"},
+        "data": {"evalFraction": 0.5},
+        "lora": {},
+        "zero": {"overrides": {"steps_per_print": 2}},
+        "workers": {"podTemplate": {"spec": {"nodeName": "b"}}},
+    }
+    for section, change in changes.items():
+        result = kube.attempt("apply", "-f", "-", stdin=json.dumps(overlay(job, {"spec": {section: change}})))
+        assert f"spec.{section}: Invalid value" in result.stderr and "cannot change" in result.stderr
+    kube.apply(overlay(job, {"metadata": {"labels": {"team": "a"}}}))
+    kube("delete", "dpojob", "job")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda it: it.name)
+def test_example_is_accepted_both_ways(plane, path):
+    assert load(path).metadata.name in plane.admin("apply", "--dry-run=server", "-f", path)

@@ -1,0 +1,177 @@
+"""`kubectl apply`, on a real API server, and `dpojob run` accept and refuse the same files."""
+
+import json
+import re
+
+import pytest
+
+from dpojob_api.crd import spec_schema
+from dpojob_api.manifest import ManifestError, load, parse
+from tests.manifests import manifest, overlay
+
+HEAD = """\
+apiVersion: dpojob.dev/v1alpha1
+kind: DPOJob
+metadata: {name: job}
+spec:
+  model: {source: org/model}
+  data: {train: {source: train.jsonl}}
+  output: {destination: pvc://work/out}
+  workers:
+    gpusPerReplica: 0
+"""
+
+
+def both(plane, path):
+    """For kubectl and then for dpojob: the spec that it read, or its complaint."""
+    result = plane.admin.attempt("apply", "--dry-run=server", "-o", "json", "-f", path)
+    theirs = parse(json.loads(result.stdout)).spec if result.returncode == 0 else result.stderr
+    try:
+        return theirs, load(path).spec
+    except ManifestError as error:
+        return theirs, str(error)
+
+
+def verdicts(plane, tmp_path, text):
+    (tmp_path / "job.yaml").write_text(text, encoding="utf-8")
+    return both(plane, tmp_path / "job.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "rate"),
+    [("5e-7", 5e-7), ("5E-07", 5e-7), ("5.0e-7", 5e-7), (".5", 0.5), ("1", 1), ("1e+1", 10), ("1_0", 10), ("010", 8)],
+)
+def test_numbers_are_read_alike(plane, tmp_path, text, rate):
+    theirs, ours = verdicts(plane, tmp_path, f"{HEAD}  training: {{learningRate: {text}}}\n")
+    assert theirs == ours
+    assert ours.training.learning_rate == rate
+
+
+SCALARS = """
+    y Y n yes No ON off true tRuE ~ null 32 32.0 32.5 +32 1e3 0x20 0o17 0b11 017 089 1_000 _1 1:30 2026-01-01 1e999
+    .inf .nan '32' "true" = 1.2.3 -1 0 99999999999999999999 [] {} ""
+"""
+
+
+@pytest.mark.parametrize("field", ["training: {globalBatchSize: %s}", "training: {packing: %s}", "  image: %s"])
+def test_every_kind_of_yaml_scalar_gets_one_verdict_and_one_value(plane, tmp_path, field):
+    for scalar in SCALARS.split():
+        theirs, ours = verdicts(plane, tmp_path, f"{HEAD}  {field % scalar}\n")
+        assert (isinstance(theirs, str) and isinstance(ours, str)) or theirs == ours, scalar
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + HEAD,
+        HEAD.replace("\n", "\r\n"),
+        f"---\n{HEAD}---\n",
+        HEAD + "  lora:\n",
+        HEAD + "  lora: {}\n  loss: {beta: null}\n",
+        HEAD + "    resources: {requests: &r {cpu: 2, memory: 1Gi}, limits: {<<: *r, cpu: 4}}\n",
+        HEAD + "  zero: {overrides: {zero_optimization: {reduce_bucket_size: 5e8, offload_param: {pin_memory: no}}}}\n",
+        HEAD + "  loss: {beta: 0.2}\n  loss: {beta: 0.3}\n",
+        HEAD + "  surprise:\n",
+        HEAD + "    resources: {limits: {cpu: null}}\n",
+        HEAD + "status: {phase: Running}\n",
+        HEAD.replace("{name: job}", "{name: job, labels: {a.b/c: d}, annotations: {note: any text}}"),
+        HEAD.replace("{name: job}", "{name: job, creationTimestamp: null}"),
+        HEAD.replace("{name: job}", f"{{name: {'a' * 52}}}"),
+    ],
+)
+def test_both_accept(plane, tmp_path, text):
+    theirs, ours = verdicts(plane, tmp_path, text)
+    assert not isinstance(theirs, str), theirs
+    assert theirs == ours
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "field"),
+    [
+        ("{name: job}", f"{{name: {'a' * 53}}}", "metadata.name"),
+        ("{name: job}", "{name: 7b}", "metadata.name"),
+        ("{name: job}", "{name: llama-3.1}", "metadata.name"),
+        ("{name: job}", "{name: Job}", "metadata.name"),
+        ("{name: job}", "{name: job, label: {a: b}}", "metadata.label"),
+        ("{name: job}", "{name: job, labels: {a: not valid}}", "metadata.labels"),
+        ("{name: job}", "{name: job, labels: {a: 1}}", "metadata.labels"),
+        ("spec:", "specs: {}\nspec:", "specs"),
+        ("gpusPerReplica: 0", "gpus_per_replica: 0", "gpus_per_replica"),
+        ("gpusPerReplica: 0", "replicas: 1", "spec.workers.gpusPerReplica"),
+        ("gpusPerReplica: 0", "gpusPerReplica: 0\n   replicas: 1", "line"),
+    ],
+)
+def test_both_refuse_and_name_the_place(plane, tmp_path, old, new, field):
+    for complaint in verdicts(plane, tmp_path, HEAD.replace(old, new)):
+        assert isinstance(complaint, str) and field in complaint
+
+
+EVAL = {"source": "eval.jsonl"}
+BROKEN_RULES = [
+    ("model.source", {"model": {"source": "s3://bucket/model"}}),
+    ("model.source", {"model": {"source": "hf://no-owner"}}),
+    ("model.revision", {"model": {"revision": "main"}}),
+    ("data.train.source", {"data": {"train": {"source": "hf://org/pairs"}}}),
+    ("data.eval.source", {"data": {"eval": {"source": "pvc://Bad_Claim/x"}}}),
+    ("data.evalFraction", {"data": {"eval": EVAL, "evalFraction": 0.1}}),
+    ("data.maxPromptLength", {"data": {"maxPromptLength": 1024}}),
+    ("loss.beta", {"loss": {"beta": 0}}),
+    ("loss.betta", {"loss": {"betta": 1}}),
+    ("lora.targetModules", {"lora": {"targetModules": ["all-linear", "lm_head"]}}),
+    ("training.maxSteps", {"training": {"epochs": 1, "maxSteps": 1}}),
+    ("training.warmupRatio", {"training": {"warmupSteps": 1, "warmupRatio": 0.1}}),
+    ("training.evalEverySteps", {"training": {"evalEverySteps": 1}}),
+    ("zero.offloadOptimizer", {"zero": {"stage": 0, "offloadOptimizer": True}}),
+    ("zero.offloadParameters", {"zero": {"stage": 2, "offloadParameters": True}}),
+    ("gradient_clipping", {"zero": {"overrides": {"gradient_clipping": 2}}}),
+    ("bf16", {"zero": {"overrides": {"bf16": {}}}}),
+    ("zero_optimization.stage", {"zero": {"overrides": {"zero_optimization": {"stage": 2}}}}),
+    ("zero_optimization", {"zero": {"overrides": {"zero_optimization": True}}}),
+    ("offload_param.device", {"zero": {"overrides": {"zero_optimization": {"offload_param": {"device": "nvme"}}}}}),
+    ("workers.processesPerReplica", {"workers": {"gpusPerReplica": 1, "processesPerReplica": 2}}),
+    ("workers.env[0].valueFrom", {"workers": {"env": [{"name": "A", "value": "", "valueFrom": {}}]}}),
+    ("workers.envFrom[0].secretRef", {"workers": {"envFrom": [{}]}}),
+    ("workers.resources.limits.memory", {"workers": {"resources": {"limits": {"memory": "8GB"}}}}),
+    ("output.destination", {"output": {"destination": "pvc://work/../etc"}}),
+    ("output.mergeAdapter", {"output": {"mergeAdapter": True}}),
+]
+
+
+@pytest.mark.parametrize(("field", "spec"), BROKEN_RULES, ids=[it[0] for it in BROKEN_RULES])
+def test_both_refuse_a_broken_rule_and_name_its_field(plane, tmp_path, field, spec):
+    for complaint in verdicts(plane, tmp_path, json.dumps(manifest(**spec))):
+        assert isinstance(complaint, str) and field in complaint
+
+
+def mutations(schema):
+    """For each field at any depth, values of each type, and values on both sides of each bound."""
+    yield from (1, 0.5, True, "text", "", [], {"surprise": 1})
+    for bound in ("minimum", "maximum"):
+        if bound in schema:
+            yield from (schema[bound] + it for it in (-1, 0, 1))
+    if 0 < schema.get("maxLength", 0) < 2000:
+        yield from ("a" * (schema["maxLength"] + it) for it in (0, 1))
+    yield from schema.get("enum", ())
+    for name, field in schema.get("properties", {}).items():
+        required = {it: "a" for it in schema.get("required", ()) if it in ("name", "key")}
+        yield from (required | {name: it} for it in mutations(field))
+    if "items" in schema:
+        yield from ([it] for it in mutations(schema["items"]))
+    if "additionalProperties" in schema:
+        yield from ({"cpu": it} for it in mutations(schema["additionalProperties"]))
+
+
+def test_both_agree_on_every_field_with_every_kind_of_value(plane):
+    jobs = [overlay(manifest(f"m{n}"), {"spec": it}) for n, it in enumerate(mutations(spec_schema()))]
+    documents = "".join(f"---\n{json.dumps(it)}\n" for it in jobs)
+    result = plane.admin.attempt("apply", "--dry-run=server", "-o", "name", "-f", "-", stdin=documents)
+    accepted = set(re.findall(r"dpojob.dev/(m\d+)", result.stdout))
+
+    def we_accept(job):
+        try:
+            return bool(parse(job))
+        except ManifestError:
+            return False
+
+    assert 100 < len(accepted) < len(jobs) - 500
+    assert [job["spec"] for job in jobs if we_accept(job) != (job["metadata"]["name"] in accepted)] == []

@@ -1,0 +1,175 @@
+"""`dpojob run`, with its real supervisors, torchrun and ranks."""
+
+import contextlib
+import os
+import pty
+import re
+import signal
+import subprocess
+import termios
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import psutil
+import pytest
+
+from tests import tiny
+from tests.cli.conftest import DPOJOB
+from tests.manifests import read_metrics
+from tests.waiting import eventually
+
+TWO_PODS = {"replicas": 2}
+
+
+def true_conditions(status):
+    return {it["type"] for it in status["conditions"] if it["status"] == "True"}
+
+
+def test_two_replicas_train_log_each_line_once_and_guard_the_result(job):
+    result = job.write(data={"eval": {"source": "pvc://work/eval.jsonl"}}, lora={}, workers=TWO_PODS).run()
+
+    assert (result.returncode, result.stderr) == (0, "")
+    starts = ["Loading", "Read", "Planned", "Training", "eval", "step", "step", "step", "eval"]
+    assert [it.split()[0] for it in result.stdout.splitlines()] == [*starts, "Held-out", "Held-out", "The", "The"]
+    assert re.search(r"^step 1/3  loss 0.6931  accuracy .* ETA \d+s$", result.stdout, re.MULTILINE)
+    assert "on 2 ranks" in result.stdout and f"The model is in {job.out}/model\n" in result.stdout
+    status = job.status()
+    assert (status["phase"], status["restarts"], true_conditions(status)) == ("Succeeded", 0, {"Succeeded", "Finished"})
+    training = status["training"]
+    assert (training["activity"], training["step"], training["totalSteps"]) == ("Done", 3, 3)
+    assert training["evalMetrics"]["loss"] == read_metrics(job.out, "eval")[-1]["loss"]
+
+    before = {it: it.read_bytes() for it in job.out.rglob("*") if it.is_file()}
+    again = job.run()
+    assert again.returncode == 1 and "DestinationInUse" in again.stderr
+    assert {it: it.read_bytes() for it in job.out.rglob("*") if it.is_file()} == before
+
+
+def test_terminal_shows_a_progress_bar_below_the_lines(job):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    shown = b""
+    with subprocess.Popen(job.command(), stdin=subprocess.DEVNULL, stdout=terminal, stderr=terminal) as process:
+        os.close(terminal)
+        with contextlib.suppress(OSError):
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+    assert process.returncode == 0
+    assert re.search(r"\rDone +100%\|.+\| 3/3 steps", shown.decode())
+    assert len(re.findall(r"\rstep \d/3 .*\r\n", shown.decode())) == 3
+
+
+@pytest.fixture
+def empty_hub():
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason", "words"),
+    [
+        ({"data": {"train": {"source": "absent.jsonl"}}}, "BadData", "absent.jsonl: No such file"),
+        (
+            {"model": {"source": "nobody/nothing"}},
+            "BadModel",
+            "nobody/nothing is not a folder, and the Hub has no such",
+        ),
+        ({"data": {"train": {"source": "broken.jsonl"}}}, "BadData", 'broken.jsonl, line 3: "rejected" is missing'),
+    ],
+    ids=["missing-file", "unknown-model", "broken-row"],
+)
+def test_bad_input_fails_once_with_its_cause(job, empty_hub, spec, reason, words):
+    tiny.write_rows(job.file.with_name("broken.jsonl"), [*tiny.text_rows(2), {"prompt": "a", "chosen": "b"}])
+    hub = [{"name": "HF_ENDPOINT", "value": empty_hub}, {"name": "HF_HUB_DISABLE_IMPLICIT_TOKEN", "value": "1"}]
+
+    result = job.write(**spec, workers=TWO_PODS | {"env": hub}).run()
+
+    status = job.status()
+    assert (result.returncode, status["phase"], status["restarts"]) == (1, "Failed", 0)
+    assert status["lastFailure"]["reason"] == reason and words in status["lastFailure"]["message"]
+    assert result.stderr == f"Failed ({reason}): {status['lastFailure']['message']}\n"
+    assert len(result.stdout.splitlines()) == 1
+
+
+@contextlib.contextmanager
+def training(job, **workers):
+    """A run that would go on for ever, and all its processes. None may outlive it."""
+    job.write(training={"maxSteps": 10**6}, workers=workers)
+    with job.file.with_name("log").open("w") as log, subprocess.Popen(job.command(), stdout=log, stderr=log) as process:
+        family = []
+        try:
+            eventually(lambda: "\nstep " in job.file.with_name("log").read_text(), 180)
+            family = psutil.Process(process.pid).children(recursive=True)
+            yield process, family
+            process.wait(120)
+            assert psutil.wait_procs(family, 60)[1] == []
+        finally:
+            process.terminate()
+            print(job.file.with_name("log").read_text()[-1500:])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_stopped_run_ends_its_ranks_and_does_not_look_finished(job, number):
+    with training(job) as (process, _):
+        rival = job.run()
+        process.send_signal(number)
+    assert "being written by another job" in rival.stderr
+    assert process.returncode != 0
+    assert (job.status()["phase"], job.status()["lastFailure"]["reason"]) == ("Failed", "Preempted")
+
+
+def test_killed_rank_of_the_second_replica_is_named(job):
+    with training(job, **TWO_PODS) as (process, family):
+        (rank,) = (it for it in family if it.environ().get("RANK") == "1")
+        rank.kill()
+    failure = job.status()["lastFailure"]
+    assert (process.returncode, failure["reason"], failure["rank"]) == (1, "Crashed", 1)
+    assert "SIGKILL" in failure["message"]
+
+
+def test_bad_spec_exits_2_and_names_the_field(job):
+    result = job.write(training={"learningRate": "fast"}, surprise=1).run()
+    assert result.returncode == 2 and not job.out.exists()
+    assert result.stderr.splitlines() == [
+        f"{job.file}: spec.training.learningRate: Input should be a valid number",
+        f"{job.file}: spec.surprise: unknown field",
+    ]
+
+
+def test_claim_with_no_folder_names_the_flag(job):
+    result = subprocess.run([DPOJOB, "run", job.file], capture_output=True, text=True)
+    assert result.returncode == 2 and "--volume work=DIR" in result.stderr
+
+
+def test_someone_elses_files_are_left_alone_and_cluster_settings_are_called_out(job):
+    job.out.mkdir()
+    (job.out / "metrics.jsonl").write_text("mine")
+    result = job.write(workers={"image": "mine"}).run()
+    assert result.returncode == 1 and "already holds metrics.jsonl" in result.stderr
+    assert "only on a cluster: workers.image" in result.stderr
+    assert [(it.name, it.read_text()) for it in job.out.iterdir()] == [("metrics.jsonl", "mine")]
+
+
+def test_rendered_objects_are_valid_on_a_real_api_server(job, plane):
+    env = [{"name": "N", "value": "1e3"}, {"name": "Y", "value": "y"}]
+    job.write(output={"destination": "pvc://work/out"}, workers={"env": env, "gpusPerReplica": 2})
+    objects = subprocess.check_output([DPOJOB, "render", job.file], text=True)
+    made = plane.admin("create", "--dry-run=server", "-o", "name", "-f", "-", stdin=objects)
+    assert re.findall("^[a-z]+", made, re.MULTILINE) == [
+        "configmap",
+        "service",
+        "serviceaccount",
+        "role",
+        "rolebinding",
+        "job",
+    ]

@@ -1,0 +1,87 @@
+"""The chart on the cluster that --kubeconfig names, in namespaces of the tests' own."""
+
+import secrets
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.kube.client import CHART, Kube
+
+
+@pytest.fixture(scope="session")
+def images(request):
+    found = {it: request.config.getoption(f"--{it}-image") for it in ("operator", "trainer")}
+    if not (request.config.getoption("--kubeconfig") and all(found.values())):
+        pytest.fail("Run these with make test-cluster. With CLUSTER, also give OPERATOR_IMAGE and TRAINER_IMAGE.")
+    return found
+
+
+@pytest.fixture(scope="session")
+def kube(request, images, tmp_path_factory):
+    admin = Kube(Path(request.config.getoption("--kubeconfig")), tmp_path_factory.mktemp("kube"))
+    if admin("get", "crd", "dpojobs.dpojob.dev", "--ignore-not-found"):
+        pytest.fail("This cluster already has dpojob. The tests install and remove it, so give them one that has not.")
+    kube = admin.new_namespace(f"dpojob-test-{secrets.token_hex(3)}")
+    try:
+        kube("label", "namespace", kube.namespace, "pod-security.kubernetes.io/enforce=restricted")
+        values = [f"--set={name}.image={image}" for name, image in images.items()]
+        kube.helm("install", "dpojob", CHART, *values, "--wait", "--timeout=10m")
+        yield kube
+    finally:
+        print(kube.attempt("logs", "deployment/dpojob-operator", "--tail=200").stdout)
+        kube.helm("uninstall", "dpojob", "--ignore-not-found")
+        admin("delete", "crd", "dpojobs.dpojob.dev", "--ignore-not-found")
+        admin("delete", "namespace", kube.namespace, "--wait=false")
+
+
+class Volume:
+    """pvc://work, reached through a pod that mounts it."""
+
+    def __init__(self, kube):
+        self._kube = kube
+
+    def _tar(self, *arguments, stdin=None):
+        command = self._kube.command("exec", "-i", "files", "--", "tar", "-C", "/work", *arguments)
+        return subprocess.run(command, input=stdin or b"", stdout=subprocess.PIPE, check=True).stdout
+
+    def upload(self, folder, *names):
+        self._tar("-x", stdin=subprocess.check_output(["tar", "-C", folder, "-c", *names]))
+
+    def download(self, name, folder):
+        subprocess.run(["tar", "-C", folder, "-x"], input=self._tar("-c", name), check=True)
+        return folder / name
+
+
+@pytest.fixture(scope="session")
+def volume(kube, images, work):
+    mode = "ReadWriteOnce" if len(kube.get("nodes")["items"]) == 1 else "ReadWriteMany"
+    claim = {"accessModes": [mode], "resources": {"requests": {"storage": "1Gi"}}}
+    container = {
+        "name": "files",
+        "image": images["trainer"],
+        "command": ["sleep", "infinity"],
+        "volumeMounts": [{"name": "work", "mountPath": "/work"}],
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    pod = {
+        "securityContext": {"runAsNonRoot": True, "fsGroup": 10001, "seccompProfile": {"type": "RuntimeDefault"}},
+        "terminationGracePeriodSeconds": 1,
+        "containers": [container],
+        "volumes": [{"name": "work", "persistentVolumeClaim": {"claimName": "work"}}],
+    }
+    kube.apply(
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "work"}, "spec": claim},
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "files"}, "spec": pod},
+    )
+    kube("wait", "pod/files", "--for=condition=Ready", "--timeout=10m")
+    files = Volume(kube)
+    files.upload(work, "model", "train.jsonl", "eval.jsonl")
+    return files
+
+
+@pytest.fixture(autouse=True)
+def _no_jobs_left(kube):
+    yield
+    print(kube.attempt("logs", "-l", "dpojob.dev/name", "--prefix", "--tail=40").stdout)
+    kube("delete", "dpojobs", "--all", "--cascade=foreground")

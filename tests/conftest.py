@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import tiny
+from tests.kube.client import CHART
+from tests.kube.controlplane import ControlPlane
+
+# Set before torch or DeepSpeed loads, here or in a forked rank.
+os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kubeconfig", help="the cluster for tests/cluster; no default kubeconfig is ever read")
+    parser.addoption("--operator-image", help="the operator image, as that cluster can find it")
+    parser.addoption("--trainer-image", help="the trainer image, as that cluster can find it")
+
+
+@pytest.fixture(scope="session")
+def work(tmp_path_factory):
+    """The folder that stands for pvc://work: a tiny Llama, 22 pairs to train on and 7 held out."""
+    folder = tmp_path_factory.mktemp("work")
+    tiny.save_model(folder / "model")
+    tiny.write_rows(folder / "train.jsonl", tiny.text_rows(22))
+    tiny.write_rows(folder / "eval.jsonl", tiny.text_rows(7, seed=1))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def plane(tmp_path_factory):
+    """A real control plane with the chart installed. It has no node, so the chart's own pod never starts."""
+    with ControlPlane(tmp_path_factory.mktemp("plane")) as plane:
+        kube = plane.admin.new_namespace("dpojob")
+        kube.helm("install", "dpojob", CHART, "--set=operator.image=operator:test,trainer.image=trainer:test")
+        kube("wait", "--for=condition=Established", "crd/dpojobs.dpojob.dev")
+        yield plane

@@ -1,0 +1,80 @@
+"""Whatever keeps a job from starting shows in its status."""
+
+import pytest
+
+from tests.manifests import manifest
+from tests.operator import kubelet
+from tests.waiting import eventually
+
+
+def await_message(kube, words):
+    return kube.await_status("job", lambda it: words in it["message"])
+
+
+@pytest.mark.parametrize(
+    ("workers", "words"),
+    [
+        ({"resources": {"requests": {"cpu": 2}, "limits": {"cpu": 1}}}, "must be less than or equal to cpu limit"),
+        ({"podTemplate": {"spec": {"nodeSelecter": {"a": "b"}}}}, "nodeSelecter"),
+        ({"podTemplate": {"spec": {"tolerations": "all"}}}, "tolerations"),
+    ],
+)
+def test_invalid_job_fails_with_the_servers_words(kube, workers, words):
+    kube.apply(manifest(workers=workers))
+    failure = kube.await_phase("job", "Failed")["lastFailure"]
+    assert failure["reason"] == "Rejected" and words in failure["message"]
+
+
+def test_destination_that_would_vanish_fails_before_any_object_is_made(kube):
+    kube.apply(manifest(output={"destination": "/tmp/out"}))
+    failure = kube.await_phase("job", "Failed")["lastFailure"]
+    assert failure["reason"] == "BadSpec" and "would vanish" in failure["message"]
+    assert not [it for it in kube.objects() if "/job" in it]
+
+
+@pytest.mark.parametrize(("resource", "kind"), [("count/jobs.batch", "the Job"), ("pods", "a pod")])
+def test_quota_shows_until_it_is_lifted(kube, resource, kind):
+    kube("create", "quota", "none", f"--hard={resource}=0")
+    eventually(lambda: kube.get("quota", "none")["status"].get("used"))
+    kube.apply(manifest())
+
+    status = await_message(kube, "exceeded quota")
+    assert status["phase"] == "Pending" and f"refused {kind}" in status["message"]
+    eventually(lambda: ("Warning", "Rejected") in kube.events("job"))
+
+    kube("delete", "quota", "none")
+    await_message(kube, "Waiting for every pod to get a node")
+
+
+def test_default_pod_passes_the_restricted_level_and_a_privileged_one_shows_as_refused(kube):
+    kube("label", "namespace", kube.namespace, "pod-security.kubernetes.io/enforce=restricted")
+    kube.apply(manifest("plain"), manifest(workers={"podTemplate": {"spec": {"hostNetwork": True}}}))
+    kubelet.await_pods(kube, "plain", 1)
+    await_message(kube, "violates PodSecurity")
+
+
+def test_object_of_someone_else_is_left_alone(kube):
+    kube("create", "configmap", "job-1", "--from-literal=mine=yes")
+    kube.apply(manifest())
+
+    await_message(kube, "is not this DPOJob's")
+    assert kube.get("configmap", "job-1")["data"] == {"mine": "yes"}
+
+    kube("delete", "configmap", "job-1")
+    kubelet.await_pods(kube, "job", 1)
+
+
+def test_job_that_cannot_start_in_time_fails_with_the_obstacle_and_frees_its_pods(kube):
+    kube.apply(manifest(timeouts={"startupSeconds": 8}, workers={"serviceAccountName": "absent"}))
+    failure = kube.await_phase("job", "Failed")["lastFailure"]
+    assert failure["reason"] == "Rejected" and 'serviceaccount "absent" not found' in failure["message"]
+    eventually(lambda: not kube.get("jobs")["items"])
+
+
+def test_image_that_cannot_be_pulled_shows(kube):
+    kube.apply(manifest())
+    (pod,) = kubelet.await_pods(kube, "job", 1)
+    kubelet.bind(kube, pod)
+    kubelet.report(kube, pod, "Pending", {"waiting": {"reason": "ImagePullBackOff", "message": "no such tag"}})
+    status = await_message(kube, "no such tag")
+    assert (status["phase"], status["conditions"][0]["reason"]) == ("Starting", "ImagePull")

@@ -1,0 +1,104 @@
+import json
+
+import pytest
+
+from dpojob_api.failures import JobError
+from dpojob_api.manifest import parse
+from dpojob_api.resolved import resolve
+from dpojob_operator.render.objects import render_objects
+from tests.manifests import manifest
+
+
+def render(**spec):
+    job = parse(manifest(**spec))
+    return {it["kind"]: it for it in render_objects(job, resolve(job.spec, "trainer:test"), attempt=1)}
+
+
+def pod_of(**spec):
+    return render(**spec)["Job"]["spec"]["template"]["spec"]
+
+
+def mounted(pod):
+    volumes = {it["name"]: {k: v for k, v in it.items() if k != "name"} for it in pod["volumes"]}
+    return {it["mountPath"]: volumes[it["name"]] for it in pod["containers"][0]["volumeMounts"]}
+
+
+def test_gpu_pod_gets_its_gpus_shared_memory_a_home_and_its_timeouts():
+    workers = {"gpusPerReplica": 8, "resources": {"limits": {"memory": "1Ti"}}}
+    pod = pod_of(workers=workers, timeouts={"stallSeconds": 600, "shutdownSeconds": 45})
+    (container,) = pod["containers"]
+    env = {it["name"]: it.get("value") for it in container["env"]}
+
+    assert container["resources"] == {"limits": {"memory": "1Ti", "nvidia.com/gpu": 8}}
+    assert mounted(pod)["/dev/shm"] == {"emptyDir": {"medium": "Memory"}}
+    assert mounted(pod)[env["HOME"]] == {"emptyDir": {}}
+    assert (env["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"], pod["terminationGracePeriodSeconds"]) == ("660", 60)
+
+
+def test_each_claim_is_mounted_once_and_only_the_destinations_is_writable():
+    volumes = mounted(pod_of(output={"destination": "pvc://results/a"}))
+    assert {path: it for path, it in volumes.items() if path.startswith("/mnt")} == {
+        "/mnt/pvc/results": {"persistentVolumeClaim": {"claimName": "results"}},
+        "/mnt/pvc/work": {"persistentVolumeClaim": {"claimName": "work", "readOnly": True}},
+    }
+
+
+def test_users_variables_win_stay_literal_and_keep_out_of_the_config_map():
+    objects = render(workers={"env": [{"name": "USER", "value": "hunter$(HOME)"}]})
+    env = objects["Job"]["spec"]["template"]["spec"]["containers"][0]["env"]
+    assert [it["value"] for it in env if it["name"] == "USER"] == ["hunter$$(HOME)"]
+    assert "hunter" not in json.dumps(objects["ConfigMap"])
+
+
+def test_config_map_holds_the_spec_and_the_zero_config():
+    data = render(zero={"stage": 2}, loss={"beta": 0.3})["ConfigMap"]["data"]
+    assert json.loads(data["job.json"])["spec"]["loss"]["beta"] == 0.3
+    assert json.loads(data["deepspeed.json"])["zero_optimization"]["stage"] == 2
+
+
+def test_role_is_bound_to_a_borrowed_service_account():
+    objects = render(workers={"serviceAccountName": "cloud"})
+    assert "ServiceAccount" not in objects
+    assert objects["RoleBinding"]["subjects"] == [{"kind": "ServiceAccount", "name": "cloud"}]
+    assert objects["Job"]["spec"]["template"]["spec"]["serviceAccountName"] == "cloud"
+
+
+def test_pod_template_adds_to_the_pod_and_can_supply_the_destination():
+    trainer = {"name": "trainer", "volumeMounts": [{"name": "nfs", "mountPath": "/shared"}]}
+    nfs, shm = {"nfs": {"server": "files", "path": "/"}}, {"emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}}
+    template = {
+        "tolerations": [{"operator": "Exists"}],
+        "containers": [trainer],
+        "volumes": [{"name": "nfs", **nfs}, {"name": "shm", **shm}],
+    }
+    pod = pod_of(workers={"podTemplate": {"spec": template}}, output={"destination": "/shared/out"})
+    assert pod["tolerations"] == [{"operator": "Exists"}]
+    assert pod["containers"][0]["image"] == "trainer:test"
+    assert (mounted(pod)["/shared"], mounted(pod)["/dev/shm"]) == (nfs, shm)
+
+
+@pytest.mark.parametrize("destination", ["out", "/out", "~/out", "/tmp/out", "/mnt/pvc/work/../x", "/mnt/pvc/workshop"])
+def test_destination_off_a_lasting_volume_is_refused(destination):
+    with pytest.raises(JobError, match="would vanish"):
+        render(output={"destination": destination})
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        {"spec": {"restartPolicy": "OnFailure"}},
+        {"spec": {"containers": [{"name": "main"}]}},
+        {"spec": {"containers": "trainer"}},
+        {"spec": {"containers": [7]}},
+        {"spec": []},
+        {"metadata": {"labels": {"dpojob.dev/name": "other"}}},
+    ],
+)
+def test_pod_template_that_would_break_the_gang_is_refused(template):
+    with pytest.raises(JobError, match=r"workers\.podTemplate"):
+        render(workers={"podTemplate": template})
+
+
+def test_gpus_in_resources_are_refused():
+    with pytest.raises(JobError, match="gpusPerReplica"):
+        render(workers={"resources": {"limits": {"nvidia.com/gpu": 1}}})

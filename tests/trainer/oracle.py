@@ -1,0 +1,81 @@
+"""TRL's DPOTrainer in one process, with no DeepSpeed: the source of expected values."""
+
+import json
+from dataclasses import dataclass
+
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from trl import DPOConfig, DPOTrainer
+
+from dpojob_trainer.data.schedule import Schedule
+
+
+@dataclass
+class Expected:
+    steps: list[dict]
+    evaluation: dict | None
+    model: dict
+    adapter: dict | None
+    trained: int
+    total: int
+
+
+def _dataset(path):
+    return Dataset.from_list([json.loads(line) for line in path.read_text().splitlines()])
+
+
+def trl_run(job, scratch):
+    """Takes the job's settings and its order of pairs, and nothing that the trainer computes."""
+    spec, training, source = job.spec, job.spec.training, job.path(job.spec.model.source)
+    pairs = _dataset(job.path(spec.data.train.source))
+    held_out = spec.data.eval and _dataset(job.path(spec.data.eval.source))
+    schedule = Schedule(len(pairs), training, job.resolved.epochs)
+    batches = [schedule.rows(step) for step in range(1, schedule.steps + 1)]
+
+    class InOrder(DPOTrainer):
+        def get_train_dataloader(self):
+            return DataLoader(self.train_dataset, batch_sampler=batches, collate_fn=self.data_collator)
+
+    model = AutoModelForCausalLM.from_pretrained(source)
+    reference = None if spec.lora else AutoModelForCausalLM.from_pretrained(source)
+    if lora := spec.lora:
+        set_seed(training.seed)
+        targets = "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules
+        config = LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        model = get_peft_model(model, config)
+    arguments = DPOConfig(
+        output_dir=scratch,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
+        logging_steps=1,
+        optim="adamw_torch",
+        max_steps=schedule.steps,
+        per_device_eval_batch_size=1000,
+        beta=spec.loss.beta,
+        learning_rate=job.resolved.learning_rate,
+        lr_scheduler_type={"constant": "constant_with_warmup"}.get(training.schedule, training.schedule),
+        warmup_steps=training.warmup_ratio or training.warmup_steps,
+        weight_decay=training.weight_decay,
+        max_grad_norm=training.max_grad_norm,
+    )
+    trainer = InOrder(
+        model,
+        reference,
+        args=arguments,
+        train_dataset=pairs,
+        eval_dataset=held_out,
+        processing_class=AutoTokenizer.from_pretrained(source),
+    )
+    trainer.train()
+    steps = [it for it in trainer.state.log_history if "loss" in it]
+    evaluation = trainer.evaluate() if held_out else None
+    trained, total = (sum(it.numel() for it in model.parameters() if it.requires_grad or all_) for all_ in (0, 1))
+    adapter = get_peft_model_state_dict(model) if lora else None
+    merged = model.merge_and_unload() if lora else model
+    return Expected(steps, evaluation, merged.state_dict(), adapter, trained, total)

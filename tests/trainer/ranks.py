@@ -1,0 +1,130 @@
+"""Runs a job on real ranks, forked from a process that has already imported the libraries.
+
+That saves ten seconds a run. The supervisor and torchrun, which it stands in for, are tested in `tests/cli`.
+"""
+
+import json
+import multiprocessing
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from dpojob_api.failures import Failure
+from dpojob_api.handoff import Handoff
+from dpojob_api.manifest import parse
+from dpojob_api.resolved import resolve
+from dpojob_trainer.workdir import Workdir
+from tests.manifests import manifest, overlay, read_metrics
+
+SHARD_EVERYTHING = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["dpojob_trainer.run", "dpojob_trainer.rank", "tests.trainer.ranks"])
+
+
+def handoff(work, destination, **spec):
+    parsed = parse(overlay(manifest(**spec), {"spec": {"output": {"destination": str(destination)}}})).spec
+    return Handoff(
+        name="job",
+        attempt=1,
+        spec=parsed,
+        resolved=resolve(parsed),
+        master_host="127.0.0.1",
+        master_port=0,
+        volumes={"work": str(work)},
+        base=str(work),
+    )
+
+
+def _note_what_is_held(folder):
+    """Before the export, writes down how much of the weights and of Adam's state this rank holds."""
+    import deepspeed
+
+    from dpojob_trainer import run
+
+    optimizers, initialize, export = [], deepspeed.initialize, run.export
+
+    def noting_initialize(**arguments):
+        optimizers.append(arguments["optimizer"])
+        return initialize(**arguments)
+
+    def noting_export(job, model, *arguments, **options):
+        held = {
+            "weights": sum(
+                it.numel() + (it.ds_tensor.numel() if hasattr(it, "ds_id") else 0) for it in model.parameters()
+            ),
+            "adam": sum(it["exp_avg"].numel() for it in optimizers[0].state.values()),
+        }
+        (folder / "held.json").write_text(json.dumps(held))
+        export(job, model, *arguments, **options)
+
+    deepspeed.initialize, run.export = noting_initialize, noting_export
+
+
+def _rank(config, rank, size, port, tamper):
+    from dpojob_trainer.rank import main
+
+    folder = config / str(rank)
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "GROUP_RANK": 0, "MASTER_PORT": port}
+    os.environ |= {key: str(it) for key, it in place.items()} | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    _note_what_is_held(folder)
+    if tamper:
+        tamper(rank)
+    main(config, Workdir(folder))
+
+
+@dataclass
+class Run:
+    out: Path
+    folders: list[Path]
+    failures: list[Failure | None]
+
+    def metrics(self, split):
+        return read_metrics(self.out, split)
+
+    def weights(self, part="model"):
+        (file,) = (self.out / part).glob("*.safetensors")
+        return load_file(file)
+
+    def log(self, rank=0):
+        return (self.folders[rank] / "log").read_text()
+
+    def held(self, what):
+        return [json.loads((it / "held.json").read_text())[what] for it in self.folders]
+
+
+def attempt(work, folder, ranks=2, tamper=None, **spec):
+    """`tamper`, a function at the top of a module, runs in each rank before it starts."""
+    job = handoff(work, folder / "out", **overlay(spec, {"workers": {"processesPerReplica": ranks}}))
+    folders = [folder / str(rank) for rank in range(ranks)]
+    for path in (job.destination, *folders):
+        path.mkdir(parents=True)
+    for name, text in job.files().items():
+        (folder / name).write_text(text)
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    processes = [_FORKS.Process(target=_rank, args=(folder, it, ranks, store.port, tamper)) for it in range(ranks)]
+    try:
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(240)
+        run = Run(job.destination, folders, [Workdir(it).failure() for it in folders])
+        print(*map(run.log, range(ranks)), sep="\n")
+        assert [it.exitcode for it in processes] == [int(it is not None) for it in run.failures]
+    finally:
+        for process in processes:
+            if process.is_alive():
+                process.kill()
+    return run
+
+
+def train(work, folder, ranks=2, **spec):
+    run = attempt(work, folder, ranks, **spec)
+    assert run.failures == [None] * ranks
+    return run

@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dpojob_api.spec import Training
+from dpojob_trainer.data.microbatches import micro_batches
+from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.data.schedule import Schedule
+from dpojob_trainer.scoring.packed import PackedPairs
+from dpojob_trainer.scoring.plain import PlainRows
+
+TOKENS = st.integers(1, 30).map(lambda size: [0] * size)
+
+
+@pytest.mark.parametrize("cost", [PackedPairs().cost, PlainRows().cost])
+@given(
+    st.lists(st.builds(Pair, TOKENS, TOKENS, TOKENS), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 300)
+)
+def test_each_pair_runs_once_within_the_budget_in_equally_many_passes(cost, pairs, ranks, budget):
+    plan = micro_batches(pairs, ranks, budget, cost)
+    batches = [batch for share in plan for batch in share]
+
+    assert sorted(it for batch in batches for it in batch) == list(range(len(pairs)))
+    assert len(plan) == ranks and len(set(map(len, plan))) == 1
+    assert all(len(batch) <= 1 or cost([pairs[it] for it in batch]) <= budget for batch in batches)
+    loads = [sum(cost([pairs[it]]) for batch in share for it in batch) for share in plan]
+    assert max(loads) - min(loads) <= max(cost([it]) for it in pairs)
+
+
+def test_each_epoch_uses_each_pair_once_in_a_new_order_that_depends_only_on_the_seed():
+    def steps(seed, order):
+        schedule = Schedule(10, Training.model_validate({"globalBatchSize": 4, "seed": seed}), epochs=2)
+        assert schedule.steps == 6
+        return [rows for _, rows in sorted((step, schedule.rows(step)) for step in order)]
+
+    forwards = steps(1, range(1, 7))
+    epochs = [[row for rows in half for row in rows] for half in (forwards[:3], forwards[3:])]
+    assert list(map(len, forwards)) == [4, 4, 2] * 2
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(10)) and epochs[0] != epochs[1]
+    assert forwards == steps(1, range(6, 0, -1)) != steps(2, range(1, 7))

@@ -1,0 +1,96 @@
+"""Every rank ends with the first failure's cause."""
+
+import shutil
+import time
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from dpojob_trainer.engine import Engine
+from tests import tiny
+from tests.trainer.ranks import attempt
+
+
+def the_failure(run):
+    assert run.failures[0] is not None and run.failures.count(run.failures[0]) == len(run.failures), run.failures
+    assert not (run.out / "model").exists()
+    return run.failures[0]
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ({"lora": {"targetModules": ["q_proj", "qkv"]}}, "has no qkv"),
+        ({"lora": {"targetModules": ["lm_head"]}}, "tied embedding"),
+        ({"lora": {"targetModules": ["mlp"]}}, "lora.targetModules"),
+        ({"zero": {"overrides": {"zero_optimisation": {}}}}, "would ignore: zero_optimisation"),
+        ({"zero": {"overrides": {"zero_optimization": {"bucket": 1}}}}, "bucket"),
+        ({"zero": {"stage": 1, "overrides": {"zero_optimization": {"overlap_comm": True}}}}, "overlap_comm"),
+        ({"workers": {"gpusPerReplica": 200}, "zero": {"stage": 2}}, "workers.gpusPerReplica"),
+    ],
+)
+def test_setting_that_cannot_work_is_a_bad_spec(work, tmp_path, spec, words):
+    run = attempt(work, tmp_path, **spec)
+    failure = the_failure(run)
+    assert failure.reason == "BadSpec" and words in failure.message
+    assert "Traceback" not in run.log()
+
+
+def drop_a_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (drop_a_weight, "model.norm.weight"),
+        (
+            lambda it: (it / "model.safetensors").write_bytes(b"version https://git-lfs"),
+            "weights that cannot be loaded",
+        ),
+        (lambda it: (it / "model.safetensors").unlink(), "weights that cannot be loaded"),
+        (lambda it: (it / "config.json").unlink(), "has no config.json"),
+        (lambda it: (it / "config.json").write_text('{"model_type": "unheard-of"}'), "unheard-of"),
+        (lambda it: [file.unlink() for file in it.glob("tokenizer*")], "tokenizer"),
+    ],
+)
+def test_damaged_model_is_a_bad_model(work, tmp_path, damage, words):
+    damage(start := shutil.copytree(work / "model", tmp_path / "start"))
+    failure = the_failure(attempt(work, tmp_path, model={"source": str(start)}))
+    assert failure.reason == "BadModel" and words in failure.message
+
+
+def test_pairs_longer_than_a_table_of_positions_are_refused_before_training(work, tmp_path):
+    start = tiny.save_model(tmp_path / "start", "gpt2", n_positions=16)
+    assert "Set data.maxLength to 16" in the_failure(attempt(work, tmp_path, model={"source": str(start)})).message
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_loss_that_is_not_finite_fails_and_is_recorded_as_null(work, tmp_path, stage):
+    run = attempt(work, tmp_path, training={"learningRate": 1e30, "globalBatchSize": 4}, zero={"stage": stage})
+    assert the_failure(run).reason == "NonFiniteLoss"
+    assert None in run.metrics("train")[-1].values()
+
+
+def crash_rank_1(rank):
+    if rank == 1:
+        Engine.backward = lambda *_: 1 / 0
+
+
+def test_crash_on_one_rank_is_every_ranks_failure_with_one_traceback(work, tmp_path):
+    run = attempt(work, tmp_path, ranks=3, tamper=crash_rank_1)
+    failure = the_failure(run)
+    assert (failure.reason, failure.rank) == ("Crashed", 1) and "ZeroDivisionError" in failure.message
+    assert ["Traceback" in run.log(rank) for rank in range(3)] == [False, True, False]
+
+
+def freeze_rank_1(rank):
+    if rank == 1:
+        Engine.backward = lambda *_: time.sleep(3600)
+
+
+def test_stall_seconds_bounds_the_wait_in_deepspeeds_own_process_group(work, tmp_path):
+    failure = the_failure(attempt(work, tmp_path, tamper=freeze_rank_1, timeouts={"stallSeconds": 8}))
+    assert failure.reason == "Stalled" and "8000ms" in failure.message

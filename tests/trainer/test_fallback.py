@@ -1,0 +1,39 @@
+"""The start-up probe catches what no list of architectures could."""
+
+import pytest
+
+from dpojob_trainer.scoring import attention, choice
+from tests import tiny
+from tests.manifests import overlay
+from tests.trainer.oracle import trl_run
+from tests.trainer.ranks import handoff, train
+from tests.trainer.test_matches_trl import METHODS, assert_same
+
+
+def know_no_obstacles(_rank):
+    choice._known_obstacle = lambda _model: None
+
+
+def lose_the_gradient_of_keys(_rank):
+    causal = attention._causal
+    attention._causal = lambda query, key, *rest: causal(query, key.detach(), *rest)
+
+
+def refuse_packed_rows(_rank):
+    attention._causal = None
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tamper", "why"),
+    [
+        ("lfm2", know_no_obstacles, "one answer would see another"),
+        ("llama", lose_the_gradient_of_keys, "they would change the model's result"),
+        ("llama", refuse_packed_rows, "the model fails on them"),
+    ],
+)
+def test_model_that_cannot_take_packed_pairs_trains_rightly_on_plain_rows(work, tmp_path, architecture, tamper, why):
+    model = tiny.save_model(tmp_path / "start", architecture)
+    spec = overlay(METHODS["all-weights"], {"model": {"source": str(model)}})
+    run = train(work, tmp_path, tamper=tamper, **spec)
+    assert f"plain rows in place of packed pairs, because {why}" in run.log()
+    assert_same(run, trl_run(handoff(work, tmp_path, **spec), tmp_path / "trl"), model)
