@@ -69,7 +69,7 @@ def _frozen(section: str, *, optional: bool) -> Json:
 
 
 def spec_schema() -> Json:
-    schema = _openapi(Spec) | {"description": "What to train, and on what."}
+    schema: Json = _openapi(Spec) | {"description": "What to train, and on what."}
     schema["x-kubernetes-validations"] += [
         _frozen(name, optional=name not in schema["required"] and "default" not in section)
         for name, section in schema["properties"].items()

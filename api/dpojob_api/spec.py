@@ -49,7 +49,7 @@ class Data(Section):
     """Held-out pairs."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of train's prompts to hold out, in place of eval. No prompt lands on both sides."""
-    max_length: int = Field(1024, ge=2, le=2**24)
+    max_length: int = Field(default=1024, ge=2, le=2**24)
     """The most tokens in a prompt and its longer answer together."""
     max_prompt_length: Count | None = None
     """The most tokens in a prompt. A longer one loses its start."""
@@ -73,18 +73,18 @@ class Data(Section):
 class Loss(Section):
     type: Literal["sigmoid"] = "sigmoid"
     """The loss, by its name in TRL."""
-    beta: float = Field(0.1, gt=0)
+    beta: float = Field(default=0.1, gt=0)
     """How strongly the model is held to the reference."""
 
 
 class Lora(Section):
-    rank: int = Field(16, ge=1, le=65536)
+    rank: int = Field(default=16, ge=1, le=65536)
     """The rank of each adapter."""
-    alpha: float = Field(32, gt=0)
+    alpha: float = Field(default=32, gt=0)
     """The adapter's output is scaled by alpha / rank."""
-    dropout: float = Field(0, ge=0, lt=1)
+    dropout: float = Field(default=0, ge=0, lt=1)
     """Dropout on the adapter's input."""
-    target_modules: list[Name] = Field(["all-linear"], min_length=1, max_length=256)
+    target_modules: list[Name] = Field(default=["all-linear"], min_length=1, max_length=256)
     """Names of the modules to adapt, such as q_proj. all-linear means every linear layer but the output head."""
 
     rules = (
@@ -117,19 +117,19 @@ class Training(Section):
     """The optimizer."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after warm-up."""
-    warmup_steps: int = Field(0, ge=0, le=2**31 - 1)
+    warmup_steps: int = Field(default=0, ge=0, le=2**31 - 1)
     """Steps over which the learning rate rises from zero."""
     warmup_ratio: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Warm-up as a share of all steps, in place of warmupSteps."""
-    weight_decay: float = Field(0, ge=0)
+    weight_decay: float = Field(default=0, ge=0)
     """Weight decay for matrices. Biases and norms do not decay."""
-    max_grad_norm: float = Field(1.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, ge=0)
     """Clip gradients to this norm. 0 turns clipping off."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """The type of weights and activations. auto is bf16 on GPUs that have it, and fp32 elsewhere."""
     gradient_checkpointing: bool | None = None
     """Recompute activations in the backward pass, to save memory. Default: true on GPUs, false on CPUs."""
-    seed: int = Field(42, ge=0, le=2**32 - 1)
+    seed: int = Field(default=42, ge=0, le=2**32 - 1)
     """Seeds the order of the pairs, the held-out split and LoRA's first weights."""
 
     rules = (

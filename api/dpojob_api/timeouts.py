@@ -8,11 +8,11 @@ _WEEK = 7 * 24 * 3600
 
 
 class Timeouts(Section):
-    startup_seconds: int = Field(1800, ge=1, le=_WEEK)
+    startup_seconds: int = Field(default=1800, ge=1, le=_WEEK)
     """How long the job may take from admission until every rank has joined."""
-    stall_seconds: int = Field(300, ge=1, le=_WEEK)
+    stall_seconds: int = Field(default=300, ge=1, le=_WEEK)
     """How long a rank waits for the others in one collective operation before the job fails."""
-    shutdown_seconds: int = Field(120, ge=1, le=_WEEK)
+    shutdown_seconds: int = Field(default=120, ge=1, le=_WEEK)
     """How long a rank has to exit after SIGTERM before it is killed."""
 
     @property

@@ -93,7 +93,7 @@ class EnvFrom(Section):
 
 
 class Workers(Section):
-    replicas: int = Field(1, ge=1, le=4096)
+    replicas: int = Field(default=1, ge=1, le=4096)
     """The number of pods."""
     gpus_per_replica: int = Field(ge=0, le=256)
     """GPUs in each pod. 0 trains on CPUs."""

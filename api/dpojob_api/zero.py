@@ -56,13 +56,13 @@ Overrides = Annotated[Json, AfterValidator(_refuse_reserved), WithJsonSchema(_sc
 
 
 class Zero(Section):
-    stage: int = Field(3, ge=0, le=3)
+    stage: int = Field(default=3, ge=0, le=3)
     """What is sharded over the ranks: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too."""
     offload_optimizer: bool = False
     """Keep the optimizer's state in host memory. Needs stage 1 or above."""
     offload_parameters: bool = False
     """Keep the weights in host memory. Needs stage 3."""
-    overrides: Overrides = Field({})
+    overrides: Overrides = Field(default={})
     """Merged into the DeepSpeed configuration. A key that another field sets is refused."""
 
     # The API server also checks the default, {}, before it has filled in any field.

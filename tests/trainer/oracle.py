@@ -45,6 +45,7 @@ def trl_run(job, scratch):
         targets = "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules
         config = LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
         model = get_peft_model(model, config)
+    trained, total = model.num_parameters(only_trainable=True), model.num_parameters()
     arguments = DPOConfig(
         output_dir=scratch,
         use_cpu=True,
@@ -75,7 +76,6 @@ def trl_run(job, scratch):
     trainer.train()
     steps = [it for it in trainer.state.log_history if "loss" in it]
     evaluation = trainer.evaluate() if held_out else None
-    trained, total = (sum(it.numel() for it in model.parameters() if it.requires_grad or all_) for all_ in (0, 1))
     adapter = get_peft_model_state_dict(model) if lora else None
     merged = model.merge_and_unload() if lora else model
     return Expected(steps, evaluation, merged.state_dict(), adapter, trained, total)

@@ -17,8 +17,20 @@ from dpojob_api.schema import Json
 from dpojob_api.spec import Spec
 from dpojob_trainer.deepspeed_patches import unread_keys
 from dpojob_trainer.device import Device
+from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.model.load import base_of
 from dpojob_trainer.sharded.gather import whole_shape
+
+
+@contextmanager
+def _blaming_overrides(spec: Spec) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not spec.zero.overrides or diagnose(error).reason != Reason.CRASHED:
+            raise
+        message = f"DeepSpeed cannot start with these zero.overrides: {' '.join(str(error).split())}"
+        raise JobError(Reason.BAD_SPEC, message) from error
 
 
 def complete_config(config: Json, spec: Spec, device: Device) -> Json:
@@ -30,10 +42,8 @@ def complete_config(config: Json, spec: Spec, device: Device) -> Json:
     elif spec.zero.stage == 0:
         # Here DeepSpeed would clip and throw the norm away, so the engine below does it.
         config = config | {"gradient_clipping": 0.0}
-    try:
+    with _blaming_overrides(spec):
         unknown = unread_keys(config) & set(spec.zero.overrides)
-    except Exception as error:
-        raise JobError(Reason.BAD_SPEC, f"DeepSpeed refuses zero.overrides: {' '.join(str(error).split())}") from error
     if unknown:
         names = ", ".join(sorted(unknown))
         raise JobError(Reason.BAD_SPEC, f"zero.overrides has keys that DeepSpeed would ignore: {names}. Remove them.")
@@ -64,9 +74,10 @@ class Engine:
             num_warmup_steps=training.warmup_steps or math.ceil(steps * (training.warmup_ratio or 0)),
             num_training_steps=steps,
         )
-        self._deepspeed, *_ = deepspeed.initialize(
-            model=model, optimizer=optimizer, lr_scheduler=self._schedule, config=config
-        )
+        with _blaming_overrides(job.spec):
+            self._deepspeed, *_ = deepspeed.initialize(
+                model=model, optimizer=optimizer, lr_scheduler=self._schedule, config=config
+            )
         self._forward = self._deepspeed
         self._norm: torch.Tensor | None = None
         if self._deepspeed.optimizer is optimizer:
@@ -113,4 +124,8 @@ class Engine:
             yield
         finally:
             self._forward = self._deepspeed
-            self._deepspeed.empty_partition_cache()
+            self.release()
+
+    def release(self) -> None:
+        """Lets go of the weights that ZeRO-3 has gathered, or is gathering, for a pass that will not come."""
+        self._deepspeed.empty_partition_cache()

@@ -44,6 +44,7 @@ def run(job: Handoff, zero_config: Json, gang: Gang, workdir: Workdir) -> None:
     Loop(job, engine, scorer, data, schedule, progress).run()
 
     progress.doing(Activity.EXPORTING)
+    engine.release()
     export(job, model, tokenizer, device.dtype, writes=gang.rank == 0)
     gang.wait_for_all()
     progress.done()

@@ -27,6 +27,7 @@ def _text_ids(example: Example, tokenizer: Any) -> list[list[int]]:
 def _chat_ids(example: Example, tokenizer: Any) -> list[list[int]]:
     if not tokenizer.chat_template:
         raise RowError("the row is a conversation, and the model has no chat template. Set model.chatTemplate.")
+    answers: list[Any] = [[], example.chosen, example.rejected]
     try:
         return [
             tokenizer.apply_chat_template(
@@ -35,7 +36,7 @@ def _chat_ids(example: Example, tokenizer: Any) -> list[list[int]]:
                 return_dict=True,
                 **example.template_arguments,
             )["input_ids"]
-            for answer in ([], example.chosen, example.rejected)
+            for answer in answers
         ]
     except Exception as error:  # A template is a program, and can raise anything.
         raise RowError(f"the chat template refuses the row: {error}") from None

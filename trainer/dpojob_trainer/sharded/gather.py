@@ -17,8 +17,8 @@ def whole_shape(parameter: torch.Tensor) -> torch.Size:
 
 def _merged(layer: Any) -> torch.Tensor:
     """W plus the adapter's delta, rounded once. PEFT's merge() would change W itself."""
-    weight: torch.Tensor = layer.get_base_layer().weight
-    return weight.float() + layer.get_delta_weight("default").float()
+    merged: torch.Tensor = layer.get_base_layer().weight.float() + layer.get_delta_weight("default").float()
+    return merged
 
 
 def _whole(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
