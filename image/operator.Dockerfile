@@ -9,8 +9,14 @@ RUN apt-get update \
  && python3 -m venv /opt/dpojob
 ENV PATH=/opt/dpojob/bin:$PATH PYTHONUNBUFFERED=1
 
-COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[operator]"
+COPY constraints.txt pyproject.toml image/requirements.py /src/
+RUN python /src/requirements.py /src/pyproject.toml operator > /src/requirements.txt \
+ && pip install --no-cache-dir --constraint /src/constraints.txt --requirement /src/requirements.txt
 
+COPY . /src
+RUN pip install --no-cache-dir --no-deps /src
+
+# kopf looks up the user's name, and this uid has none.
+ENV USER=dpojob
 USER 10001:10001
 ENTRYPOINT ["python", "-m", "dpojob_operator"]

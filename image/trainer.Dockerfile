@@ -12,14 +12,15 @@ RUN apt-get update \
  && python3 -m venv /opt/dpojob
 ENV PATH=/opt/dpojob/bin:$PATH PYTHONUNBUFFERED=1
 
-# torch has a layer of its own, which a change to the source leaves alone. TORCH_INDEX_URL selects another build of it.
+# TORCH_INDEX_URL selects another build of torch.
 ARG TORCH_INDEX_URL=""
-COPY constraints.txt /src/
-RUN pip install --no-cache-dir --constraint /src/constraints.txt \
-      ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} torch
+COPY constraints.txt pyproject.toml image/requirements.py /src/
+RUN python /src/requirements.py /src/pyproject.toml trainer > /src/requirements.txt \
+ && pip install --no-cache-dir --constraint /src/constraints.txt --requirement /src/requirements.txt \
+      ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"}
 
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[trainer]"
+RUN pip install --no-cache-dir --no-deps /src
 
 ENV HOME=/home/dpojob USER=dpojob
 RUN install -d -o 10001 -g 10001 /home/dpojob

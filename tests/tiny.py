@@ -16,6 +16,7 @@ ARCHITECTURES = {
     "qwen3": _GQA | {"tie_word_embeddings": False},
     "mistral": _GQA | {"sliding_window": 5},
     "gemma2": _GQA | _MIXED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "mixtral": _GQA | {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "lfm2": _SIZES | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},

@@ -12,7 +12,9 @@ from dpojob_api.spec import Spec
 MAX_NAME_LENGTH = 52
 _NAME = "[a-z]([-a-z0-9]*[a-z0-9])?"
 _LABEL_VALUE = "([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)"
-Key = Annotated[str, Field(pattern=f"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{_LABEL_VALUE}$")]
+_KEY = f"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{_LABEL_VALUE}$"
+LabelKey = Annotated[str, Field(pattern=_KEY)]
+AnnotationKey = Annotated[str, Field(pattern=f"(?i){_KEY}")]
 
 # What `kubectl get -o yaml` adds, and the API server either sets or ignores at apply.
 _SERVER_METADATA = {
@@ -33,8 +35,8 @@ class Metadata(Section):
     name: str
     namespace: Annotated[str, Field(max_length=63, pattern="^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$")] | None = None
     uid: str | None = None
-    labels: dict[Key, Annotated[str, Field(pattern=f"^{_LABEL_VALUE}?$")]] | None = None
-    annotations: dict[Key, str] | None = None
+    labels: dict[LabelKey, Annotated[str, Field(pattern=f"^{_LABEL_VALUE}?$")]] | None = None
+    annotations: dict[AnnotationKey, str] | None = None
 
 
 class DPOJob(Section):

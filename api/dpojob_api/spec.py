@@ -154,7 +154,7 @@ class Output(Section):
     merge_adapter: bool | None = None
     """With lora, write the merged model as well as the adapter. Default: true."""
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """The type of the exported weights. auto is the training precision."""
+    """The type that the trained weights are converted to for the export. auto is the training precision."""
 
     rules = (location_rule("destination"),)
 

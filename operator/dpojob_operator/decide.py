@@ -10,6 +10,9 @@ from dpojob_api.spec import Spec
 from dpojob_api.status import Phase
 from dpojob_operator import pods
 
+_KUBELET_SECONDS = 30
+_POD_GONE = Failure(reason=Reason.PREEMPTED, message="A pod was deleted or lost before it finished. Run the job again.")
+
 
 @dataclass(frozen=True)
 class Observed:
@@ -42,15 +45,13 @@ def _waiting(spec: Spec, observed: Observed) -> Waiting | None:
     return None
 
 
-def _failure(observed: Observed, job: Json) -> Failure | None:
-    cause = root_cause(filter(None, map(pods.failure, observed.pods)))
-    if cause and not cause.is_echo:
-        return cause
-    # A Job is Failed only once all its pods have ended, so no better account is still to come.
+def _seconds_to_end(spec: Spec, job: Json, now: datetime) -> float | None:
+    """How much longer a doomed Job's pods get. One on a dead node never ends, and nor then does the Job."""
     if pods.condition(job, "Failed"):
-        return cause or Failure(
-            reason=Reason.PREEMPTED, message="A pod was deleted or evicted before it finished. Run the job again."
-        )
+        return 0
+    if doomed := pods.condition(job, "FailureTarget"):
+        waited = now - datetime.fromisoformat(doomed["lastTransitionTime"])
+        return max(0, spec.timeouts.grace_seconds + _KUBELET_SECONDS - waited.total_seconds())
     return None
 
 
@@ -62,7 +63,7 @@ def _out_of_time(spec: Spec, waiting: Waiting) -> Failure:
 
 def decide(spec: Spec, history: History, observed: Observed, now: datetime) -> Decision:
     """For an attempt that has not ended."""
-    attempt, job = history.attempt, observed.job
+    attempt, job, patience = history.attempt, observed.job, None
     if observed.failure:
         return Decision(history.noting(end_time=now, failure=observed.failure.brief()))
     if job is None and attempt.job_uid:
@@ -72,16 +73,18 @@ def decide(spec: Spec, history: History, observed: Observed, now: datetime) -> D
         history = history.noting(job_uid=job["metadata"]["uid"])
         if pods.condition(job, "Complete"):
             return Decision(history.noting(end_time=now))
-        if failure := _failure(observed, job):
-            return Decision(history.noting(end_time=now, failure=failure))
+        cause, patience = root_cause(filter(None, map(pods.failure, observed.pods))), _seconds_to_end(spec, job, now)
+        # After an echo, a pod that is still ending may yet give the cause.
+        if (cause and not cause.is_echo) or patience == 0:
+            return Decision(history.noting(end_time=now, failure=cause or _POD_GONE))
 
     waiting = None if attempt.running_time else _waiting(spec, observed)
     if waiting is None:
-        return Decision(history.noting(running_time=attempt.running_time or now))
+        return Decision(history.noting(running_time=attempt.running_time or now), look_again=patience)
     left = (attempt.start_time + timedelta(seconds=spec.timeouts.startup_seconds) - now).total_seconds()
     if left <= 0:
         return Decision(history.noting(end_time=now, failure=_out_of_time(spec, waiting), abandoned=True))
     if len(observed.pods) < spec.workers.replicas:
         # A refusal changes nothing that is watched. Look often at first, and then less.
         left = min(left, max(1, min(30, (now - attempt.start_time).total_seconds() / 2)))
-    return Decision(history, waiting, left)
+    return Decision(history, waiting, min(left, patience or left))

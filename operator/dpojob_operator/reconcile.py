@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from dpojob_api import API_VERSION, KIND
 from dpojob_api.history import Attempt, History
-from dpojob_api.manifest import parse
+from dpojob_api.manifest import ManifestError, parse
 from dpojob_api.resolved import resolve
 from dpojob_api.resource import DPOJob
 from dpojob_api.schema import Json
@@ -74,9 +74,16 @@ async def reconcile(client: Client, default_image: str, namespace: str, name: st
     resource = await client.get(path)
     if resource is None or resource["metadata"].get("deletionTimestamp"):
         return None
-    job, stored_status = parse(resource), operators_part(resource.get("status"))
+    stored_status = operators_part(resource.get("status"))
     # With the uid in a patch, it cannot land on a new DPOJob of the same name.
-    identity = {"uid": job.metadata.uid}
+    identity = {"uid": resource["metadata"]["uid"]}
+    try:
+        job = parse(resource)
+    except ManifestError as error:
+        message = f"The operator cannot read this DPOJob, and may be older than the CRD: {error}"
+        if stored_status.get("message") != message:
+            await client.patch(f"{path}/status", {"metadata": identity, "status": {"message": message}})
+        return None
 
     stored = _stored_history(job)
     history = stored or History(

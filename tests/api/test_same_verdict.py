@@ -74,7 +74,7 @@ def test_every_kind_of_yaml_scalar_gets_one_verdict_and_one_value(plane, tmp_pat
         HEAD + "  surprise:\n",
         HEAD + "    resources: {limits: {cpu: null}}\n",
         HEAD + "status: {phase: Running}\n",
-        HEAD.replace("{name: job}", "{name: job, labels: {a.b/c: d}, annotations: {note: any text}}"),
+        HEAD.replace("{name: job}", "{name: job, labels: {a.b/c: d}, annotations: {Example.com/Note: any text}}"),
         HEAD.replace("{name: job}", "{name: job, creationTimestamp: null}"),
         HEAD.replace("{name: job}", f"{{name: {'a' * 52}}}"),
     ],

@@ -26,9 +26,10 @@ def kube(request, images, tmp_path_factory):
     try:
         kube("label", "namespace", kube.namespace, "pod-security.kubernetes.io/enforce=restricted")
         values = [f"--set={name}.image={image}" for name, image in images.items()]
-        kube.helm("install", "dpojob", CHART, *values, "--wait", "--timeout=10m")
+        kube.helm("install", "dpojob", CHART, *values, "--wait", "--timeout=3m")
         yield kube
     finally:
+        print(kube.attempt("get", "events").stdout[-4000:])
         print(kube.attempt("logs", "deployment/dpojob-operator", "--tail=200").stdout)
         kube.helm("uninstall", "dpojob", "--ignore-not-found")
         admin("delete", "crd", "dpojobs.dpojob.dev", "--ignore-not-found")

@@ -1,5 +1,7 @@
 """Whatever keeps a job from starting shows in its status."""
 
+import json
+
 import pytest
 
 from tests.manifests import manifest
@@ -78,3 +80,19 @@ def test_image_that_cannot_be_pulled_shows(kube):
     kubelet.report(kube, pod, "Pending", {"waiting": {"reason": "ImagePullBackOff", "message": "no such tag"}})
     status = await_message(kube, "no such tag")
     assert (status["phase"], status["conditions"][0]["reason"]) == ("Starting", "ImagePull")
+
+
+def test_field_that_only_a_newer_crd_knows_is_not_ignored(kube):
+    loss = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/loss/properties/novelty"
+
+    def change_crd(**operation):
+        kube("patch", "crd", "dpojobs.dpojob.dev", "--type=json", "-p", json.dumps([{"path": loss, **operation}]))
+
+    change_crd(op="add", value={"type": "integer"})
+    try:
+        job = json.dumps(manifest(loss={"novelty": 1}))
+        eventually(lambda: kube.attempt("apply", "-f", "-", stdin=job).returncode == 0)
+        await_message(kube, "spec.loss.novelty: unknown field")
+        assert kube.get("jobs")["items"] == []
+    finally:
+        change_crd(op="remove")

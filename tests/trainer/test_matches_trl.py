@@ -133,6 +133,8 @@ def test_conversations_match_trl(work, tmp_path):
         ("mistral", "lora", "; packed pairs"),
         ("gemma2", "all-weights", "; packed pairs"),
         ("gpt2", "lora", "; packed pairs"),
+        ("mixtral", "all-weights", "; packed pairs"),
+        ("mixtral", "lora", "; packed pairs"),
         ("bloom", "lora", "attention cannot be replaced"),
         ("lfm2", "all-weights", "layers of type conv"),
     ],

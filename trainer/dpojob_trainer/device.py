@@ -41,6 +41,8 @@ def _claim_gpu(job: Handoff, local_rank: int) -> Device:
             "Use a CUDA build of the trainer on a machine that has them, or set it to 0 to train on CPUs.",
         )
     torch.cuda.set_device(local_rank)
+    # cuDNN's attention plans anew for each length, and every pair has lengths of its own.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     precision = job.spec.training.precision
     if precision == "bf16" and not has_bf16:

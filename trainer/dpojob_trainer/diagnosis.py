@@ -47,5 +47,8 @@ def diagnose_exit(process: str, code: int) -> Failure:
     if code == -signal.SIGKILL:
         hint = f"The usual cause is the kernel's out-of-memory killer. {OUT_OF_MEMORY_REMEDY}"
         return Failure(reason=Reason.CRASHED, message=f"{process} was killed by SIGKILL. {hint}")
+    if code == -signal.SIGABRT:
+        hint = "NCCL does this when a rank has waited timeouts.stallSeconds for another. The logs have its last words."
+        return Failure(reason=Reason.CRASHED, message=f"{process} aborted. {hint}")
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
     return Failure(reason=Reason.CRASHED, message=f"{process} {how}. The logs have its last words.")

@@ -9,13 +9,14 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.utils import get_z3_leaf_modules
 from transformers import get_scheduler
 
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
 from dpojob_api.spec import Spec
-from dpojob_trainer.deepspeed_patches import unread_keys
+from dpojob_trainer.deepspeed_patches import leaf_gradients_unseen, unread_keys
 from dpojob_trainer.device import Device
 from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.model.load import base_of
@@ -78,6 +79,9 @@ class Engine:
             self._deepspeed, *_ = deepspeed.initialize(
                 model=model, optimizer=optimizer, lr_scheduler=self._schedule, config=config
             )
+        if get_z3_leaf_modules(model):
+            # Unless its input needs a gradient, an expert block's are collected before they are computed.
+            base_of(model).enable_input_require_grads()
         self._forward = self._deepspeed
         self._norm: torch.Tensor | None = None
         if self._deepspeed.optimizer is optimizer:
@@ -121,7 +125,8 @@ class Engine:
         """For a pass that is no part of a step: DeepSpeed gathers the weights, and does not see the gradients."""
         self._forward = self.model
         try:
-            yield
+            with leaf_gradients_unseen(self.model):
+                yield
         finally:
             self._forward = self._deepspeed
             self.release()

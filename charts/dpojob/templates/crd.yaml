@@ -678,7 +678,7 @@ spec:
                     description: 'With lora, write the merged model as well as the adapter. Default: true.'
                   dtype:
                     default: auto
-                    description: The type of the exported weights. auto is the training precision.
+                    description: The type that the trained weights are converted to for the export. auto is the training precision.
                     enum:
                     - auto
                     - bf16

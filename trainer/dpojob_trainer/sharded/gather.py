@@ -15,23 +15,30 @@ def whole_shape(parameter: torch.Tensor) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def _merged(layer: Any) -> torch.Tensor:
-    """W plus the adapter's delta, rounded once. PEFT's merge() would change W itself."""
-    merged: torch.Tensor = layer.get_base_layer().weight.float() + layer.get_delta_weight("default").float()
-    return merged
+def _unwrap(module: Any) -> tuple[torch.nn.Module, list[Any]]:
+    """The model's own module, and the adapters around it. A block of experts has one for each of its tensors."""
+    adapters = []
+    while isinstance(module, LoraLayer):
+        adapters.append(module)
+        module = module.base_layer
+    return module, adapters
 
 
-def _whole(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+def _whole(wrapped: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
     """Each tensor's name without PEFT's wrappers, the tensor itself, and its merged value until the next is asked."""
-    adapted = isinstance(module, LoraLayer)
-    holder: Any = module.get_base_layer() if adapted else module  # type: ignore[operator]
-    with GatheredParameters(list(module.parameters(recurse=adapted))):
-        own = dict(holder.named_parameters(recurse=False)) | dict(holder.named_buffers(recurse=False))
-        for name, tensor in own.items():
-            yield prefix + name, tensor, _merged(module) if adapted and name == "weight" else tensor
-    if not adapted:
-        for name, child in module.named_children():
-            yield from _whole(child, f"{prefix}{name}.")
+    module, adapters = _unwrap(wrapped)
+    own = dict(module.named_parameters(recurse=False))
+    factors = [it for name, it in wrapped.named_parameters() if "lora_" in name] if adapters else []
+    with GatheredParameters([*own.values(), *factors]):
+        values: Weights = own | dict(module.named_buffers(recurse=False))
+        merged = dict(values)
+        # W plus the delta, to be rounded once. PEFT's merge() would change W itself.
+        for adapter in adapters:
+            name = getattr(adapter, "parameter_name", "weight")
+            merged[name] = merged[name].float() + adapter.get_delta_weight("default").float()
+        yield from ((prefix + name, values[name], merged[name]) for name in values)
+    for name, child in module.named_children():
+        yield from _whole(child, f"{prefix}{name}.")
 
 
 def _to_host(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -41,7 +48,7 @@ def _to_host(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 @torch.no_grad()
 def gather_model(model: torch.nn.Module, dtype: torch.dtype, *, keep: bool) -> Weights:
     """The state dict with any adapter merged in, on the ranks that `keep` it. Tied weights stay one tensor."""
-    saved = {name.replace(".base_layer.", ".") for name in model.state_dict()}
+    saved = {name.replace(".base_layer", "") for name in model.state_dict() if ".lora_" not in name}
     weights: Weights = {}
     copies: dict[int, torch.Tensor] = {}
     for name, source, value in _whole(model, ""):
@@ -49,6 +56,8 @@ def gather_model(model: torch.nn.Module, dtype: torch.dtype, *, keep: bool) -> W
             if id(source) not in copies:
                 copies[id(source)] = _to_host(value, dtype)
             weights[name] = copies[id(source)]
+    if keep and (lost := saved - weights.keys()):
+        raise RuntimeError(f"The export would lack {len(lost)} of the model's tensors, such as {min(lost)}")
     return weights
 
 

@@ -1,5 +1,6 @@
 """The command and the environment that start a pod's ranks."""
 
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,4 +51,6 @@ def environment(job: Handoff, inherited: Mapping[str, str]) -> dict[str, str]:
         "TOKENIZERS_PARALLELISM": "false",
         **(job.spec.timeouts.nccl_env() if job.on_gpus else _ON_CPUS),
     }
-    return defaults | dict(inherited)
+    # DeepSpeed compiles with the ninja that pip installed, whether or not that environment is activated.
+    path = os.pathsep.join([inherited.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+    return defaults | dict(inherited) | {"PATH": path}
