@@ -492,8 +492,7 @@ spec:
                           pattern: ^[+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-int-or-string: true
                         type: object
-                        description: What each pod is guaranteed. On CPUs, the requested cores are shared among the pod's
-                          ranks.
+                        description: What each pod is guaranteed. The requested cores are divided among its ranks, as threads.
                       limits:
                         additionalProperties:
                           pattern: ^[+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$

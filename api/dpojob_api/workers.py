@@ -25,7 +25,7 @@ FreeForm = Annotated[Json, WithJsonSchema({"type": "object", "x-kubernetes-prese
 
 class Resources(Section):
     requests: dict[str, Quantity] | None = None
-    """What each pod is guaranteed. On CPUs, the requested cores are shared among the pod's ranks."""
+    """What each pod is guaranteed. The requested cores are divided among its ranks, as threads."""
     limits: dict[str, Quantity] | None = None
     """What each pod may use at most."""
 

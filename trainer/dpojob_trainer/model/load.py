@@ -101,7 +101,13 @@ def load_model(job: Handoff, folder: Path, config: Any, deepspeed_config: Json, 
     sharding = HfDeepSpeedConfig(deepspeed_config)
     with _loading(spec.model, "weights"):
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=dtype, trust_remote_code=spec.model.trust_remote_code, output_loading_info=True
+            folder,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=spec.model.trust_remote_code,
+            output_loading_info=True,
+            # By default, transformers may fetch GPU kernels from the Hub, and swap them between training and scoring.
+            use_kernels=False,
         )
         _mend_generation_config(model)
     if missing := sorted(report["missing_keys"]):
