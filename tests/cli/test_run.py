@@ -1,9 +1,11 @@
 """`dpojob run`, with its real supervisors, torchrun and ranks."""
 
 import contextlib
+import json
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 import termios
@@ -173,3 +175,29 @@ def test_rendered_objects_are_valid_on_a_real_api_server(job, plane):
         "rolebinding",
         "job",
     ]
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_model_with_its_own_code_trains_only_when_trusted_and_exports_that_code(job, tmp_path):
+    start = shutil.copytree(job.work / "model", tmp_path / "start")
+    (start / "own.py").write_text(OWN_CODE)
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+    (start / "config.json").write_text(json.dumps(json.loads((start / "config.json").read_text()) | own))
+    workers = {"processesPerReplica": 2, "env": [{"name": "HF_HOME", "value": str(tmp_path / "cache")}]}
+
+    refused = job.write(model={"source": "start"}, workers=workers).run()
+    assert refused.returncode == 1 and "set model.trustRemoteCode" in refused.stderr
+
+    trusted = job.write(model={"source": "start", "trustRemoteCode": True}, workers=workers).run()
+    assert trusted.returncode == 0 and "plain rows" in trusted.stdout
+    assert (job.out / "model" / "own.py").read_text() == OWN_CODE

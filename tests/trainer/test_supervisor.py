@@ -1,0 +1,34 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from dpojob_trainer.diagnosis import diagnose
+from tests.kube.controlplane import free_ports
+from tests.trainer.ranks import handoff
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_pod_whose_sibling_never_comes_gives_up_after_startup_seconds(work, tmp_path, index):
+    job = handoff(work, tmp_path / "out", workers={"replicas": 2}, timeouts={"startupSeconds": 2})
+    for name, text in job.model_copy(update={"master_port": free_ports(1)[0]}).files().items():
+        (tmp_path / name).write_text(text)
+    options = [tmp_path, f"--index={index}", f"--termination-log={tmp_path / 'end'}"]
+
+    result = subprocess.run(
+        [sys.executable, "-m", "dpojob_trainer.supervisor", *options], capture_output=True, text=True, timeout=120
+    )
+
+    assert json.loads((tmp_path / "end").read_text())["reason"] == "StartupTimeout"
+    assert (result.returncode, len((result.stdout + result.stderr).splitlines())) == (1, 1)
+
+
+def test_real_shortages_are_recognised():
+    with pytest.raises(RuntimeError) as memory:
+        torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(OSError) as disk:
+        Path("/dev/full").write_text("a")
+    assert [diagnose(it.value).reason for it in (memory, disk)] == ["OutOfMemory", "StorageFull"]
