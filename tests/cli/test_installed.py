@@ -29,7 +29,7 @@ def git_url(folder):
             shutil.copy(ROOT / name, folder / name)
     for command in (["init"], ["add", "."], ["commit", "--message=test"]):
         call("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *command, cwd=folder)
-    return f"dpojob @ git+{folder.as_uri()}"
+    return f"dpojob @ git+file://localhost{folder}"
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
