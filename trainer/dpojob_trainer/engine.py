@@ -37,7 +37,7 @@ def _blaming_overrides(spec: Spec) -> Iterator[None]:
 def complete_config(config: Json, spec: Spec, device: Device) -> Json:
     """Adds the precision to the job's DeepSpeed configuration, and has DeepSpeed check the result."""
     if device.precision == "bf16":
-        # Left alone, DeepSpeed sums a step's gradients in bf16. Only stage 3 can do otherwise in this loop.
+        # Left alone, DeepSpeed sums a step's gradients in bf16. Under stage 3 a wider sum costs only a shard.
         wide = {"data_types": {"grad_accum_dtype": "fp32"}} if spec.zero.stage == 3 else {}
         config = wide | config | {"bf16": {"enabled": True}}
     elif spec.zero.stage == 0:
