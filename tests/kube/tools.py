@@ -1,6 +1,7 @@
 """Installs the Kubernetes programs that the tests run, from conda-forge into `.tools/`."""
 
 import asyncio
+import os
 from pathlib import Path
 
 PREFIX = Path(__file__).resolve().parents[2] / ".tools"
@@ -24,3 +25,5 @@ async def install():
 
 if __name__ == "__main__":
     asyncio.run(install())
+    # rattler's threads can call into Python while it shuts down, which aborts the process.
+    os._exit(0)
