@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .tools/.installed
 
-.PHONY: demo test test-cluster lint generate
+.PHONY: demo test test-cluster bench-memory lint generate
 
 demo: $(INSTALLED)
 	rm -rf output/quickstart
@@ -20,6 +20,9 @@ ifdef CLUSTER
 else
 	$(BIN)/python -m tests.sandbox $(ARGS)
 endif
+
+bench-memory: $(INSTALLED)
+	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 lint: $(TOOLS)
 	$(BIN)/ruff check .

@@ -87,6 +87,12 @@ spec:
                     minLength: 1
                     type: string
                     description: 'A branch, tag or commit of a Hub model. Default: main.'
+                  adapter:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A LoRA adapter to start from, as a Hub id or a folder. With lora it goes on training, in
+                      its own shape; without, it is merged into the model first.
                   chatTemplate:
                     maxLength: 131072
                     minLength: 1
@@ -102,12 +108,47 @@ spec:
                 x-kubernetes-validations:
                 - fieldPath: .source
                   message: must be pvc://CLAIM/PATH, hf://OWNER/NAME or a path, and a PATH cannot contain '..'
-                  rule: '!self.source.contains(''://'') || (self.source.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|hf://[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)$'')
+                  rule: '!has(self.source) || !self.source.contains(''://'') || (self.source.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|hf://[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)$'')
                     && !self.source.matches(''/[.][.](/|$)''))'
+                - fieldPath: .adapter
+                  message: must be pvc://CLAIM/PATH, hf://OWNER/NAME or a path, and a PATH cannot contain '..'
+                  rule: '!has(self.adapter) || !self.adapter.contains(''://'') || (self.adapter.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|hf://[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)$'')
+                    && !self.adapter.matches(''/[.][.](/|$)''))'
                 - fieldPath: .revision
                   message: applies only to a model on the Hub
                   rule: '!has(self.revision) || !(self.source.startsWith(''pvc://'') || self.source.startsWith(''/''))'
-                description: The model to tune. As it starts, it is also the reference.
+                description: The model to tune.
+              reference:
+                properties:
+                  source:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: 'Another model with the same vocabulary, as a Hub id or a folder. Default: the starting model.'
+                  sync:
+                    properties:
+                      everySteps:
+                        default: 64
+                        description: Steps between updates of the reference.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      alpha:
+                        default: 0.6
+                        description: Each update makes the reference alpha * policy + (1 - alpha) * reference.
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        minimum: 0
+                    type: object
+                    description: Move the reference towards the model that trains (TR-DPO); {} takes the defaults.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .source
+                  message: must be pvc://CLAIM/PATH, hf://OWNER/NAME or a path, and a PATH cannot contain '..'
+                  rule: '!has(self.source) || !self.source.contains(''://'') || (self.source.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|hf://[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)$'')
+                    && !self.source.matches(''/[.][.](/|$)''))'
+                description: 'The model that rewards are measured against. Default: the starting model, with its adapter.'
               data:
                 properties:
                   train:
@@ -123,7 +164,7 @@ spec:
                     x-kubernetes-validations:
                     - fieldPath: .source
                       message: must be pvc://CLAIM/PATH or a path, and a PATH cannot contain '..'
-                      rule: '!self.source.contains(''://'') || (self.source.matches(''^pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?$'')
+                      rule: '!has(self.source) || !self.source.contains(''://'') || (self.source.matches(''^pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?$'')
                         && !self.source.matches(''/[.][.](/|$)''))'
                     description: The pairs to train on.
                   eval:
@@ -139,7 +180,7 @@ spec:
                     x-kubernetes-validations:
                     - fieldPath: .source
                       message: must be pvc://CLAIM/PATH or a path, and a PATH cannot contain '..'
-                      rule: '!self.source.contains(''://'') || (self.source.matches(''^pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?$'')
+                      rule: '!has(self.source) || !self.source.contains(''://'') || (self.source.matches(''^pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?$'')
                         && !self.source.matches(''/[.][.](/|$)''))'
                     description: Held-out pairs.
                   evalFraction:
@@ -176,16 +217,60 @@ spec:
                   type:
                     default: sigmoid
                     description: The loss, by its name in TRL.
-                    type: string
                     enum:
                     - sigmoid
+                    - sigmoid_norm
+                    - hinge
+                    - ipo
+                    - exo_pair
+                    - nca_pair
+                    - robust
+                    - udpo
+                    - bco_pair
+                    - sppo_hard
+                    - aot
+                    - aot_unpaired
+                    - apo_zero
+                    - apo_down
+                    - discopop
+                    - sft
+                    type: string
                   beta:
                     default: 0.1
                     description: How strongly the model is held to the reference.
                     exclusiveMinimum: true
                     type: number
                     minimum: 0
+                  labelSmoothing:
+                    default: 0
+                    description: The share of labels taken to be wrong, below 0.5. For robust, udpo, aot and aot_unpaired;
+                      exo_pair needs it.
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    maximum: 1
+                  sftWeight:
+                    default: 0
+                    description: Adds this times the chosen answers' negative log-likelihood per token (RPO).
+                    minimum: 0
+                    type: number
+                  routerAuxWeight:
+                    default: 0
+                    description: 'For a mixture of experts: adds this times the router''s load-balancing loss to what is minimized.'
+                    minimum: 0
+                    type: number
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .labelSmoothing
+                  message: must be less than 0.5
+                  rule: '!has(self.labelSmoothing) || self.labelSmoothing < 0.5'
+                - fieldPath: .labelSmoothing
+                  message: 'has no effect on this type of loss. Use one of: robust, udpo, exo_pair, aot, aot_unpaired'
+                  rule: '!has(self.labelSmoothing) || self.labelSmoothing <= 0.0 || self.type in [''robust'', ''udpo'', ''exo_pair'',
+                    ''aot'', ''aot_unpaired'']'
+                - fieldPath: .labelSmoothing
+                  message: must be above 0 for exo_pair; its paper uses 0.001
+                  rule: '!has(self.type) || self.type != ''exo_pair'' || self.labelSmoothing > 0.0'
                 default: {}
                 description: The objective.
               lora:
@@ -216,12 +301,38 @@ spec:
                     maxItems: 256
                     minItems: 1
                     type: array
+                  modulesToSave:
+                    description: 'Names of modules to train whole and save with the adapter, such as embed_tokens. Tied ones
+                      stay tied. Default: [].'
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 256
+                    type: array
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .targetModules
                   message: all-linear must be the only entry
                   rule: '!has(self.targetModules) || size(self.targetModules) == 1 || !(''all-linear'' in self.targetModules)'
-                description: Train a LoRA adapter; {} takes the defaults. Without it, all weights train.
+                description: Train a LoRA adapter; {} takes the defaults. With neither lora nor lisa, all weights train.
+              lisa:
+                properties:
+                  activeLayers:
+                    default: 2
+                    description: How many layers train at a time. Everything outside the layers, such as the embedding, always
+                      trains.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  everySteps:
+                    default: 20
+                    description: Steps between draws of the layers.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                type: object
+                description: Train a few layers at a time, drawn at random (LISA); {} takes the defaults.
               training:
                 properties:
                   globalBatchSize:
@@ -262,10 +373,11 @@ spec:
                     minimum: 0
                   optimizer:
                     default: adamw
-                    description: The optimizer.
-                    type: string
+                    description: The optimizer, with torch's defaults.
                     enum:
                     - adamw
+                    - rmsprop
+                    type: string
                   schedule:
                     default: cosine
                     description: How the learning rate falls after warm-up.
@@ -302,6 +414,7 @@ spec:
                     enum:
                     - auto
                     - bf16
+                    - fp16
                     - fp32
                     type: string
                   gradientCheckpointing:
@@ -310,7 +423,8 @@ spec:
                       on CPUs.'
                   seed:
                     default: 42
-                    description: Seeds the order of the pairs, the held-out split and LoRA's first weights.
+                    description: Seeds the order of the pairs, the held-out split, LoRA's first weights and dropout, and LISA's
+                      layers.
                     maximum: 4294967295
                     minimum: 0
                     type: integer
@@ -690,7 +804,7 @@ spec:
                 x-kubernetes-validations:
                 - fieldPath: .destination
                   message: must be pvc://CLAIM/PATH or a path, and a PATH cannot contain '..'
-                  rule: '!self.destination.contains(''://'') || (self.destination.matches(''^pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?$'')
+                  rule: '!has(self.destination) || !self.destination.contains(''://'') || (self.destination.matches(''^pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?$'')
                     && !self.destination.matches(''/[.][.](/|$)''))'
                 description: Where the results go.
             required:
@@ -700,6 +814,12 @@ spec:
             - output
             type: object
             x-kubernetes-validations:
+            - fieldPath: .lisa
+              message: cannot be set together with lora
+              rule: '!(has(self.lora) && has(self.lisa))'
+            - fieldPath: .reference.sync
+              message: cannot average an adapter into another model. Remove lora, reference.source or reference.sync
+              rule: '!(has(self.lora) && has(self.reference) && has(self.reference.source) && has(self.reference.sync))'
             - fieldPath: .output.mergeAdapter
               message: applies only with lora
               rule: has(self.lora) || !has(self.output.mergeAdapter)
@@ -709,6 +829,9 @@ spec:
             - rule: self.model == oldSelf.model
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .model
+            - rule: has(self.reference) == has(oldSelf.reference) && (!has(self.reference) || self.reference == oldSelf.reference)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .reference
             - rule: self.data == oldSelf.data
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .data
@@ -718,6 +841,9 @@ spec:
             - rule: has(self.lora) == has(oldSelf.lora) && (!has(self.lora) || self.lora == oldSelf.lora)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .lora
+            - rule: has(self.lisa) == has(oldSelf.lisa) && (!has(self.lisa) || self.lisa == oldSelf.lisa)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .lisa
             - rule: self.training == oldSelf.training
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .training
@@ -849,12 +975,21 @@ spec:
                         maxItems: 256
                         minItems: 1
                         type: array
+                      modulesToSave:
+                        description: 'Names of modules to train whole and save with the adapter, such as embed_tokens. Tied
+                          ones stay tied. Default: [].'
+                        items:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        maxItems: 256
+                        type: array
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .targetModules
                       message: all-linear must be the only entry
                       rule: '!has(self.targetModules) || size(self.targetModules) == 1 || !(''all-linear'' in self.targetModules)'
-                    description: The adapter's settings.
+                    description: The settings of a new adapter. One from model.adapter has its own.
                   mergeAdapter:
                     type: boolean
                     description: With lora, whether the merged model is written.
@@ -892,6 +1027,7 @@ spec:
                   activity:
                     enum:
                     - Loading
+                    - Rehearsing
                     - Training
                     - Evaluating
                     - Exporting
@@ -984,6 +1120,11 @@ spec:
                   model:
                     type: string
                     description: Where the exported model is; with mergeAdapter off, the adapter.
+                  warnings:
+                    items:
+                      type: string
+                    type: array
+                    description: What did not stop the job and may spoil its result, each with a remedy.
                 type: object
                 description: Progress and metrics, written by the trainer.
             type: object

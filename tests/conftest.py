@@ -23,9 +23,10 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def work(tmp_path_factory):
-    """The folder that stands for pvc://work: a tiny Llama, 22 pairs to train on and 7 held out."""
+    """The folder that stands for pvc://work: tiny Llamas of 2 and 4 layers, 22 pairs to train on and 7 held out."""
     folder = tmp_path_factory.mktemp("work")
     tiny.save_model(folder / "model")
+    tiny.save_model(folder / "deep", num_hidden_layers=4)
     tiny.write_rows(folder / "train.jsonl", tiny.text_rows(22))
     tiny.write_rows(folder / "eval.jsonl", tiny.text_rows(7, seed=1))
     return folder

@@ -16,7 +16,11 @@ ARCHITECTURES = {
     "qwen3": _GQA | {"tie_word_embeddings": False},
     "mistral": _GQA | {"sliding_window": 5},
     "gemma2": _GQA | _MIXED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
-    "mixtral": _GQA | {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0},
+    "mixtral": _GQA | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma3_text": _GQA | _MIXED,
+    "qwen3_moe": _GQA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "glm4_moe": _GQA | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gpt_neox": _SIZES,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "lfm2": _SIZES | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
@@ -36,7 +40,7 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE)
 
 
-def save_model(folder, architecture="llama", **changes):
+def save_model(folder, architecture="llama", seed=0, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -44,9 +48,27 @@ def save_model(folder, architecture="llama", **changes):
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     # Large first weights, so that attention is far from uniform and a wrong mask shows.
     settings = tokens | {"initializer_range": 0.2} | ARCHITECTURES[architecture] | changes
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_adapter(folder, base, **settings):
+    """An adapter as PEFT saves one after training: every tensor of it has moved."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(1)
+    config = LoraConfig(
+        **{"task_type": "CAUSAL_LM", "r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings
+    )
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
     return folder
 
 

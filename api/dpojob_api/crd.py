@@ -55,8 +55,8 @@ def _openapi(model: Any) -> Json:
     definitions = schema.pop("$defs")
     # A stored default would look like the user's choice, so the API server fills in none of LoRA's.
     for field in definitions.get("Lora", {}).get("properties", {}).values():
-        default = field.pop("default")
-        field["description"] += f" Default: {f'[{default[0]}]' if isinstance(default, list) else default}."
+        default = str(field.pop("default")).replace("'", "")
+        field["description"] += f" Default: {default}."
     return _structural(schema, definitions)
 
 

@@ -56,6 +56,9 @@ class Handoff(Record):
         job = self.to_json()
         for field in _POD_FIELDS:
             job["spec"]["workers"].pop(field, None)
+        if self.spec.lora:
+            # What the user left out comes from model.adapter, where there is one.
+            job["spec"]["lora"] = self.spec.lora.model_dump(mode="json", by_alias=True, exclude_unset=True)
         config = deepspeed_config(self.spec.zero, max_grad_norm=self.spec.training.max_grad_norm, on_gpus=self.on_gpus)
         return {JOB_FILE: json.dumps(job, indent=2) + "\n", DEEPSPEED_FILE: json.dumps(config, indent=2) + "\n"}
 

@@ -18,14 +18,14 @@ def location_rule(field: str, *, hub: bool = False) -> Rule:
     forms = "pvc://CLAIM/PATH, hf://OWNER/NAME" if hub else "pvc://CLAIM/PATH"
 
     def holds(section: object) -> bool:
-        text = getattr(section, field)
+        text = getattr(section, field) or ""
         return "://" not in text or bool(re.fullmatch(url, text) and not re.search(_PARENT, text))
 
     this = f"self.{field}"
     return Rule(
         field,
         f"must be {forms} or a path, and a PATH cannot contain '..'",
-        f"!{this}.contains('://') || ({this}.matches('^{url}$') && !{this}.matches('{_PARENT}'))",
+        f"!has({this}) || !{this}.contains('://') || ({this}.matches('^{url}$') && !{this}.matches('{_PARENT}'))",
         holds,
     )
 

@@ -18,14 +18,14 @@ class Resolved(Record):
     gradient_checkpointing: bool
     """Whether activations are recomputed."""
     lora: Lora | None = None
-    """The adapter's settings."""
+    """The settings of a new adapter. One from model.adapter has its own."""
     merge_adapter: bool | None = None
     """With lora, whether the merged model is written."""
 
     @property
     def exports(self) -> tuple[str, ...]:
         """The folders that the job writes under its destination."""
-        if self.lora is None:
+        if self.merge_adapter is None:
             return ("model",)
         return ("model", "adapter") if self.merge_adapter else ("adapter",)
 
@@ -41,6 +41,6 @@ def resolve(spec: Spec, default_image: str | None = None) -> Resolved:
         epochs=None if training.max_steps else training.epochs or 1,
         micro_batch_tokens=training.micro_batch_tokens or (4096 if on_gpus else 1024),
         gradient_checkpointing=on_gpus if training.gradient_checkpointing is None else training.gradient_checkpointing,
-        lora=spec.lora,
+        lora=None if spec.model.adapter else spec.lora,
         merge_adapter=spec.output.merge_adapter is not False if spec.lora else None,
     )

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dpojob_api.locations import claim_of, location_rule
+from dpojob_api.loss import Loss
 from dpojob_api.schema import Rule, Section
 from dpojob_api.timeouts import Timeouts
 from dpojob_api.workers import Name, Workers
@@ -19,6 +20,9 @@ class Model(Section):
     """A Hub id (OWNER/NAME or hf://OWNER/NAME), or a folder (pvc://CLAIM/PATH or a path)."""
     revision: Name | None = None
     """A branch, tag or commit of a Hub model. Default: main."""
+    adapter: Location | None = None
+    """A LoRA adapter to start from, as a Hub id or a folder. With lora it goes on training, in its own shape; without,
+    it is merged into the model first."""
     chat_template: Annotated[str, Field(min_length=1, max_length=131072)] | None = None
     """A Jinja chat template to use in place of the tokenizer's. It is saved with the export."""
     trust_remote_code: bool = False
@@ -26,6 +30,7 @@ class Model(Section):
 
     rules = (
         location_rule("source", hub=True),
+        location_rule("adapter", hub=True),
         Rule(
             "revision",
             "applies only to a model on the Hub",
@@ -33,6 +38,22 @@ class Model(Section):
             lambda it: it.revision is None or not it.source.startswith(("pvc://", "/")),
         ),
     )
+
+
+class Sync(Section):
+    every_steps: Count = 64
+    """Steps between updates of the reference."""
+    alpha: float = Field(default=0.6, gt=0, le=1)
+    """Each update makes the reference alpha * policy + (1 - alpha) * reference."""
+
+
+class Reference(Section):
+    source: Location | None = None
+    """Another model with the same vocabulary, as a Hub id or a folder. Default: the starting model."""
+    sync: Sync | None = None
+    """Move the reference towards the model that trains (TR-DPO); {} takes the defaults."""
+
+    rules = (location_rule("source", hub=True),)
 
 
 class DataFile(Section):
@@ -70,13 +91,6 @@ class Data(Section):
     )
 
 
-class Loss(Section):
-    type: Literal["sigmoid"] = "sigmoid"
-    """The loss, by its name in TRL."""
-    beta: float = Field(default=0.1, gt=0)
-    """How strongly the model is held to the reference."""
-
-
 class Lora(Section):
     rank: int = Field(default=16, ge=1, le=65536)
     """The rank of each adapter."""
@@ -86,6 +100,8 @@ class Lora(Section):
     """Dropout on the adapter's input."""
     target_modules: list[Name] = Field(default=["all-linear"], min_length=1, max_length=256)
     """Names of the modules to adapt, such as q_proj. all-linear means every linear layer but the output head."""
+    modules_to_save: list[Name] = Field(default=[], max_length=256)
+    """Names of modules to train whole and save with the adapter, such as embed_tokens. Tied ones stay tied."""
 
     rules = (
         Rule(
@@ -95,6 +111,13 @@ class Lora(Section):
             lambda it: len(it.target_modules) == 1 or "all-linear" not in it.target_modules,
         ),
     )
+
+
+class Lisa(Section):
+    active_layers: Count = 2
+    """How many layers train at a time. Everything outside the layers, such as the embedding, always trains."""
+    every_steps: Count = 20
+    """Steps between draws of the layers."""
 
 
 class Training(Section):
@@ -113,8 +136,8 @@ class Training(Section):
     """Pack pairs with no padding, and compute each prompt once, where the model allows it."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
     """The peak learning rate. Default: 5e-7, or 5e-6 with lora."""
-    optimizer: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    optimizer: Literal["adamw", "rmsprop"] = "adamw"
+    """The optimizer, with torch's defaults."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after warm-up."""
     warmup_steps: int = Field(default=0, ge=0, le=2**31 - 1)
@@ -125,12 +148,12 @@ class Training(Section):
     """Weight decay for matrices. Biases and norms do not decay."""
     max_grad_norm: float = Field(default=1.0, ge=0)
     """Clip gradients to this norm. 0 turns clipping off."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The type of weights and activations. auto is bf16 on GPUs that have it, and fp32 elsewhere."""
     gradient_checkpointing: bool | None = None
     """Recompute activations in the backward pass, to save memory. Default: true on GPUs, false on CPUs."""
     seed: int = Field(default=42, ge=0, le=2**32 - 1)
-    """Seeds the order of the pairs, the held-out split and LoRA's first weights."""
+    """Seeds the order of the pairs, the held-out split, LoRA's first weights and dropout, and LISA's layers."""
 
     rules = (
         Rule(
@@ -161,13 +184,17 @@ class Output(Section):
 
 class Spec(Section):
     model: Model
-    """The model to tune. As it starts, it is also the reference."""
+    """The model to tune."""
+    reference: Reference | None = None
+    """The model that rewards are measured against. Default: the starting model, with its adapter."""
     data: Data
     """The preference pairs."""
     loss: Loss = Loss()
     """The objective."""
     lora: Lora | None = None
-    """Train a LoRA adapter; {} takes the defaults. Without it, all weights train."""
+    """Train a LoRA adapter; {} takes the defaults. With neither lora nor lisa, all weights train."""
+    lisa: Lisa | None = None
+    """Train a few layers at a time, drawn at random (LISA); {} takes the defaults."""
     training: Training = Training()
     """Batch size, length of the run, and optimizer."""
     zero: Zero = Zero()
@@ -180,6 +207,18 @@ class Spec(Section):
     """Where the results go."""
 
     rules = (
+        Rule(
+            "lisa",
+            "cannot be set together with lora",
+            "!(has(self.lora) && has(self.lisa))",
+            lambda it: it.lora is None or it.lisa is None,
+        ),
+        Rule(
+            "reference.sync",
+            "cannot average an adapter into another model. Remove lora, reference.source or reference.sync",
+            "!(has(self.lora) && has(self.reference) && has(self.reference.source) && has(self.reference.sync))",
+            lambda it: not (it.lora and it.reference and it.reference.source and it.reference.sync),
+        ),
         Rule(
             "output.mergeAdapter",
             "applies only with lora",
@@ -194,14 +233,21 @@ class Spec(Section):
         ),
     )
 
+    @property
+    def sync(self) -> Sync | None:
+        return self.reference.sync if self.reference else None
+
     def locations(self) -> dict[str, str]:
         """Every location in the spec, by its field."""
-        return {
+        locations = {
             "model.source": self.model.source,
+            "model.adapter": self.model.adapter,
+            "reference.source": self.reference.source if self.reference else None,
             "data.train.source": self.data.train.source,
-            **({"data.eval.source": self.data.eval.source} if self.data.eval else {}),
+            "data.eval.source": self.data.eval.source if self.data.eval else None,
             "output.destination": self.output.destination,
         }
+        return {field: it for field, it in locations.items() if it}
 
     def claims(self) -> list[str]:
         return sorted({claim for location in self.locations().values() if (claim := claim_of(location))})

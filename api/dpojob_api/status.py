@@ -21,6 +21,7 @@ class Phase(StrEnum):
 
 class Activity(StrEnum):
     LOADING = "Loading"
+    REHEARSING = "Rehearsing"
     TRAINING = "Training"
     EVALUATING = "Evaluating"
     EXPORTING = "Exporting"
@@ -86,6 +87,8 @@ class TrainingStatus(Record):
     """What became of the rows."""
     model: str | None = None
     """Where the exported model is; with mergeAdapter off, the adapter."""
+    warnings: list[str] | None = None
+    """What did not stop the job and may spoil its result, each with a remedy."""
 
 
 class Condition(Record):

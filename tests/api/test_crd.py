@@ -19,7 +19,7 @@ def test_server_fills_in_only_the_defaults_that_depend_on_nothing(plane):
     job = json.dumps(manifest(lora={}))
     spec = json.loads(plane.admin("apply", "--dry-run=server", "-o", "json", "-f", "-", stdin=job))["spec"]
 
-    assert spec["loss"] == {"type": "sigmoid", "beta": 0.1}
+    assert spec["loss"] == {"type": "sigmoid", "beta": 0.1, "labelSmoothing": 0, "sftWeight": 0, "routerAuxWeight": 0}
     assert spec["timeouts"] == {"startupSeconds": 1800, "stallSeconds": 300, "shutdownSeconds": 120}
     assert (spec["zero"]["stage"], spec["training"]["globalBatchSize"], spec["data"]["maxLength"]) == (3, 32, 1024)
     assert spec["lora"] == {}

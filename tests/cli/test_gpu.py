@@ -6,9 +6,8 @@ from transformers import AutoModelForCausalLM
 
 from tests import tiny
 from tests.manifests import overlay, read_metrics
-from tests.trainer.oracle import trl_run
+from tests.trainer.compare import METHODS, assert_same, oracle
 from tests.trainer.ranks import Run, handoff
-from tests.trainer.test_matches_trl import METHODS, assert_same
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -33,7 +32,7 @@ def train_on_gpus(job, spec):
 def assert_matches_trl_on_a_cpu(job, spec, scratch):
     settings = handoff(job.work, scratch, **spec)
     run = train_on_gpus(job, overlay(spec, FP32))
-    assert_same(run, trl_run(settings, scratch / "trl"), settings.path(settings.spec.model.source))
+    assert_same(run, oracle(settings, scratch / "trl"), settings.path(settings.spec.model.source))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -53,7 +52,7 @@ def test_windows_soft_caps_and_experts_match_trl(job, tmp_path, architecture):
 def test_default_precision_is_bf16_and_follows_trl_in_fp32(job, tmp_path, case, method):
     spec = overlay(METHODS[method], CASES[case])
     train_on_gpus(job, spec)
-    expected = trl_run(handoff(job.work, tmp_path, **spec), tmp_path / "trl").steps
+    expected = oracle(handoff(job.work, tmp_path, **spec), tmp_path / "trl").steps
     for ours, theirs in (("loss", "loss"), ("gradNorm", "grad_norm")):
         found = [it[ours] for it in read_metrics(job.out, "train")]
         assert found == pytest.approx([it[theirs] for it in expected], rel=0.1)

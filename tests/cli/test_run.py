@@ -10,6 +10,7 @@ import signal
 import subprocess
 import termios
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
@@ -107,7 +108,12 @@ def test_bad_input_fails_once_with_its_cause(job, empty_hub, spec, reason, words
 def training(job, **workers):
     """A run that would go on for ever, and all its processes. None may outlive it."""
     job.write(training={"maxSteps": 10**6}, workers=workers)
-    with job.file.with_name("log").open("w") as log, subprocess.Popen(job.command(), stdout=log, stderr=log) as process:
+    # A shell starts a background job with SIGINT ignored, and `dpojob run` would respect that.
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with (
+        job.file.with_name("log").open("w") as log,
+        subprocess.Popen(job.command(), stdout=log, stderr=log, preexec_fn=hear_ctrl_c) as process,
+    ):
         family = []
         try:
             eventually(lambda: "\nstep " in job.file.with_name("log").read_text(), 180)

@@ -22,7 +22,14 @@ from tests.manifests import manifest, overlay, read_metrics
 SHARD_EVERYTHING = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["dpojob_trainer.run", "dpojob_trainer.rank", "tests.trainer.ranks"])
+# DeepSpeed imports the last of these only as an engine starts.
+_PRELOADED = [
+    "dpojob_trainer.run",
+    "dpojob_trainer.rank",
+    "tests.trainer.compare",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+]
+_FORKS.set_forkserver_preload(_PRELOADED)
 
 
 def handoff(work, destination, **spec):
@@ -40,28 +47,24 @@ def handoff(work, destination, **spec):
 
 
 def _note_what_is_held(folder):
-    """Before the export, writes down how much of the weights and of Adam's state this rank holds."""
-    import deepspeed
+    """Before the export, writes down how much of the weights and of the optimizer's state this rank holds."""
+    from dpojob_trainer.loop import Loop
 
-    from dpojob_trainer import run
+    run = Loop.run
 
-    optimizers, initialize, export = [], deepspeed.initialize, run.export
-
-    def noting_initialize(**arguments):
-        optimizers.append(arguments["optimizer"])
-        return initialize(**arguments)
-
-    def noting_export(job, model, *arguments, **options):
+    def noting_run(loop):
+        run(loop)
+        engine = loop.passes.engine
+        engine.release()
         held = {
             "weights": sum(
-                it.numel() + (it.ds_tensor.numel() if hasattr(it, "ds_id") else 0) for it in model.parameters()
+                it.numel() + (it.ds_tensor.numel() if hasattr(it, "ds_id") else 0) for it in engine.model.parameters()
             ),
-            "adam": sum(it["exp_avg"].numel() for it in optimizers[0].state.values()),
+            "adam": sum(it["exp_avg"].numel() for it in engine.optimizer.inner.state.values() if "exp_avg" in it),
         }
         (folder / "held.json").write_text(json.dumps(held))
-        export(job, model, *arguments, **options)
 
-    deepspeed.initialize, run.export = noting_initialize, noting_export
+    Loop.run = noting_run
 
 
 def _rank(config, rank, size, port, tamper):
@@ -89,8 +92,7 @@ class Run:
         return read_metrics(self.out, split)
 
     def weights(self, part="model"):
-        (file,) = (self.out / part).glob("*.safetensors")
-        return load_file(file)
+        return {name: it for file in (self.out / part).glob("*.safetensors") for name, it in load_file(file).items()}
 
     def log(self, rank=0):
         return (self.folders[rank] / "log").read_text()

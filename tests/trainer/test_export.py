@@ -1,5 +1,4 @@
 import json
-import math
 import shutil
 
 import pytest
@@ -8,33 +7,15 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from dpojob_trainer.sharded import export
+from dpojob_trainer.sharded import merge, tensorfiles
+from dpojob_trainer.sharded.export import Exporter
 from tests import tiny
+from tests.manifests import overlay
+from tests.trainer.compare import METHODS, check
 from tests.trainer.ranks import SHARD_EVERYTHING, attempt, train
 
 SHORT = {"globalBatchSize": 8, "learningRate": 1e-3}
 ZERO3 = {"overrides": SHARD_EVERYTHING}
-
-
-@pytest.mark.parametrize("lora", [None, {}], ids=["all-weights", "lora"])
-@pytest.mark.parametrize("stage", range(4))
-def test_bf16_follows_fp32_on_every_stage_and_exports_bf16(work, tmp_path, stage, lora):
-    wide, narrow = (
-        train(
-            work,
-            tmp_path / it,
-            lora=lora,
-            zero=ZERO3 | {"stage": stage},
-            training=SHORT | {"precision": it, "microBatchTokens": 64},
-        )
-        for it in ("fp32", "bf16")
-    )
-    assert "; packed pairs" in narrow.log()
-    assert narrow.metrics("train")[0]["loss"] == pytest.approx(math.log(2))
-    for name in ("loss", "gradNorm"):
-        expected = [it[name] for it in wide.metrics("train")]
-        assert [it[name] for it in narrow.metrics("train")] == pytest.approx(expected, rel=0.1)
-    assert AutoModelForCausalLM.from_pretrained(narrow.out / "model").dtype == torch.bfloat16
 
 
 def test_export_has_the_asked_type_stays_tied_and_is_readable_by_others(work, tmp_path):
@@ -77,17 +58,75 @@ def test_generation_config_that_transformers_would_not_save_is_mended_at_the_sta
     assert run.log().index("had no effect: temperature") < run.log().index("step 1/")
 
 
-def lose_a_tensor_on_disk(_rank):
-    save = export._save_model
-
-    def save_badly(model, weights, dtype, folder):
-        save(model, weights, dtype, folder)
-        save_file(dict(list(load_file(folder / "model.safetensors").items())[1:]), folder / "model.safetensors")
-
-    export._save_model = save_badly
+def make_files_small(_rank):
+    tensorfiles.FILE_BYTES, merge._CHUNK = 1, 100
 
 
-def test_export_that_does_not_read_back_fails_every_rank_and_never_appears(work, tmp_path):
-    run = attempt(work, tmp_path, tamper=lose_a_tensor_on_disk, training=SHORT)
-    assert all("the trained weights have" in it.message for it in run.failures)
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_large_model_goes_to_numbered_files_and_merges_in_pieces_as_peft_does_whole(work, tmp_path, architecture):
+    start = tiny.save_model(tmp_path / "start", architecture)
+    run = check(work, tmp_path, overlay(METHODS["lora"], {"model": {"source": str(start)}}), tamper=make_files_small)
+
+    files = sorted(it.name for it in (run.out / "model").glob("*.safetensors"))
+    index = json.loads((run.out / "model" / "model.safetensors.index.json").read_text())
+    assert files == [f"model-{it + 1:05}-of-{len(files):05}.safetensors" for it in range(4 + (architecture != "llama"))]
+    assert index["weight_map"] == {name: it for it in files for name in load_file(run.out / "model" / it)}
+    assert index["metadata"]["total_size"] == sum(it.nbytes for it in run.weights().values())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("architecture", "saved", "stage"),
+    [("llama", ["embed_tokens", "norm"], 3), ("qwen3", ["lm_head", "mlp"], 3), ("llama", ["embed_tokens"], 2)],
+)
+def test_modules_to_save_train_whole_survive_both_exports_and_stay_tied(work, tmp_path, architecture, saved, stage):
+    start = tiny.save_model(tmp_path / "start", architecture)
+    changes = {"model": {"source": str(start)}, "lora": {"modulesToSave": saved}, "zero": {"stage": stage}}
+    run = check(work, tmp_path, overlay(METHODS["lora"], changes | {"training": {"learningRate": 1e-4}}))
+    assert run.weights().keys() == load_file(start / "model.safetensors").keys()
+    assert "; packed pairs" in run.log()
+
+
+def test_buffers_survive_in_their_own_type(work, tmp_path):
+    start = tiny.save_model(tmp_path / "start", "glm4_moe")
+    weights = load_file(start / "model.safetensors")
+    (name,) = (it for it in weights if it.endswith("e_score_correction_bias"))
+    weights[name] = torch.tensor([0.123456, -0.3, 0.011, 0.2])
+    save_file(weights, start / "model.safetensors")
+
+    training = SHORT | {"precision": "bf16"}
+    run = train(work, tmp_path, model={"source": str(start)}, training=training, zero=ZERO3, lora={})
+    assert run.weights().keys() == weights.keys()
+    assert torch.equal(run.weights()[name], weights[name])
+
+
+def at_the_end(change):
+    """The rehearsal would notice too, so the disk goes bad only after it."""
+    export = Exporter.export
+
+    def export_badly(exporter):
+        tensorfiles.save_file = lambda tensors, *rest: save_file(change(dict(tensors)), *rest)
+        export(exporter)
+
+    Exporter.export = export_badly
+
+
+def lose_a_tensor(_rank):
+    at_the_end(lambda it: dict(list(it.items())[1:]))
+
+
+def write_empty_tensors(_rank):
+    at_the_end(lambda it: {name: torch.empty(0) for name in it})
+
+
+def swap_two_experts(_rank):
+    first, second = (f"model.layers.1.block_sparse_moe.experts.{it}.w1.weight" for it in (0, 1))
+    at_the_end(lambda it: it | {first: it[second], second: it[first]} if first in it else it)
+
+
+@pytest.mark.parametrize("tamper", [lose_a_tensor, write_empty_tensors, swap_two_experts])
+def test_export_that_does_not_read_back_fails_every_rank_and_never_appears(work, tmp_path, tamper):
+    start = tiny.save_model(tmp_path / "start", "mixtral")
+    run = attempt(work, tmp_path, tamper=tamper, model={"source": str(start)}, training=SHORT, lora={})
+    assert all("does not read back as the trained weights" in it.message for it in run.failures)
     assert [it.name for it in run.out.iterdir()] == ["metrics.jsonl"]

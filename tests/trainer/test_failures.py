@@ -2,12 +2,17 @@
 
 import shutil
 import time
+from functools import partial
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from dpojob_trainer.engine import Engine
+from dpojob_trainer.sharded.average import Average
+from dpojob_trainer.sharded.export import Exporter
 from tests import tiny
+from tests.manifests import overlay
+from tests.trainer.compare import METHODS, SYNC
 from tests.trainer.ranks import attempt
 
 
@@ -23,6 +28,8 @@ def the_failure(run):
         ({"lora": {"targetModules": ["q_proj", "qkv"]}}, "has no qkv"),
         ({"lora": {"targetModules": ["lm_head"]}}, "tied embedding"),
         ({"lora": {"targetModules": ["mlp"]}}, "lora.targetModules"),
+        ({"lora": {"modulesToSave": ["head"]}}, "lora.modulesToSave: the model has no head"),
+        ({"loss": {"routerAuxWeight": 0.1}}, "has no router"),
         ({"zero": {"overrides": {"zero_optimisation": {}}}}, "would ignore: zero_optimisation"),
         ({"zero": {"overrides": {"zero_optimization": {"bucket": 1}}}}, "bucket"),
         ({"zero": {"stage": 1, "overrides": {"zero_optimization": {"overlap_comm": True}}}}, "overlap_comm"),
@@ -74,13 +81,18 @@ def test_loss_that_is_not_finite_fails_and_is_recorded_as_null(work, tmp_path, s
     assert None in run.metrics("train")[-1].values()
 
 
-def crash_rank_1(rank):
+def crash_rank_1(owner, method, rank):
     if rank == 1:
-        Engine.backward = lambda *_: 1 / 0
+        setattr(owner, method, lambda *_: 1 / 0)
 
 
-def test_crash_on_one_rank_is_every_ranks_failure_with_one_traceback(work, tmp_path):
-    run = attempt(work, tmp_path, ranks=3, tamper=crash_rank_1)
+@pytest.mark.parametrize(
+    "where", [(Engine, "backward"), (Average, "move"), (Engine, "retrain"), (Exporter, "export")], ids=lambda it: it[1]
+)
+def test_crash_on_one_rank_is_every_ranks_failure_with_one_traceback(work, tmp_path, where):
+    # The others wait for it in a collective, whose own time limit is longer than this test's.
+    spec = overlay(METHODS["lisa"], SYNC | {"timeouts": {"stallSeconds": 3600}})
+    run = attempt(work, tmp_path, ranks=3, tamper=partial(crash_rank_1, *where), **spec)
     failure = the_failure(run)
     assert (failure.reason, failure.rank) == ("Crashed", 1) and "ZeroDivisionError" in failure.message
     assert ["Traceback" in run.log(rank) for rank in range(3)] == [False, True, False]

@@ -5,9 +5,7 @@ import pytest
 from dpojob_trainer.scoring import attention, choice
 from tests import tiny
 from tests.manifests import overlay
-from tests.trainer.oracle import trl_run
-from tests.trainer.ranks import handoff, train
-from tests.trainer.test_matches_trl import METHODS, assert_same
+from tests.trainer.compare import METHODS, check
 
 
 def know_no_obstacles(_rank):
@@ -34,6 +32,5 @@ def refuse_packed_rows(_rank):
 def test_model_that_cannot_take_packed_pairs_trains_rightly_on_plain_rows(work, tmp_path, architecture, tamper, why):
     model = tiny.save_model(tmp_path / "start", architecture)
     spec = overlay(METHODS["all-weights"], {"model": {"source": str(model)}})
-    run = train(work, tmp_path, tamper=tamper, **spec)
+    run = check(work, tmp_path, spec, tamper=tamper)
     assert f"plain rows in place of packed pairs, because {why}" in run.log()
-    assert_same(run, trl_run(handoff(work, tmp_path, **spec), tmp_path / "trl"), model)

@@ -2,17 +2,20 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib import import_module
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.utils import get_z3_leaf_modules
+from deepspeed.utils import get_z3_leaf_modules, logger
 
 from dpojob_api.schema import Json
+from dpojob_trainer.sharded.masters import Master
+from dpojob_trainer.sharded.slices import is_sharded, whole_shape
 
 
 def apply(timeout: timedelta) -> None:
@@ -22,6 +25,8 @@ def apply(timeout: timedelta) -> None:
     backend.build_shm_op = lambda: None
     # DeepSpeed trains on a clone of the world group, and would give it torch's default timeout.
     backend.TorchBackend.new_group = lambda _, ranks: dist.new_group(ranks, timeout=timeout)
+    # It would say that it skips a step, which the loop then runs again or fails on.
+    logger.addFilter(lambda record: "OVERFLOW!" not in record.getMessage())
 
 
 @contextmanager
@@ -52,3 +57,52 @@ def unread_keys(config: Json) -> set[str]:
 
     DeepSpeedConfig(Watched(copy.deepcopy(config)))
     return unread
+
+
+def masters(engine: Any, trained: Sequence[torch.Tensor]) -> dict[torch.Tensor, Master]:
+    """Where each trained parameter lies in the optimizer, in the order of `trained`."""
+    wrapper, stage = engine.optimizer, engine.zero_optimization_stage()
+    places: dict[torch.Tensor, tuple[torch.Tensor, int, int, int]] = {}
+    if stage == 3:
+        for it in trained:
+            group, offset, size = wrapper.grad_position[wrapper.get_param_id(it)]
+            places[it] = wrapper.fp32_partitioned_groups_flat[group], offset, size * dist.get_rank(), size
+    elif stage == 0:
+        groups = zip(
+            getattr(wrapper, "fp16_groups", [trained]), getattr(wrapper, "fp32_groups", [trained]), strict=True
+        )
+        for narrow, wide in groups:
+            places |= {it: (flat, 0, 0, it.numel()) for it, flat in zip(narrow, wide, strict=True)}
+    else:
+        # In bf16 with gradients summed in fp32, stage 1 has an optimizer of another class.
+        members = wrapper.bit16_groups if hasattr(wrapper, "bit16_groups") else wrapper.bf16_groups
+        for parameters, group in zip(members, wrapper.optimizer.param_groups, strict=True):
+            (flat,) = group["params"]
+            for it in parameters:
+                places[it] = flat, 0, 0, 0
+                if mapping := it._hp_mapping:
+                    there, here = mapping.hp_fragment_address, mapping.lp_fragment_address
+                    places[it] = flat, there.start, here.start, here.numel
+    return {it: Master(stage, whole_shape(it), *places[it]) for it in trained}
+
+
+def scale_loss(engine: Any, scale: float) -> float:
+    """Sets fp16's loss scale. Returns what is left for the caller to multiply by: stage 0 only ever divides."""
+    if engine.zero_optimization_stage():
+        engine.optimizer.loss_scale = scale
+        return 1
+    engine.optimizer.loss_scale_config.cur_scale = scale
+    return scale
+
+
+def dismantle(engine: Any, trained: Sequence[Any]) -> None:
+    """`destroy`, and what it leaves on the model."""
+    engine.destroy()
+    for module in engine.module.modules():
+        # The next engine would reuse these, and they gather weights through the old one.
+        for name in ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"):
+            vars(module).pop(name, None)
+    for parameter in trained:
+        # A weight that has trained is a view of one buffer for all that did, and would keep it alive.
+        held = parameter.ds_tensor if is_sharded(parameter) else parameter
+        held.data = held.data.clone()

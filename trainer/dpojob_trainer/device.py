@@ -6,6 +6,7 @@ from datetime import timedelta
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
@@ -46,15 +47,20 @@ def _claim_gpu(job: Handoff, local_rank: int) -> Device:
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     precision = job.spec.training.precision
     if precision == "bf16" and not has_bf16:
-        raise JobError(Reason.BAD_SPEC, "training.precision is bf16, which this GPU does not have. Use fp32.")
-    return Device(torch.device("cuda", local_rank), "bf16" if has_bf16 and precision != "fp32" else "fp32")
+        raise JobError(Reason.BAD_SPEC, "training.precision is bf16, which this GPU does not have. Use fp16 or fp32.")
+    best = "bf16" if has_bf16 else "fp32"
+    return Device(torch.device("cuda", local_rank), best if precision == "auto" else precision)
+
+
+def _use_cpu(job: Handoff) -> Device:
+    precision = job.spec.training.precision
+    if precision == "fp16" and not get_accelerator().is_fp16_supported():
+        raise JobError(Reason.BAD_SPEC, "training.precision is fp16, which this CPU does not have. Use bf16 or fp32.")
+    return Device(torch.device("cpu"), "fp32" if precision == "auto" else precision)
 
 
 def join_process_group(job: Handoff, gang: Gang) -> Device:
-    if job.on_gpus:
-        device = _claim_gpu(job, gang.local_rank)
-    else:
-        device = Device(torch.device("cpu"), "bf16" if job.spec.training.precision == "bf16" else "fp32")
+    device = _claim_gpu(job, gang.local_rank) if job.on_gpus else _use_cpu(job)
     backend = "nccl" if device.is_gpu else "gloo"
     timeout = timedelta(seconds=job.spec.timeouts.stall_seconds)
     dist.init_process_group(

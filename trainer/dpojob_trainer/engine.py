@@ -1,136 +1,149 @@
-"""The DeepSpeed engine, with its optimizer and learning-rate schedule."""
+"""The DeepSpeed engine around a model."""
 
+import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.utils import get_z3_leaf_modules
-from transformers import get_scheduler
 
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
-from dpojob_api.spec import Spec
-from dpojob_trainer.deepspeed_patches import leaf_gradients_unseen, unread_keys
+from dpojob_trainer import deepspeed_patches
 from dpojob_trainer.device import Device
-from dpojob_trainer.diagnosis import diagnose
-from dpojob_trainer.model.load import base_of
-from dpojob_trainer.sharded.gather import whole_shape
+from dpojob_trainer.loss_scale import LossScale
+from dpojob_trainer.optimizer import Optimizer, State
+from dpojob_trainer.sharded.slices import is_sharded, on_host, slice_size, whole_shape
+from dpojob_trainer.sharded.weights import Weights
+from dpojob_trainer.zero_config import blaming_overrides
 
-
-@contextmanager
-def _blaming_overrides(spec: Spec) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not spec.zero.overrides or diagnose(error).reason != Reason.CRASHED:
-            raise
-        message = f"DeepSpeed cannot start with these zero.overrides: {' '.join(str(error).split())}"
-        raise JobError(Reason.BAD_SPEC, message) from error
-
-
-def complete_config(config: Json, spec: Spec, device: Device) -> Json:
-    """Adds the precision to the job's DeepSpeed configuration, and has DeepSpeed check the result."""
-    if device.precision == "bf16":
-        # Left alone, DeepSpeed sums a step's gradients in bf16. Under stage 3 a wider sum costs only a shard.
-        wide = {"data_types": {"grad_accum_dtype": "fp32"}} if spec.zero.stage == 3 else {}
-        config = wide | config | {"bf16": {"enabled": True}}
-    elif spec.zero.stage == 0:
-        # Here DeepSpeed would clip and throw the norm away, so the engine below does it.
-        config = config | {"gradient_clipping": 0.0}
-    with _blaming_overrides(spec):
-        unknown = unread_keys(config) & set(spec.zero.overrides)
-    if unknown:
-        names = ", ".join(sorted(unknown))
-        raise JobError(Reason.BAD_SPEC, f"zero.overrides has keys that DeepSpeed would ignore: {names}. Remove them.")
-    return config
-
-
-def _optimizer(job: Handoff, parameters: list[torch.nn.Parameter], device: Device) -> Any:
-    groups = [
-        {"params": members, "weight_decay": job.spec.training.weight_decay if matrices else 0.0}
-        for matrices in (True, False)
-        if (members := [it for it in parameters if (len(whole_shape(it)) > 1) == matrices])
-    ]
-    kind = DeepSpeedCPUAdam if device.is_gpu and job.spec.zero.offload_optimizer else torch.optim.AdamW
-    return kind(groups, lr=job.resolved.learning_rate)
+Cohorts = Sequence[Sequence[torch.Tensor]]
 
 
 class Engine:
-    def __init__(self, job: Handoff, model: Any, config: Json, device: Device, steps: int) -> None:
-        training = job.spec.training
-        self.model = model
-        self.device = device
-        self._stage = job.spec.zero.stage
-        self._trained = [it for it in model.parameters() if it.requires_grad]
-        optimizer = _optimizer(job, self._trained, device)
-        self._schedule = get_scheduler(
-            "constant_with_warmup" if training.schedule == "constant" else training.schedule,
-            optimizer,
-            num_warmup_steps=training.warmup_steps or math.ceil(steps * (training.warmup_ratio or 0)),
-            num_training_steps=steps,
-        )
-        with _blaming_overrides(job.spec):
-            self._deepspeed, *_ = deepspeed.initialize(
-                model=model, optimizer=optimizer, lr_scheduler=self._schedule, config=config
-            )
-        if get_z3_leaf_modules(model):
-            # Unless its input needs a gradient, an expert block's are collected before they are computed.
-            base_of(model).enable_input_require_grads()
-        self._forward = self._deepspeed
-        self._norm: torch.Tensor | None = None
-        if self._deepspeed.optimizer is optimizer:
-            optimizer.register_step_pre_hook(lambda *_: self._clip(training.max_grad_norm or math.inf))
-        self.train()
+    def __init__(self, job: Handoff, model: Any, weights: Weights, config: Json, device: Device) -> None:
+        self.model, self.device, self.weights = model, device, weights
+        self._job, self._config, self._stage = job, config, job.spec.zero.stage
+        self.scale = LossScale() if device.precision == "fp16" else None
+        self._deepspeed: Any = None
+        self._bypassed = False
+        self._inputs_need_gradients = False
 
-    def _clip(self, limit: float) -> None:
-        self._norm = torch.nn.utils.clip_grad_norm_(self._trained, limit)
+    def start(self, cohorts: Cohorts) -> None:
+        """Exactly these parameters train, each from a fresh optimizer state. With none, the engine only scores."""
+        self._trained = [it for cohort in cohorts for it in cohort]
+        self.model.requires_grad_(False)
+        for parameter in self._trained:
+            parameter.requires_grad_(True)
+        if not self._trained and self._stage < 3:
+            self.model.to(self.device.where)
+            return
+        if self._trained:
+            self.optimizer = Optimizer(self._job, cohorts)
+        with blaming_overrides(self._job.spec):
+            inner = self.optimizer.inner if self._trained else None
+            self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=inner, config=self._config)
+            self._check_slices()
+        if get_z3_leaf_modules(self.model) and not self._inputs_need_gradients:
+            # Unless its input needs a gradient, an expert block's are collected before they are computed.
+            self.model.enable_input_require_grads()
+            self._inputs_need_gradients = True
+        if self._trained:
+            self.weights.hand_over(deepspeed_patches.masters(self._deepspeed, self._trained))
+            self.optimizer.clear(self.weights.masters)
+        self.model.train()
+
+    def _check_slices(self) -> None:
+        parameter: Any
+        for parameter in filter(is_sharded, self.model.parameters()):
+            held = parameter.ds_tensor
+            if (held.numel(), held.dtype) != (slice_size(whole_shape(parameter)), parameter.dtype):
+                raise ValueError("Weights must be sharded over all the ranks, and not quantized.")
+
+    def stop(self) -> None:
+        """Leaves the model free to take another engine, with no update lost."""
+        self.release()
+        self.weights.take_back()
+        if self._deepspeed is not None:
+            deepspeed_patches.dismantle(self._deepspeed, self._trained)
+        self._deepspeed = None
+        vars(self).pop("optimizer", None)
+        # The old engine is full of cycles, and must be gone before the next takes as much memory.
+        gc.collect()
+
+    def retrain(self, lasting: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor]) -> None:
+        """ZeRO lays out what trains as it starts, so a change takes a new engine. `lasting` keep their state."""
+        states = {}
+        for parameter in lasting:
+            state = self.optimizer.read(self.weights.masters[parameter])
+            states[parameter] = State(state.steps, {name: on_host(it) for name, it in state.moments.items()})
+            del state
+        self.stop()
+        self.start([lasting, fresh])
+        for parameter in lasting:
+            self.optimizer.write(self.weights.masters[parameter], states.pop(parameter))
 
     def describe(self) -> str:
         trained, total = (sum(whole_shape(it).numel() for it in ps) for ps in (self._trained, self.model.parameters()))
         return f"Training {trained:,} of {total:,} weights under ZeRO-{self._stage}"
 
     def recompute_activations(self) -> None:
-        base = base_of(self.model)
-        if not base.supports_gradient_checkpointing:
-            message = f"{type(base).__name__} cannot recompute activations. Set training.gradientCheckpointing: false."
+        if not self.model.supports_gradient_checkpointing:
+            kind = type(self.model).__name__
+            message = f"{kind} cannot recompute activations. Set training.gradientCheckpointing: false."
             raise JobError(Reason.BAD_SPEC, message)
-        base.activation_checkpointing_enable()
+        self.model.activation_checkpointing_enable()
 
     def __call__(self, **inputs: Any) -> Any:
-        return self._forward(**inputs)
-
-    def train(self, on: bool = True) -> None:
-        self._deepspeed.train(on)
+        return (self.model if self._bypassed or self._deepspeed is None else self._deepspeed)(**inputs)
 
     def backward(self, loss: torch.Tensor) -> None:
         """Adds this rank's share of the step's loss. DeepSpeed averages over ranks, and the step needs the sum."""
-        self._deepspeed.backward(loss * dist.get_world_size(), scale_wrt_gas=False)
+        factor = deepspeed_patches.scale_loss(self._deepspeed, self.scale.value) if self.scale else 1
+        self._deepspeed.backward(loss * (dist.get_world_size() * factor), scale_wrt_gas=False)
 
-    def step(self) -> tuple[float, float]:
-        """Updates the weights. Returns the gradient's norm before clipping, and the learning rate that was used."""
-        rate = self._schedule.get_last_lr()[0]
+    def step(self, rate: float) -> float:
+        """Updates the weights, and returns the gradient's norm before clipping."""
+        self.optimizer.set_rate(rate)
+        if self._deepspeed.optimizer is self.optimizer.inner:
+            limit, norms = self._job.spec.training.max_grad_norm or math.inf, []
+            # The ranks' gradients are summed only inside DeepSpeed's step.
+            with self.optimizer.inner.register_step_pre_hook(
+                lambda *_: norms.append(torch.nn.utils.clip_grad_norm_(self._trained, limit))
+            ):
+                self._deepspeed.step()
+            return float(norms[0])
         self._deepspeed.step()
-        norm = float(self._deepspeed.get_global_grad_norm() if self._norm is None else self._norm)
+        norm = float(self._deepspeed.get_global_grad_norm())
+        if self.scale and self._stage == 0:
+            norm /= self.scale.value
         # DeepSpeed reports a norm that is not finite as -1.
-        return norm if norm >= 0 else math.nan, rate
+        return norm if norm >= 0 else math.nan
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with torch.no_grad():
+            yield
+        self.model.train()
 
     @contextmanager
     def bypassed(self) -> Iterator[None]:
         """For a pass that is no part of a step: DeepSpeed gathers the weights, and does not see the gradients."""
-        self._forward = self.model
+        self._bypassed = True
         try:
-            with leaf_gradients_unseen(self.model):
+            with deepspeed_patches.leaf_gradients_unseen(self.model):
                 yield
         finally:
-            self._forward = self._deepspeed
+            self._bypassed = False
             self.release()
 
     def release(self) -> None:
         """Lets go of the weights that ZeRO-3 has gathered, or is gathering, for a pass that will not come."""
-        self._deepspeed.empty_partition_cache()
+        if self._stage == 3:
+            self._deepspeed.empty_partition_cache()

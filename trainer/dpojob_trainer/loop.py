@@ -1,8 +1,9 @@
 """The training loop."""
 
+import contextlib
+import math
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -11,87 +12,97 @@ from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.status import Activity, StepMetrics
 from dpojob_trainer.data.dataset import Dataset
-from dpojob_trainer.data.microbatches import micro_batches
-from dpojob_trainer.data.pair import FILLER, Pair
-from dpojob_trainer.data.schedule import Schedule, in_chunks
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.loss import finite, measure, pair_losses
+from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.data.schedule import Schedule, in_chunks, lottery
+from dpojob_trainer.lisa import Layers
+from dpojob_trainer.loss import Batch, couples_pairs, finite, mean_loss, measure
+from dpojob_trainer.optimizer import learning_rates
+from dpojob_trainer.passes import Passes
 from dpojob_trainer.progress import Progress
-from dpojob_trainer.scoring.scorer import Scorer
+from dpojob_trainer.reference import Scores, score_ahead
+from dpojob_trainer.sharded.average import Average
 
 
 @dataclass
 class Loop:
     job: Handoff
-    engine: Engine
-    scorer: Scorer
+    passes: Passes
     data: Dataset
     schedule: Schedule
     progress: Progress
+    layers: Layers | None
+    average: Average | None
+    reference: Scores = field(init=False)
+
+    def begin(self, separate: Scores | None) -> None:
+        """`separate` holds the scores of a `reference.source` that stays as it is."""
+        self.progress.doing(Activity.EVALUATING)
+        # Until the first step the model is its own reference, so one pass now saves keeping a second model.
+        self.reference = separate or self._score_reference(0)
+        self._evaluate(0, None if "reference.source" in self.job.spec.locations() else self.reference.eval)
 
     def run(self) -> None:
-        loss, every = self.job.spec.loss, self.job.spec.training.eval_every_steps
-        held_out = self.data.eval
-        eval_chunks = in_chunks(range(len(held_out)), self.schedule.batch_size)
-
-        # Until the first step the model is its own reference, so one pass now saves keeping a second model.
-        # The batches are those of the first epoch: the first step's margins are then exactly zero on any layout.
-        self.progress.doing(Activity.EVALUATING)
-        reference = self._score(self.data.train, self.schedule.first_epoch(), "training pairs with the reference")
-        eval_reference = self._score(held_out, eval_chunks, "held-out pairs with the reference")
-        if held_out:
-            self.progress.evaluated(0, measure(held_out, eval_reference, eval_reference, loss))
-
+        rates, sync = learning_rates(self.job, self.schedule.steps), self.job.spec.sync
         for step in range(1, self.schedule.steps + 1):
             self.progress.doing(Activity.TRAINING)
-            rows = self.schedule.rows(step)
-            metrics = self._step([self.data.train[row] for row in rows], reference[rows])
+            if self.layers:
+                self._switch_layers(self.layers, step)
+            metrics = self._step(step, rates(step))
             self.progress.stepped(step, metrics)
             if metrics.loss is None or metrics.grad_norm is None:
                 message = f"The loss or its gradient is not finite at step {step}. Lower training.learningRate."
                 raise JobError(Reason.NON_FINITE_LOSS, message)
-            if held_out and (step == self.schedule.steps or (every and step % every == 0)):
-                self.progress.doing(Activity.EVALUATING)
-                policy = self._score(held_out, eval_chunks, "held-out pairs")
-                self.progress.evaluated(step, measure(held_out, policy, eval_reference, loss))
+            if sync and self.average and step % sync.every_steps == 0:
+                self.average.move(sync.alpha)
+                self.reference = self._score_reference(step)
+            if self.schedule.evaluates(step):
+                self._evaluate(step)
 
-    def _step(self, pairs: list[Pair], reference: torch.Tensor) -> StepMetrics:
-        start, loss = time.monotonic(), self.job.spec.loss
+    def _switch_layers(self, layers: Layers, step: int) -> None:
+        if step == 1 or layers.drawn(step) != layers.drawn(step - 1):
+            self.progress.say(f"Layers that train from step {step}: {', '.join(map(str, layers.drawn(step)))}")
+            if step > 1:
+                self.passes.engine.retrain(layers.lasting, layers.parameters(step))
 
-        def learn(members: list[int], policy: torch.Tensor) -> None:
-            # A rank with only a filler runs backward too, on an empty sum: ZeRO communicates inside it.
-            losses = pair_losses(policy[: len(members)], reference[members], loss)
-            self.engine.backward(losses.sum() / len(pairs))
-
-        policy = self._forward(pairs, learn)
-        norm, rate = self.engine.step()
+    def _step(self, step: int, rate: float) -> StepMetrics:
+        start, scale = time.monotonic(), self.passes.engine.scale
+        rows = self.schedule.rows(step)
+        pairs, reference = [self.data.train[row] for row in rows], self.reference.train[rows]
+        while True:
+            policy = self._learn(step, pairs, reference)
+            norm = self.passes.engine.step(rate)
+            # An overflow in fp16 changes no weight. The same pairs go again, so that none is skipped.
+            if math.isfinite(norm) or not (scale and policy.isfinite().all() and scale.lower()):
+                break
+        if scale:
+            scale.held()
         return StepMetrics(
-            **measure(pairs, policy, reference, loss).model_dump(),
+            **measure(Batch.of(pairs, policy, reference, self.job.spec.loss), self.job.spec.loss).model_dump(),
             grad_norm=finite(norm),
             learning_rate=rate,
             tokens_per_second=sum(pair.tokens for pair in pairs) / (time.monotonic() - start),
         )
 
-    def _score(self, pairs: Sequence[Pair], chunks: Iterable[list[int]], what: str) -> torch.Tensor:
-        """Log-probabilities without gradients, for the rows in `chunks`."""
-        scores = torch.zeros(len(pairs), 2, device=self.engine.device.where)
-        self.engine.train(False)
-        with torch.no_grad():
-            for rows in self.progress.scoring(what, list(chunks)):
-                scores[rows] = self._forward([pairs[row] for row in rows])
-        self.engine.train(True)
-        return scores
+    def _learn(self, step: int, pairs: list[Pair], reference: torch.Tensor) -> torch.Tensor:
+        """Each micro-batch differentiates the whole step's loss, with the other pairs' scores as constants."""
+        loss, where = self.job.spec.loss, self.passes.engine.device.where
+        others = self.passes.score(pairs, [list(range(len(pairs)))]) if couples_pairs(loss) else reference
+        whole = Batch.of(pairs, others.to(where), reference, loss)
+        # Dropout follows from the step, so nothing that ran before can change it.
+        torch.manual_seed(int.from_bytes(lottery(self.job.spec.training.seed, "dropout", step, dist.get_rank())[:7]))
+        return self.passes.run(pairs, lambda members, policy: mean_loss(whole.with_scores(members, policy), loss))
 
-    def _forward(
-        self, pairs: list[Pair], learn: Callable[[list[int], torch.Tensor], None] | None = None
-    ) -> torch.Tensor:
-        """Runs this rank's share of the pairs. Every rank gets the log-probabilities of all of them."""
-        scores = torch.zeros(len(pairs), 2, device=self.engine.device.where)
-        plan = micro_batches(pairs, dist.get_world_size(), self.job.resolved.micro_batch_tokens, self.scorer.cost)
-        for members in plan[dist.get_rank()]:
-            policy = self.scorer.score(self.engine, [pairs[it] for it in members] or [FILLER])
-            if learn:
-                learn(members, policy)
-            scores[members] = policy.detach()[: len(members)]
-        dist.all_reduce(scores)
-        return scores
+    def _score_reference(self, done: int) -> Scores:
+        sync = self.job.spec.sync
+        period = sync.every_steps if sync else None
+        with self.average.in_the_model() if self.average else contextlib.nullcontext():
+            return score_ahead(self.passes, self.data, self.schedule, self.progress, done, period)
+
+    def _evaluate(self, step: int, policy: torch.Tensor | None = None) -> None:
+        if pairs := self.data.eval:
+            self.progress.doing(Activity.EVALUATING)
+            if policy is None:
+                chunks = in_chunks(range(len(pairs)), self.schedule.batch_size)
+                policy = self.passes.score(pairs, self.progress.scoring("held-out pairs", chunks))
+            loss = self.job.spec.loss
+            self.progress.evaluated(step, measure(Batch.of(pairs, policy, self.reference.eval, loss), loss))

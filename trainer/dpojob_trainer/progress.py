@@ -43,6 +43,10 @@ class Progress:
         if self._speaks:
             print(line, flush=True)
 
+    def warn(self, warning: str) -> None:
+        self._update(warnings=[*(self._status.warnings or ()), warning])
+        self.say(f"Warning: {warning}")
+
     def _update(self, **changes: Any) -> None:
         self._status = self._status.model_copy(update={**changes, "heartbeat_time": now()})
         if self._speaks:
@@ -68,6 +72,9 @@ class Progress:
             f"{counts.truncated:,} truncated{dropped}"
         )
         self.say(f"Planned {steps:,} step{'s' * (steps != 1)} on {ranks} rank{'s' * (ranks != 1)} ({device})")
+        for field, section in (("reference.sync", self._job.spec.sync), ("lisa", self._job.spec.lisa)):
+            if section and section.every_steps >= steps:
+                self.warn(f"{field}.everySteps is {section.every_steps}, so no step comes after a change. Lower it.")
 
     def scoring(self, what: str, chunks: list[list[int]]) -> Iterator[list[int]]:
         """Yields the chunks, and breaks the silence of a long pass."""
@@ -101,8 +108,9 @@ class Progress:
 
     def done(self) -> None:
         if (before := self._before) and (after := self._status.eval_metrics):
+            ties = " (every pair ties)" if before.reward_margin == 0 else ""
             self.say(
-                f"Held-out reward accuracy: {before.reward_accuracy:.2f} before (every pair ties), "
+                f"Held-out reward accuracy: {before.reward_accuracy:.2f} before{ties}, "
                 f"{after.reward_accuracy:.2f} after"
             )
             self.say(

@@ -1,5 +1,6 @@
 """One rank's process, as torchrun starts it."""
 
+import gc
 import logging
 import os
 import sys
@@ -28,6 +29,8 @@ def main(config: Path, workdir: Workdir) -> NoReturn:
         # Imported here so that the libraries load quietly, and so that a failure to load them is reported.
         from dpojob_trainer.run import run
 
+        # DeepSpeed collects garbage often, and would walk the libraries' million objects each time.
+        gc.freeze()
         run(job, read_deepspeed_config(config), gang, workdir)
     except Exception as error:
         gang.fail(diagnose(error), None if isinstance(error, JobError) else traceback.format_exc())

@@ -22,6 +22,7 @@ class Schedule:
         self.batch_size = training.global_batch_size
         self._steps_per_epoch = math.ceil(pairs / self.batch_size)
         self.steps = training.max_steps or self._steps_per_epoch * (epochs or 1)
+        self._eval_every = training.eval_every_steps
         self._epoch = -1
         self._batches: list[list[int]] = []
 
@@ -33,6 +34,18 @@ class Schedule:
             self._epoch, self._batches = epoch, in_chunks(order, self.batch_size)
         return self._batches[index]
 
-    def first_epoch(self) -> list[list[int]]:
-        """Every pair that the run will use, once."""
-        return [self.rows(step) for step in range(1, min(self.steps, self._steps_per_epoch) + 1)]
+    def once(self, steps: range) -> list[list[int]]:
+        """The pairs of these steps, each only in the first that has it."""
+        seen: set[int] = set()
+        batches = []
+        for step in steps:
+            if len(seen) == self._pairs:
+                break
+            if new := [row for row in self.rows(step) if row not in seen]:
+                batches.append(new)
+                seen.update(new)
+        return batches
+
+    def evaluates(self, step: int) -> bool:
+        """Whether held-out pairs are scored after this step. Step 0 is the start."""
+        return step in (0, self.steps) or bool(self._eval_every and step % self._eval_every == 0)

@@ -1,77 +1,68 @@
-"""Loads the config, the tokenizer and the model. Under ZeRO-3 the weights are sharded as they load."""
+"""Loads a config, a tokenizer and a model. Under ZeRO-3 the weights are sharded as they load."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
+from deepspeed.utils import set_z3_leaf_module
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations import HfDeepSpeedConfig
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
+from dpojob_api.failures import Reason
 from dpojob_api.schema import Json
-from dpojob_api.spec import Model
+from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.diagnosis import diagnose
-from dpojob_trainer.model.lora import add_lora
-from dpojob_trainer.model.source import hub_id
+from dpojob_trainer.model.source import Source
 
 _log = logging.getLogger(__name__)
 
 
-def base_of(model: Any) -> Any:
-    """The transformers model, with or without PEFT's wrapper around it."""
-    return model.get_base_model() if hasattr(model, "peft_config") else model
-
-
-def _bad_model(model: Model, problem: str) -> JobError:
-    return JobError(Reason.BAD_MODEL, f"model.source: {model.source} {problem}")
-
-
 @contextmanager
-def _loading(model: Model, what: str) -> Iterator[None]:
+def loading(source: Source, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if diagnose(error).reason != Reason.CRASHED:
             raise
         if "trust_remote_code" in str(error):
-            raise _bad_model(model, "brings its own code. To run it, set model.trustRemoteCode: true.") from error
-        raise _bad_model(model, f"has {what} that cannot be loaded: {' '.join(str(error).split())[:600]}") from error
+            raise source.error("brings its own code. To run it, set model.trustRemoteCode: true.") from error
+        raise source.error(f"has {what} that cannot be loaded: {' '.join(str(error).split())[:600]}") from error
 
 
-def load_config(folder: Path, model: Model) -> Any:
-    with _loading(model, "a config"):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+def load_config(source: Source) -> Any:
+    with loading(source, "a config"):
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trusted)
     if getattr(config, "quantization_config", None):
-        raise _bad_model(model, "is quantized, and ZeRO cannot shard or merge such weights. Use the original model.")
+        raise source.error("is quantized, and ZeRO cannot shard or merge such weights. Use the original model.")
     return config
 
 
-def load_tokenizer(folder: Path, model: Model) -> Any:
-    with _loading(model, "a tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+def load_tokenizer(source: Source, config: Any) -> Any:
+    with loading(source, "a tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=source.trusted)
     # With no tokenizer files, transformers makes an empty tokenizer of the model's class.
     if tokenizer.eos_token is None or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise _bad_model(model, "has no tokenizer with a vocabulary and an end-of-sequence token.")
-    if model.chat_template:
-        tokenizer.chat_template = model.chat_template
+        raise source.error("has no tokenizer with a vocabulary and an end-of-sequence token.")
     return tokenizer
 
 
-def check_positions(config: Any, longest: int) -> None:
-    text = config.get_text_config()
+def check_tokens(source: Source, config: Any, data: Dataset) -> None:
+    """On a GPU, a token or a position beyond the model's tables is an assertion that names nothing."""
+    text, pairs = config.get_text_config(), (*data.train, *data.eval)
+    highest = max(max(max(it.prompt), max(it.chosen), max(it.rejected)) for it in pairs)
+    if highest >= getattr(text, "vocab_size", highest + 1):
+        raise source.error(f"has {text.vocab_size:,} embeddings, and the tokenizer gives token {highest:,}.")
+    longest = max(it.length for it in pairs)
     limit = getattr(text, "max_position_embeddings", None)
     if limit and longest > limit:
-        message = f"The longest pair has {longest} tokens, and the model has {limit} positions."
+        message = f"has {limit} positions, and the longest pair has {longest} tokens."
         # Rotary positions go on past the limit; a learned table does not.
         if not getattr(text, "rope_parameters", None):
-            raise JobError(Reason.BAD_SPEC, f"{message} Set data.maxLength to {limit} or less.")
-        _log.warning(message)
+            raise source.error(f"{message} Set data.maxLength to {limit} or less.", Reason.BAD_SPEC)
+        _log.warning("%s", source.error(message))
 
 
 def _turn_dropout_off(model: Any) -> None:
@@ -95,30 +86,28 @@ def _mend_generation_config(model: Any) -> None:
         config.validate(strict=True)
 
 
-def load_model(job: Handoff, folder: Path, config: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
-    spec = job.spec
+def load_model(source: Source, config: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
+    source.fetch_weights()
     # transformers and TRL look for this object, through a weak reference, to learn that ZeRO-3 is on.
     sharding = HfDeepSpeedConfig(deepspeed_config)
-    with _loading(spec.model, "weights"):
+    with loading(source, "weights"):
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
+            source.folder,
             config=config,
             dtype=dtype,
-            trust_remote_code=spec.model.trust_remote_code,
+            trust_remote_code=source.trusted,
             output_loading_info=True,
             # By default, transformers may fetch GPU kernels from the Hub, and swap them between training and scoring.
             use_kernels=False,
         )
         _mend_generation_config(model)
     if missing := sorted(report["missing_keys"]):
-        raise _bad_model(spec.model, f"lacks {len(missing)} weights of a causal language model, such as {missing[0]}.")
+        raise source.error(f"lacks {len(missing)} weights of a causal language model, such as {missing[0]}.")
     model._dpojob_sharding = sharding
+    for block in model.modules():
+        # Ranks route to different experts, and would wait for each other's gathers for ever.
+        if isinstance(getattr(block, "experts", None), torch.nn.ModuleList | torch.nn.ModuleDict):
+            set_z3_leaf_module(block, True)
     _turn_dropout_off(model)
     add_fused_lm_head(model)
-    # LoRA starts from the same weights on any layout, and its dropout differs between ranks.
-    set_seed(spec.training.seed)
-    if job.resolved.lora:
-        origin = hub_id(job) or (spec.model.source if job.owner else str(folder.resolve()))
-        model = add_lora(model, job.resolved.lora, origin, spec.model.revision)
-    set_seed((spec.training.seed + dist.get_rank()) % 2**32)
     return model

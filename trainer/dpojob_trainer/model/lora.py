@@ -1,45 +1,109 @@
-"""Puts a LoRA adapter on the model."""
+"""Puts a LoRA adapter on the model.
 
+Modules to save train in place, without PEFT's wrapper around a second copy: so ZeRO shards them like any other weight,
+and a tied head stays tied. They are saved under the names that PEFT would give them.
+"""
+
+import copy
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from peft import LoraConfig, get_peft_model
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.spec import Lora
+from dpojob_trainer.model.source import Source
+
+PREFIX = "base_model.model."
 
 
-def _check_targets(model: Any, targets: list[str]) -> None:
+@dataclass(frozen=True)
+class Adapter:
+    wrapper: Any
+    """PEFT's model. Its layers are inside the base model, which is the one that runs."""
+    config: Any
+    tensors: dict[str, torch.Tensor]
+    """What its file holds, by the names there."""
+
+
+def matching(model: Any, names: Iterable[str] | str | None) -> dict[str, torch.nn.Module]:
+    """As in PEFT, a list holds the ends of names, and a string is a pattern for the whole name."""
+    pattern = names if isinstance(names, str) else "|".join(rf"(.*\.)?{re.escape(it)}" for it in names or ())
+    return {name: it for name, it in model.named_modules() if name and re.fullmatch(pattern, name)}
+
+
+def tied_modules(model: Any) -> dict[str, torch.nn.Module]:
+    """The embedding and then the head, if they share their weight."""
+    pair = model.get_input_embeddings(), model.get_output_embeddings()
+    names = {it: name for name, it in model.named_modules()}
+    return {names[it]: it for it in pair} if pair[0].weight is pair[1].weight else {}
+
+
+def _check_names(model: Any, field: str, names: list[str]) -> None:
     """PEFT is content if any one name matches."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    for target in targets:
-        matches = [it for name, it in model.named_modules() if f".{name}".endswith(f".{target}")]
-        if not matches:
+    for target in names:
+        if not matching(model, [target]):
             known = {name.rpartition(".")[2] for name, it in model.named_modules() if hasattr(it, "weight")}
-            message = f"lora.targetModules: the model has no {target}. It has: {', '.join(sorted(known))}."
-            raise JobError(Reason.BAD_SPEC, message)
-        if embedding.weight is head.weight and any(it is embedding or it is head for it in matches):
-            message = f"lora.targetModules: {target} holds the tied embedding, which cannot take an adapter. Remove it."
+            message = f"lora.{field}: the model has no {target}. It has: {', '.join(sorted(known))}."
             raise JobError(Reason.BAD_SPEC, message)
 
 
-def add_lora(model: Any, lora: Lora, origin: str, revision: str | None) -> Any:
-    """`origin` and `revision` name the base model in the saved adapter."""
-    everything = lora.target_modules == ["all-linear"]
-    if not everything:
-        _check_targets(model, lora.target_modules)
-    config = LoraConfig(
+def new_config(model: Any, lora: Lora) -> Any:
+    targets = [it for it in lora.target_modules if it != "all-linear"]
+    _check_names(model, "targetModules", targets)
+    _check_names(model, "modulesToSave", lora.modules_to_save)
+    tied, saved = tied_modules(model), list(lora.modules_to_save)
+    if both := sorted(set(targets) & set(saved)):
+        raise JobError(Reason.BAD_SPEC, f"lora.modulesToSave: {both[0]} is in targetModules too. Remove one.")
+    if clash := sorted(matching(model, targets).keys() & tied.keys()):
+        message = f"lora.targetModules: {clash[0]} holds the tied embedding. Put it in lora.modulesToSave instead."
+        raise JobError(Reason.BAD_SPEC, message)
+    stays_tied = bool(matching(model, saved).keys() & tied.keys())
+    if stays_tied:
+        # Named both, they load with the same values even where PEFT does not know how to tie them.
+        saved += [name for name in tied if name not in matching(model, saved)]
+    return LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules="all-linear" if everything else lora.target_modules,
+        target_modules=targets or "all-linear",
+        modules_to_save=saved or None,
+        ensure_weight_tying=stays_tied,
         fan_in_fan_out=any(isinstance(it, Conv1D) for it in model.modules()),
     )
-    try:
-        # DeepSpeed keeps its own fp32 copy of what trains, and needs one type for all weights.
-        adapted = get_peft_model(model, config, autocast_adapter_dtype=False, revision=revision)
-    except ValueError as error:
-        raise JobError(Reason.BAD_SPEC, f"lora.targetModules: {' '.join(str(error).split())[-600:]}") from error
-    adapted.peft_config["default"].base_model_name_or_path = origin
-    return adapted
+
+
+def add_adapter(model: Any, config: Any, base: Source) -> Adapter:
+    """Raises ValueError for a config that does not fit the model."""
+    saved = matching(model, config.modules_to_save)
+    if config.ensure_weight_tying and saved.keys() & (tied := tied_modules(model)).keys():
+        saved |= tied
+    in_place = {
+        f"{PREFIX}{name}.{key}": tensor
+        for name, module in saved.items()
+        for key, tensor in module.state_dict(keep_vars=True).items()
+    }
+    injected = copy.deepcopy(config)
+    injected.modules_to_save, injected.ensure_weight_tying, injected.inference_mode = None, False, False
+    inside = {name for prefix, module in saved.items() for name, _ in module.named_modules(prefix=prefix)}
+    injected.exclude_modules = inside | matching(model, config.exclude_modules).keys() or None
+    # DeepSpeed keeps its own fp32 copy of what trains, and needs one type for all weights.
+    wrapper = get_peft_model(model, injected, autocast_adapter_dtype=False)
+    for name, layer in model.named_modules():
+        if isinstance(layer, LoraLayer) and (layer.lora_variant or getattr(layer.base_layer, "groups", 1) > 1):
+            raise ValueError(f"The adapter on {name} is not plain LoRA, and cannot be merged.")
+    for module in saved.values():
+        module.requires_grad_(True)
+    tensors = get_peft_model_state_dict(wrapper, wrapper.state_dict(keep_vars=True), save_embedding_layers=False)
+
+    written = copy.deepcopy(wrapper.peft_config["default"])
+    for field in ("modules_to_save", "ensure_weight_tying", "exclude_modules"):
+        setattr(written, field, getattr(config, field))
+    written.base_model_name_or_path, written.revision, written.inference_mode = base.name, base.revision, True
+    return Adapter(wrapper, written, tensors | in_place)

@@ -1,6 +1,7 @@
-"""Finds the model's folder, and downloads it from the Hub once for each pod."""
+"""Finds the folder of a model or an adapter, and downloads it from the Hub once for each pod."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
@@ -13,76 +14,94 @@ from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.gang import Gang
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
-_WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 
-def hub_id(job: Handoff) -> str | None:
-    source = job.spec.model.source
-    return hub_id_of(source) if source.startswith("hf://") or not job.path(source).exists() else None
+@dataclass(frozen=True)
+class _Kind:
+    noun: str
+    config: str
+    weights: tuple[str, ...]
 
 
-def _download_weights(name: str, commit: str, folder: Path) -> None:
-    """Only the files that transformers will read: a repository often holds the weights in several formats."""
-    for file in _WEIGHT_FILES:
-        index = folder / f"{file}.index.json"
-        shards = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {file}
-        snapshot_download(name, revision=commit, allow_patterns=sorted(shards))
-        if all((folder / shard).exists() for shard in shards):
-            return
+_MODEL = _Kind("model", "config.json", ("model.safetensors", "pytorch_model.bin"))
+_ADAPTER = _Kind("adapter", "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin"))
 
 
-def _explain(name: str, error: Exception) -> Exception:
-    if diagnose(error).reason == Reason.STORAGE_FULL:
-        return error
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, HfHubHTTPError | HFValidationError | RemoteEntryNotFoundError):
-        cause = cause.__cause__
-    status = getattr(getattr(cause, "response", None), "status_code", 400)
-    if cause and status in (400, 401, 403, 404):
-        return JobError(
-            Reason.BAD_MODEL,
-            f"model.source: {name} is not a folder, and the Hub has no such model or revision, or refuses it "
-            f"(HTTP {status}). Check the name. For a private or gated model, set HF_TOKEN in workers.env.",
+class Source:
+    """The model or adapter that a field of the spec names. Making one fetches all but its weights, on every rank."""
+
+    def __init__(self, job: Handoff, gang: Gang, field: str) -> None:
+        self._gang, self._field, self._location = gang, field, job.spec.locations()[field]
+        self._kind = _ADAPTER if field == "model.adapter" else _MODEL
+        self.revision = job.spec.model.revision if field == "model.source" else None
+        self.trusted = job.spec.model.trust_remote_code
+        path = job.path(self._location)
+        self._hub_id = hub_id_of(self._location) if self._location.startswith("hf://") or not path.exists() else None
+        self.folder = self._download(self._hub_id, weights=False) if self._hub_id else self._checked(path)
+        # A claim's mount point means nothing outside the pod.
+        self.name = self._hub_id or (self._location if job.owner else str(path.resolve()))
+
+    def error(self, problem: str, reason: Reason = Reason.BAD_MODEL) -> JobError:
+        return JobError(reason, f"{self._field}: {self._location} {problem}")
+
+    def fetch_weights(self) -> None:
+        if self._hub_id:
+            self._download(self._hub_id, weights=True)
+        # Ranks arrive here at their own pace, and loading starts with a collective.
+        self._gang.wait_for_all()
+
+    def _checked(self, folder: Path) -> Path:
+        if self._kind is _MODEL and (folder / _ADAPTER.config).exists():
+            raise self.error("holds an adapter. Give its base model as model.source, and the folder as model.adapter.")
+        if not (folder / self._kind.config).is_file():
+            problem = f"has no {self._kind.config}" if folder.exists() else "does not exist"
+            raise self.error(f"{problem} ({folder}). Give the {self._kind.noun}'s folder, or a Hub id as OWNER/NAME.")
+        if self.revision:
+            raise self.error("is a folder, and model.revision applies only to the Hub.", Reason.BAD_SPEC)
+        return folder
+
+    def _download_weights(self, name: str, commit: str, folder: Path) -> None:
+        """Only the files that will be read: a repository often holds the weights in several formats."""
+        for file in self._kind.weights:
+            index = folder / f"{file}.index.json"
+            shards = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {file}
+            snapshot_download(name, revision=commit, allow_patterns=sorted(shards))
+            if all((folder / shard).exists() for shard in shards):
+                return
+
+    def _download(self, name: str, *, weights: bool) -> Path:
+        gang = self._gang
+
+        def pin() -> str:
+            return Path(hf_hub_download(name, self._kind.config, revision=self.revision)).parent.name
+
+        def download() -> str:
+            folder = Path(snapshot_download(name, revision=commit, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"))
+            if weights:
+                self._download_weights(name, commit, folder)
+            return str(folder)
+
+        try:
+            # Every pod takes the commit that rank 0 saw first, even if the branch moves meanwhile.
+            commit = gang.share(f"{self._field}/commit", pin, leader=gang.rank == 0 and not weights)
+            return Path(gang.share(f"{self._field}/{gang.node}", download, leader=gang.local_rank == 0))
+        except Exception as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> Exception:
+        if diagnose(error).is_echo or diagnose(error).reason == Reason.STORAGE_FULL:
+            return error
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, HfHubHTTPError | HFValidationError | RemoteEntryNotFoundError):
+            cause = cause.__cause__
+        status = getattr(getattr(cause, "response", None), "status_code", 400)
+        if cause and status in (400, 401, 403, 404):
+            return self.error(
+                f"is not a folder, and the Hub has no such {self._kind.noun} or revision, or refuses it "
+                f"(HTTP {status}). Check the name. For a private or gated one, set HF_TOKEN in workers.env."
+            )
+        return self.error(
+            "is not a folder, and cannot be downloaded from the Hub. Check the network, or put it on a volume. "
+            f"{' '.join(str(error).split())[:400]}",
+            Reason.DOWNLOAD_FAILED,
         )
-    return JobError(
-        Reason.DOWNLOAD_FAILED,
-        f"model.source: {name} is not a folder, and cannot be downloaded from the Hub. Check the network, or put the "
-        f"model on a volume. {' '.join(str(error).split())[:400]}",
-    )
-
-
-def _download(job: Handoff, gang: Gang, name: str, *, weights: bool) -> Path:
-    def pin() -> str:
-        return Path(hf_hub_download(name, "config.json", revision=job.spec.model.revision)).parent.name
-
-    def download() -> str:
-        folder = Path(snapshot_download(name, revision=commit, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"))
-        if weights:
-            _download_weights(name, commit, folder)
-        return str(folder)
-
-    try:
-        # Every pod takes the commit that rank 0 saw first, even if the branch moves meanwhile.
-        commit = gang.share("commit", pin, leader=gang.rank == 0 and not weights)
-        return Path(gang.share(f"model/{gang.node}", download, leader=gang.local_rank == 0))
-    except Exception as error:
-        raise (error if diagnose(error).is_echo else _explain(name, error)) from None
-
-
-def fetch_model(job: Handoff, gang: Gang, *, weights: bool) -> Path:
-    """The model's folder. Call it without `weights` first, for the config and the tokenizer."""
-    model = job.spec.model
-    if name := hub_id(job):
-        return _download(job, gang, name, weights=weights)
-    folder = job.path(model.source)
-    if not (folder / "config.json").is_file():
-        problem = "has no config.json" if folder.exists() else "does not exist"
-        raise JobError(
-            Reason.BAD_MODEL,
-            f"model.source: {model.source} {problem} ({folder}). Give a model's folder, or a Hub id as OWNER/NAME.",
-        )
-    if model.revision:
-        raise JobError(Reason.BAD_SPEC, f"model.revision applies only to the Hub, and {model.source} is a folder.")
-    # Ranks arrive here at their own pace, and loading starts with a collective.
-    gang.wait_for_all()
-    return folder

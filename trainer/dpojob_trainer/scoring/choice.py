@@ -10,14 +10,13 @@ from dpojob_api.failures import Reason
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.engine import Engine
-from dpojob_trainer.model.load import base_of
 from dpojob_trainer.scoring import attention
 from dpojob_trainer.scoring.packed import PackedPairs
 from dpojob_trainer.scoring.plain import PlainRows
 from dpojob_trainer.scoring.scorer import Scorer
 
 # Relative error that rounding explains. A leak between answers is caught exactly, at any precision.
-_TOLERANCE = {"fp32": 1e-3, "bf16": 0.2}
+_TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.2}
 
 
 def _known_obstacle(model: Any) -> str | None:
@@ -41,7 +40,7 @@ def _probe(engine: Engine, scorer: Scorer, pairs: list[Pair]) -> tuple[torch.Ten
         return embedded[0].clone()
 
     with engine.model.get_input_embeddings().register_forward_hook(capture), engine.bypassed():
-        scores = scorer.score(engine, pairs)
+        scores = scorer.score(engine, pairs).scores
         (gradient,) = torch.autograd.grad(scores[-1, 1], embedded[0])
     return scores.detach(), gradient.float()
 
@@ -69,7 +68,7 @@ def choose_scorer(engine: Engine, data: Sequence[Pair], *, packing: bool) -> tup
     """The scorer, and a line for the log. All ranks probe the same pairs, and come to one choice."""
     if not packing:
         return PlainRows(), "plain rows, as training.packing is false"
-    model = base_of(engine.model)
+    model = engine.model
     obstacle = _known_obstacle(model)
     if obstacle is None:
         pairs = [Pair(it.prompt[-12:], it.chosen[:8], it.rejected[:10]) for it in (data[0], data[-1])]

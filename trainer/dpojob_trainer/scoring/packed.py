@@ -10,6 +10,7 @@ import torch
 
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.engine import Engine
+from dpojob_trainer.scoring.scorer import Scored, router_arguments
 
 _UNSCORED = -100
 
@@ -18,7 +19,7 @@ class PackedPairs:
     def cost(self, pairs: Sequence[Pair]) -> int:
         return sum(pair.tokens - 1 for pair in pairs)
 
-    def score(self, engine: Engine, pairs: Sequence[Pair]) -> torch.Tensor:
+    def score(self, engine: Engine, pairs: Sequence[Pair], *, routed: bool = False) -> Scored:
         ids: list[int] = []
         positions: list[int] = []
         labels: list[int] = []
@@ -36,6 +37,12 @@ class PackedPairs:
                 segments.append(len(answer))
         row = torch.tensor([[ids], [positions], [labels]], device=engine.device.where)
         output = engine(
-            input_ids=row[0], position_ids=row[1], shift_labels=row[2], fused_lm_head=True, pair_segments=segments
+            input_ids=row[0],
+            position_ids=row[1],
+            shift_labels=row[2],
+            fused_lm_head=True,
+            pair_segments=segments,
+            **router_arguments(routed),
         )
-        return torch.stack([it.sum() for it in output.log_probs[0].split(segments)]).view(-1, 3)[:, 1:]
+        sums = torch.stack([it.sum() for it in output.log_probs[0].split(segments)])
+        return Scored(sums.view(-1, 3)[:, 1:], output.aux_loss if routed else None)

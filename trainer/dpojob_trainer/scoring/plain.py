@@ -7,13 +7,14 @@ from trl.trainer.utils import selective_log_softmax
 
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.engine import Engine
+from dpojob_trainer.scoring.scorer import Scored, router_arguments
 
 
 class PlainRows:
     def cost(self, pairs: Sequence[Pair]) -> int:
         return 2 * len(pairs) * max(pair.length for pair in pairs)
 
-    def score(self, engine: Engine, pairs: Sequence[Pair]) -> torch.Tensor:
+    def score(self, engine: Engine, pairs: Sequence[Pair], *, routed: bool = False) -> Scored:
         where = engine.device.where
         rows = [(pair.prompt, answer) for pair in pairs for answer in (pair.chosen, pair.rejected)]
         width = max(pair.length for pair in pairs)
@@ -22,7 +23,7 @@ class PlainRows:
         starts, ends = torch.tensor([[[len(prompt)], [len(prompt) + len(answer)]] for prompt, answer in rows]).unbind(1)
         columns = torch.arange(width)
         real, scored = (columns < ends).to(where), ((columns >= starts) & (columns < ends)).to(where)
-        logits = engine(input_ids=ids, attention_mask=real.long(), use_cache=False).logits
-        per_token = selective_log_softmax(logits[:, :-1].float(), ids[:, 1:])
-        sums: torch.Tensor = per_token.masked_fill(~scored[:, 1:], 0).sum(1)
-        return sums.view(-1, 2)
+        output = engine(input_ids=ids, attention_mask=real.long(), use_cache=False, **router_arguments(routed))
+        per_token = selective_log_softmax(output.logits[:, :-1].float(), ids[:, 1:])
+        sums = per_token.masked_fill(~scored[:, 1:], 0).sum(1)
+        return Scored(sums.view(-1, 2), output.aux_loss if routed else None)

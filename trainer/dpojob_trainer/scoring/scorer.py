@@ -1,7 +1,7 @@
 """What the loop needs from a way of laying out pairs."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -9,9 +9,19 @@ from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.engine import Engine
 
 
+class Scored(NamedTuple):
+    scores: torch.Tensor
+    """[pairs, 2] in fp32: the log-probability of each chosen and rejected answer, given its prompt."""
+    balance: torch.Tensor | None
+
+
+def router_arguments(routed: bool) -> dict[str, bool]:
+    return {"output_router_logits": True} if routed else {}
+
+
 class Scorer(Protocol):
     def cost(self, pairs: Sequence[Pair]) -> int:
         """The tokens that one pass over these pairs computes."""
 
-    def score(self, engine: Engine, pairs: Sequence[Pair]) -> torch.Tensor:
-        """[pairs, 2] in fp32: the log-probability of each chosen and rejected answer, given its prompt."""
+    def score(self, engine: Engine, pairs: Sequence[Pair], *, routed: bool = False) -> Scored:
+        """With `routed`, a mixture of experts also gives its load-balancing loss."""

@@ -1,0 +1,64 @@
+"""`spec.loss`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from dpojob_api.schema import Rule, Section
+
+LossType = Literal[
+    "sigmoid",
+    "sigmoid_norm",
+    "hinge",
+    "ipo",
+    "exo_pair",
+    "nca_pair",
+    "robust",
+    "udpo",
+    "bco_pair",
+    "sppo_hard",
+    "aot",
+    "aot_unpaired",
+    "apo_zero",
+    "apo_down",
+    "discopop",
+    "sft",
+]
+
+_SMOOTHED = ["robust", "udpo", "exo_pair", "aot", "aot_unpaired"]
+
+
+class Loss(Section):
+    type: LossType = "sigmoid"
+    """The loss, by its name in TRL."""
+    beta: float = Field(default=0.1, gt=0)
+    """How strongly the model is held to the reference."""
+    label_smoothing: float = Field(default=0, ge=0, lt=1)
+    """The share of labels taken to be wrong, below 0.5. For robust, udpo, aot and aot_unpaired; exo_pair needs it."""
+    sft_weight: float = Field(default=0, ge=0)
+    """Adds this times the chosen answers' negative log-likelihood per token (RPO)."""
+    router_aux_weight: float = Field(default=0, ge=0)
+    """For a mixture of experts: adds this times the router's load-balancing loss to what is minimized."""
+
+    # The API server also checks the default, {}, before it has filled in any field.
+    rules = (
+        # As a maximum, the API server would round 0.5 down before comparing a whole number with it, and refuse 0.
+        Rule(
+            "labelSmoothing",
+            "must be less than 0.5",
+            "!has(self.labelSmoothing) || self.labelSmoothing < 0.5",
+            lambda it: it.label_smoothing < 0.5,
+        ),
+        Rule(
+            "labelSmoothing",
+            f"has no effect on this type of loss. Use one of: {', '.join(_SMOOTHED)}",
+            f"!has(self.labelSmoothing) || self.labelSmoothing <= 0.0 || self.type in {_SMOOTHED}",
+            lambda it: it.label_smoothing == 0 or it.type in _SMOOTHED,
+        ),
+        Rule(
+            "labelSmoothing",
+            "must be above 0 for exo_pair; its paper uses 0.001",
+            "!has(self.type) || self.type != 'exo_pair' || self.labelSmoothing > 0.0",
+            lambda it: it.type != "exo_pair" or it.label_smoothing > 0,
+        ),
+    )

@@ -1,0 +1,99 @@
+"""What each rank does for `memory.py`."""
+
+import contextlib
+import gc
+import logging
+import os
+import shutil
+import warnings
+
+import deepspeed
+import torch
+from deepspeed.runtime.zero import GatheredParameters
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from dpojob_api.zero import deepspeed_config
+from dpojob_trainer.device import join_process_group
+from dpojob_trainer.engine import Engine
+from dpojob_trainer.gang import Gang
+from dpojob_trainer.model.policy import Start
+from dpojob_trainer.sharded.average import Average
+from dpojob_trainer.sharded.export import Exporter
+from dpojob_trainer.workdir import Workdir
+from dpojob_trainer.zero_config import complete_config
+from tests.trainer.ranks import handoff
+
+
+def streamed(jobs, gang, device, config, measured):
+    for job in jobs:
+        start = Start(job, gang)
+        with contextlib.nullcontext() if job.spec.lora else measured("load"):
+            policy = start.load(config, device.dtype)
+        engine = Engine(job, policy.base, policy.weights, config, device)
+        engine.start([list(policy.trainable.values())])
+        if not job.spec.lora:
+            average = Average(engine, policy.trainable, {})
+            with measured("sync"):
+                average.move(0.6)
+                with average.in_the_model():
+                    pass
+        job.destination.mkdir(exist_ok=True)
+        with measured("merge" if job.spec.lora else "save"):
+            Exporter(job, policy, start.tokenizer, gang).export()
+        engine.stop()
+
+
+def gathered(jobs, gang, device, config, measured):
+    """The usual remedy for each error that ZeRO-3 causes: make all the weights whole first."""
+    job = jobs[0]
+
+    def load():
+        model = AutoModelForCausalLM.from_pretrained(job.path(job.spec.model.source), dtype=device.dtype)
+        deepspeed.zero.Init(module=model, config_dict_or_path=config)
+        return model
+
+    with measured("load"):
+        model = load()
+    reference = load()
+    with measured("sync"), GatheredParameters([*model.parameters(), *reference.parameters()], modifier_rank=0):
+        for old, new in zip(reference.parameters(), model.parameters(), strict=True):
+            old.data.lerp_(new.data, 0.6)
+    with measured("save"), GatheredParameters(list(model.parameters())):
+        if gang.rank == 0:
+            model.save_pretrained(job.destination)
+    adapted = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+    with measured("merge"), GatheredParameters(list(adapted.parameters())):
+        merged = adapted.merge_and_unload()
+        if gang.rank == 0:
+            merged.save_pretrained(jobs[1].destination)
+
+
+def rank(folder, number, size, port, way, pipe):
+    place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": size, "GROUP_RANK": 0, "MASTER_PORT": port}
+    os.environ |= {key: str(it) for key, it in place.items()} | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+    @contextlib.contextmanager
+    def measured(operation):
+        gc.collect()
+        pipe.send(operation)
+        pipe.recv()
+        yield
+        gc.collect()
+        pipe.send(None)
+        pipe.recv()
+
+    bf16 = {"precision": "bf16"}
+    jobs = [handoff(folder, folder / name, lora=it, training=bf16) for name, it in (("all", None), ("lora", {}))]
+    gang = Gang(Workdir(folder), 600)
+    device = join_process_group(jobs[0], gang)
+    config = complete_config(deepspeed_config(jobs[0].spec.zero, max_grad_norm=1, on_gpus=False), jobs[0].spec, device)
+    with torch.no_grad():
+        (streamed if way == "dpojob" else gathered)(jobs, gang, device, config, measured)
+    gang.wait_for_all()
+    if number == 0:
+        for job in jobs:
+            shutil.rmtree(job.destination)
+    pipe.send(None)

@@ -1,0 +1,46 @@
+"""LISA (Pan et al., 2024): a few layers train at a time, and everything outside the layers always does."""
+
+from typing import Any
+
+import torch
+
+from dpojob_api.failures import JobError, Reason
+from dpojob_api.spec import Lisa
+from dpojob_trainer.data.schedule import lottery
+from dpojob_trainer.model.policy import Policy
+from dpojob_trainer.sharded.slices import whole_shape
+
+
+def drawn_layers(lisa: Lisa, seed: int, layers: int, step: int) -> list[int]:
+    """The layers that train in a step. They follow from the seed, so every rank and every attempt draws the same."""
+    period = (step - 1) // lisa.every_steps
+    return sorted(sorted(range(layers), key=lambda it: lottery(seed, "lisa", period, it))[: lisa.active_layers])
+
+
+def _decoder_layers(model: Any) -> list[torch.nn.Module]:
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = [it for it in model.modules() if isinstance(it, torch.nn.ModuleList) and len(it) == count]
+    if not lists:
+        raise JobError(
+            Reason.BAD_SPEC, f"lisa: {type(model).__name__} has no list of layers to draw from. Remove lisa."
+        )
+    return list(max(lists, key=lambda layers: sum(whole_shape(it).numel() for it in layers.parameters())))
+
+
+class Layers:
+    def __init__(self, policy: Policy, lisa: Lisa, seed: int) -> None:
+        self._lisa, self._seed = lisa, seed
+        self._trainable = list(policy.trainable.values())
+        self._layers = [set(it.parameters()) for it in _decoder_layers(policy.base)]
+        if lisa.active_layers > len(self._layers):
+            message = f"lisa.activeLayers is {lisa.active_layers}, and the model has {len(self._layers)}. Lower it."
+            raise JobError(Reason.BAD_SPEC, message)
+        inside = set().union(*self._layers)
+        self.lasting = [it for it in self._trainable if it not in inside]
+
+    def drawn(self, step: int) -> list[int]:
+        return drawn_layers(self._lisa, self._seed, len(self._layers), step)
+
+    def parameters(self, step: int) -> list[torch.Tensor]:
+        active = set().union(*(self._layers[it] for it in self.drawn(step)))
+        return [it for it in self._trainable if it in active]

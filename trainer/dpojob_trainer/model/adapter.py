@@ -1,0 +1,100 @@
+"""Starts from the adapter in `model.adapter`."""
+
+import logging
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftType, load_peft_weights
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+from dpojob_api.failures import Reason
+from dpojob_api.spec import Lora
+from dpojob_trainer.model.load import loading
+from dpojob_trainer.model.lora import PREFIX, Adapter, add_adapter, matching, tied_modules
+from dpojob_trainer.model.source import Source
+from dpojob_trainer.sharded.slices import slice_of, whole_shape
+from dpojob_trainer.sharded.weights import Weights
+
+_log = logging.getLogger(__name__)
+
+# With any of these, the model is no longer W + BA.
+_VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
+# The other ways to start an adapter also rewrite the base model's weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_MERGE_IT = "Merge it with PEFT, and give the result as model.source."
+
+
+def _check_shape(source: Source, config: Any, lora: Lora) -> None:
+    def ends(names: Any) -> Any:
+        return sorted({it.rpartition(".")[2] for it in ([names] if isinstance(names, str) else names or ())})
+
+    settings = {
+        "rank": (lora.rank, config.r),
+        "alpha": (lora.alpha, config.lora_alpha),
+        "target_modules": (ends(lora.target_modules), ends(config.target_modules)),
+        "modules_to_save": (ends(lora.modules_to_save), ends(config.modules_to_save)),
+    }
+    for name, (asked, found) in settings.items():
+        if name in lora.model_fields_set and asked != found:
+            field = f"lora.{Lora.model_fields[name].alias}"
+            message = f"goes on training in its own shape, and {field} is {asked} where it has {found}. Remove {field}."
+            raise source.error(message, Reason.BAD_SPEC)
+
+
+def load_adapter_config(source: Source, lora: Lora | None) -> Any:
+    with loading(source, "a config"):
+        config = PeftConfig.from_pretrained(str(source.folder))
+    if config.peft_type != PeftType.LORA or config.task_type not in (None, "CAUSAL_LM"):
+        raise source.error(f"is not a LoRA adapter for a causal language model. {_MERGE_IT}")
+    unusual = [name for name in _VARIANTS if getattr(config, name)]
+    if unusual := unusual + ["init_lora_weights"] * (config.init_lora_weights not in _PLAIN_STARTS):
+        raise source.error(f"is not plain LoRA: it has {unusual[0]}={getattr(config, unusual[0])}. {_MERGE_IT}")
+    if lora:
+        _check_shape(source, config, lora)
+    config.init_lora_weights, config.eva_config, config.task_type = True, None, "CAUSAL_LM"
+    config.lora_dropout = lora.dropout if lora else 0.0
+    return config
+
+
+def _untie_if_needed(model: Any, config: Any, stored: dict[str, torch.Tensor], weights: Weights) -> None:
+    """Unless told otherwise, PEFT lets an adapter change the embedding and the head apart."""
+    tied = tied_modules(model)
+    adapted = any(key.startswith(f"{PREFIX}{name}.lora_") for name in tied for key in stored)
+    if adapted and config.ensure_weight_tying:
+        raise ValueError(f"Its LoRA layers on the embedding and the head are tied. {_MERGE_IT}")
+    saved = matching(model, config.modules_to_save).keys() & tied.keys()
+    if adapted or (saved and not config.ensure_weight_tying):
+        _log.warning("model.adapter treats the embedding and the head apart, so they are no longer tied.")
+        head = model.get_output_embeddings()
+        head.weight = torch.nn.Parameter(weights.whole(head.weight).to(head.weight.device))
+        for it in (model.config, model.config.get_text_config()):
+            it.tie_word_embeddings = False
+
+
+def load_adapter(model: Any, source: Source, config: Any, base: Source, weights: Weights) -> Adapter:
+    source.fetch_weights()
+    if not any(source.folder.glob("adapter_model.*")):
+        raise source.error("has no adapter_model.safetensors.")
+    with loading(source, "weights"):
+        stored = load_peft_weights(str(source.folder), device="cpu")
+        _untie_if_needed(model, config, stored, weights)
+        adapter = add_adapter(model, config, base)
+        stored = convert_peft_adapter_state_dict_for_transformers(
+            adapter.wrapper, adapter.wrapper.peft_config["default"], stored
+        )
+    wrong = f"does not fit {base.name}:"
+    if missing := sorted(adapter.tensors.keys() - stored.keys()):
+        raise source.error(f"{wrong} it lacks {len(missing)} tensors, such as {missing[0]}.")
+    everything = adapter.wrapper.state_dict(keep_vars=True)
+    for name, value in sorted(stored.items()):
+        # PEFT also saves the base model's embeddings where they may have changed. They stay with the adapter.
+        tensor = adapter.tensors.get(name, everything.get(name))
+        if tensor is None or whole_shape(tensor) != value.shape:
+            found = "no such tensor" if tensor is None else list(whole_shape(tensor))
+            raise source.error(f"{wrong} {name} is {list(value.shape)}, and the model has {found}.")
+        adapter.tensors[name] = tensor
+        if isinstance(tensor, torch.nn.Parameter):
+            weights.write(tensor, slice_of(value))
+        else:
+            tensor.copy_(value)
+    return adapter

@@ -1,0 +1,53 @@
+"""Tries, before step 1, whatever could fail later. Its cost does not grow with the run, and it changes nothing."""
+
+import heapq
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from dpojob_api.failures import JobError, Reason
+from dpojob_trainer.data.dataset import Dataset
+from dpojob_trainer.data.microbatches import Cost
+from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.passes import Passes
+from dpojob_trainer.sharded.export import Exporter
+
+
+def _shortened(pair: Pair, share: float) -> Pair:
+    return Pair(*(it[: max(1, int(len(it) * share))] for it in (pair.prompt, pair.chosen, pair.rejected)))
+
+
+def largest_micro_batch(pairs: Sequence[Pair], batch_size: int, ranks: int, budget: int, cost: Cost) -> list[Pair]:
+    """As many tokens as any step can put in one pass, with the longest pair among them."""
+    longest = heapq.nlargest(batch_size, pairs, key=lambda it: cost([it]))
+    # Balancing gives no rank more than the mean and one pair.
+    limit = min(budget, math.ceil(sum(cost([it]) for it in longest) / ranks) + cost(longest[:1]))
+    batch = longest[:1]
+    for pair in longest[1:]:
+        if cost([*batch, pair]) > limit:
+            rest = _shortened(pair, max(0, limit - cost(batch)) / (cost([pair]) + 1))
+            return [*batch, rest] if cost([*batch, rest]) <= limit else batch
+        batch.append(pair)
+    return batch
+
+
+def _largest_pass(passes: Passes, pairs: Sequence[Pair], batch_size: int, *, backward: bool) -> None:
+    batch = largest_micro_batch(pairs, batch_size, dist.get_world_size(), passes.budget, passes.scorer.cost)
+    scores = passes.run_one(batch, list(range(len(batch))), (lambda _, it: it.sum() * 0) if backward else None)
+    if not scores.isfinite().all():
+        remedy = "Use bf16 or fp32." if passes.engine.device.precision == "fp16" else "Check its weights."
+        raise JobError(Reason.BAD_MODEL, f"Before any training, the model gives scores that are not finite. {remedy}")
+
+
+def rehearse(passes: Passes, exporter: Exporter, data: Dataset, batch_size: int) -> None:
+    engine = passes.engine
+    with torch.random.fork_rng([engine.device.where] if engine.device.is_gpu else []):
+        _largest_pass(passes, data.train, batch_size, backward=True)
+    engine.step(rate=0)
+    engine.optimizer.clear(engine.weights.masters)
+    if data.eval:
+        with engine.evaluating():
+            _largest_pass(passes, data.eval, batch_size, backward=False)
+    exporter.rehearse()

@@ -1,0 +1,41 @@
+"""A slice is one rank's equal part of a flattened tensor, padded with zeros. It is what ZeRO-3 holds of a weight."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from deepspeed.accelerator import get_accelerator
+
+
+def is_sharded(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "ds_tensor")
+
+
+def whole_shape(parameter: Any) -> torch.Size:
+    """Under ZeRO-3 a parameter's own shape is (0,)."""
+    return torch.Size(parameter.ds_shape if is_sharded(parameter) else parameter.shape)
+
+
+def slice_size(shape: torch.Size) -> int:
+    return math.ceil(shape.numel() / dist.get_world_size())
+
+
+def slice_of(whole: torch.Tensor) -> torch.Tensor:
+    size = slice_size(whole.shape)
+    part = whole.detach().reshape(-1)[dist.get_rank() * size :][:size]
+    return part if len(part) == size else F.pad(part, (0, size - len(part)))
+
+
+def join(part: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """The whole tensor, in new memory on this rank's device."""
+    device = get_accelerator().current_device_name()
+    whole = torch.empty(len(part) * dist.get_world_size(), dtype=part.dtype, device=device)
+    dist.all_gather_into_tensor(whole, part.to(device))
+    return whole[: shape.numel()].view(shape)
+
+
+def on_host(part: torch.Tensor) -> torch.Tensor:
+    """A copy to keep."""
+    return part.to("cpu", torch.float32, copy=True)

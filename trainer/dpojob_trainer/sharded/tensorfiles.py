@@ -1,0 +1,87 @@
+"""Writes tensors to safetensors files as they come, and reads each file back as transformers would."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from dpojob_api.failures import JobError, Reason
+from dpojob_trainer.transformers_patches import as_in_memory, as_on_disk
+
+Tensors = dict[str, torch.Tensor]
+Digests = dict[str, tuple[torch.Size, torch.dtype, int]]
+
+# A file ends with the first layer that takes it past this size.
+FILE_BYTES = 64 * 2**20
+
+
+def _digests(tensors: Iterable[tuple[str, torch.Tensor]]) -> Digests:
+    digests = {}
+    for name, tensor in tensors:
+        if tensor.is_floating_point() and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            message = f"{name} is not finite in the export. Lower training.learningRate, or widen output.dtype."
+            raise JobError(Reason.NON_FINITE_LOSS, message)
+        digests[name] = tensor.shape, tensor.dtype, zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digests
+
+
+def _compare(file: Path, trained: Digests, found: Digests) -> None:
+    if wrong := sorted(name for name in trained.keys() | found.keys() if trained.get(name) != found.get(name)):
+        raise RuntimeError(f"{file.name} does not read back as the trained weights: {', '.join(wrong[:3])}")
+
+
+def write_checked(file: Path, tensors: Tensors) -> None:
+    save_file(tensors, file, {"format": "pt"})
+    _compare(file, _digests(tensors.items()), _digests(load_file(file).items()))
+
+
+class ModelFiles:
+    """`skeleton` is the model with no weights. Names and shapes on disk may differ from its own."""
+
+    def __init__(self, folder: Path, skeleton: Any) -> None:
+        self._folder, self._skeleton = folder, skeleton
+        self._pending: Tensors = {}
+        self._trained: Digests = {}
+        self._files: dict[Path, list[str]] = {}
+        self._bytes = 0
+
+    def add(self, layer: Tensors) -> None:
+        """Empties `layer`."""
+        self._trained |= _digests(layer.items())
+        converted = as_on_disk(self._skeleton, layer)
+        layer.clear()
+        while converted:
+            name = next(iter(converted))
+            # A conversion may give views of one tensor, which safetensors refuses.
+            tensor = converted.pop(name)
+            whole = tensor.is_contiguous() and tensor.nbytes > tensor.untyped_storage().nbytes() / 2
+            self._pending[name] = tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
+            del tensor
+        if sum(it.nbytes for it in self._pending.values()) >= FILE_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        file = self._folder / f"part-{len(self._files)}.safetensors"
+        save_file(self._pending, file, {"format": "pt"})
+        self._files[file] = list(self._pending)
+        self._bytes += sum(it.nbytes for it in self._pending.values())
+        self._pending = {}
+        _compare(file, self._trained, _digests(as_in_memory(self._skeleton, load_file(file))))
+        self._trained = {}
+
+    def close(self) -> None:
+        if self._pending:
+            self._flush()
+        if len(self._files) == 1:
+            next(iter(self._files)).rename(self._folder / "model.safetensors")
+            return
+        places: dict[str, str] = {}
+        for number, (file, names) in enumerate(self._files.items(), 1):
+            final = file.rename(self._folder / f"model-{number:05}-of-{len(self._files):05}.safetensors")
+            places |= dict.fromkeys(names, final.name)
+        index = {"metadata": {"total_size": self._bytes}, "weight_map": places}
+        (self._folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

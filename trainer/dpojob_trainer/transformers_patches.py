@@ -1,0 +1,39 @@
+"""Where the trainer reaches past transformers' public API: for how a model's tensors are named and shaped on disk.
+
+The export tests of Mixtral, Qwen3-MoE and NeoX fail when it moves.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.integrations.deepspeed import _apply_weight_conversions_to_state_dict
+
+
+def skeleton_of(model: Any) -> Any:
+    """The model as it will be loaded from the export, with no weights and no adapter."""
+    with torch.device("meta"):
+        skeleton = type(model)(copy.deepcopy(model.config))
+    # Under ZeRO-3 the list also has conversions that the source did not need, and that must not be undone.
+    skeleton._weight_conversions = [it for it in getattr(model, "_weight_conversions", ()) if it.was_used()]
+    return skeleton
+
+
+def saved_names(skeleton: Any) -> list[str]:
+    """A tied tensor is saved once, under the name that the others are tied to."""
+    left_out = {*skeleton.all_tied_weights_keys, *(skeleton._keys_to_ignore_on_save or ())}
+    return [name for name in skeleton.state_dict() if name not in left_out]
+
+
+def as_on_disk(skeleton: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return dict(revert_weight_conversion(skeleton, tensors))
+
+
+def as_in_memory(skeleton: Any, tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    """What from_pretrained would make of a file's tensors, one at a time."""
+    for group in _apply_weight_conversions_to_state_dict(skeleton, tensors, get_model_conversion_mapping(skeleton)):
+        while group:
+            yield group.popitem()
