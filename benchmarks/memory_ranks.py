@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import shutil
+import threading
 import warnings
 
 import deepspeed
@@ -14,10 +15,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from dpojob_api.zero import deepspeed_config
+from dpojob_trainer.destination.guard import Guard
 from dpojob_trainer.device import join_process_group
 from dpojob_trainer.engine import Engine
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.model.policy import Start
+from dpojob_trainer.model.source import Sources
 from dpojob_trainer.sharded.average import Average
 from dpojob_trainer.sharded.export import Exporter
 from dpojob_trainer.workdir import Workdir
@@ -27,7 +30,7 @@ from tests.trainer.ranks import handoff
 
 def streamed(jobs, gang, device, config, measured):
     for job in jobs:
-        start = Start(job, gang)
+        start = Start(job, Sources(job, gang, {}))
         with contextlib.nullcontext() if job.spec.lora else measured("load"):
             policy = start.load(config, device.dtype)
         engine = Engine(job, policy.base, policy.weights, config, device)
@@ -38,7 +41,8 @@ def streamed(jobs, gang, device, config, measured):
                 average.move(0.6)
                 with average.in_the_model():
                     pass
-        job.destination.mkdir(exist_ok=True)
+        if gang.rank == 0:
+            Guard(job, threading.Event()).close()
         with measured("merge" if job.spec.lora else "save"):
             Exporter(job, policy, start.tokenizer, gang).export()
         engine.stop()

@@ -759,29 +759,53 @@ spec:
                 properties:
                   startupSeconds:
                     default: 1800
-                    description: How long the job may take from admission until every rank has joined.
+                    description: How long an attempt may take from admission until every rank has joined.
                     maximum: 604800
                     minimum: 1
                     type: integer
                   stallSeconds:
                     default: 300
-                    description: How long a rank waits for the others in one collective operation before the job fails.
+                    description: 'How long the ranks may go without progress: a micro-batch, a row, a tensor or a chunk of
+                      a file.'
                     maximum: 604800
                     minimum: 1
                     type: integer
                   shutdownSeconds:
                     default: 120
-                    description: How long a rank has to exit after SIGTERM before it is killed.
+                    description: How long the ranks have after SIGTERM to finish their step and checkpoint. If it runs out,
+                      the last checkpoint stands.
                     maximum: 604800
                     minimum: 1
                     type: integer
                 type: object
                 default: {}
                 description: How long the job waits.
+              checkpoint:
+                properties:
+                  everySeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Checkpoint at the first step that ends this long after the last checkpoint. Default: 900,
+                      unless everySteps is set.'
+                  everySteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Checkpoint at each step that is a multiple of this.
+                  keep:
+                    default: 2
+                    description: How many checkpoints stay. An old one goes only once a newer one is complete.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                type: object
+                default: {}
+                description: How often progress is saved. The last step, and a step after SIGTERM, always are.
               output:
                 properties:
                   destination:
-                    description: 'The folder for the model, the adapter, the metrics and the last status: pvc://CLAIM/PATH
+                    description: 'The folder for the model, the adapter, checkpoints, metrics and the last status: pvc://CLAIM/PATH
                       or a path.'
                     maxLength: 1024
                     minLength: 1
@@ -807,6 +831,32 @@ spec:
                   rule: '!has(self.destination) || !self.destination.contains(''://'') || (self.destination.matches(''^pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?$'')
                     && !self.destination.matches(''/[.][.](/|$)''))'
                 description: Where the results go.
+              runPolicy:
+                properties:
+                  suspend:
+                    default: false
+                    description: Checkpoint, and let the pods go until this is false again.
+                    type: boolean
+                  maxRestarts:
+                    default: 3
+                    description: How often the job starts again after a failure. Preemption and suspension do not count.
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  activeDeadlineSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Fail once the attempts have taken this long in all. Time spent queued or suspended does not
+                      count.
+                  ttlSecondsAfterFinished:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: Delete the DPOJob this long after it has succeeded or failed. The destination stays.
+                type: object
+                default: {}
+                description: Suspension, restarts and deadlines. These can change at any time.
             required:
             - model
             - data
@@ -826,16 +876,16 @@ spec:
             - fieldPath: .training.evalEverySteps
               message: needs data.eval or data.evalFraction
               rule: '!has(self.training.evalEverySteps) || has(self.data.eval) || has(self.data.evalFraction)'
-            - rule: self.model == oldSelf.model
+            - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .model
             - rule: has(self.reference) == has(oldSelf.reference) && (!has(self.reference) || self.reference == oldSelf.reference)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .reference
-            - rule: self.data == oldSelf.data
+            - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .data
-            - rule: self.loss == oldSelf.loss
+            - rule: has(self.loss) == has(oldSelf.loss) && (!has(self.loss) || self.loss == oldSelf.loss)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .loss
             - rule: has(self.lora) == has(oldSelf.lora) && (!has(self.lora) || self.lora == oldSelf.lora)
@@ -844,19 +894,86 @@ spec:
             - rule: has(self.lisa) == has(oldSelf.lisa) && (!has(self.lisa) || self.lisa == oldSelf.lisa)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .lisa
-            - rule: self.training == oldSelf.training
+            - rule: has(self.training.globalBatchSize) == has(oldSelf.training.globalBatchSize) && (!has(self.training.globalBatchSize)
+                || self.training.globalBatchSize == oldSelf.training.globalBatchSize)
               message: 'cannot change: delete the DPOJob and apply it again'
-              fieldPath: .training
-            - rule: self.zero == oldSelf.zero
+              fieldPath: .training.globalBatchSize
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.training.microBatchTokens) == has(oldSelf.training.microBatchTokens)
+                && (!has(self.training.microBatchTokens) || self.training.microBatchTokens == oldSelf.training.microBatchTokens))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
+              fieldPath: .training.microBatchTokens
+            - rule: has(self.training.epochs) == has(oldSelf.training.epochs) && (!has(self.training.epochs) || self.training.epochs
+                == oldSelf.training.epochs)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.epochs
+            - rule: has(self.training.maxSteps) == has(oldSelf.training.maxSteps) && (!has(self.training.maxSteps) || self.training.maxSteps
+                == oldSelf.training.maxSteps)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.maxSteps
+            - rule: has(self.training.evalEverySteps) == has(oldSelf.training.evalEverySteps) && (!has(self.training.evalEverySteps)
+                || self.training.evalEverySteps == oldSelf.training.evalEverySteps)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.evalEverySteps
+            - rule: has(self.training.packing) == has(oldSelf.training.packing) && (!has(self.training.packing) || self.training.packing
+                == oldSelf.training.packing)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.packing
+            - rule: has(self.training.learningRate) == has(oldSelf.training.learningRate) && (!has(self.training.learningRate)
+                || self.training.learningRate == oldSelf.training.learningRate)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.learningRate
+            - rule: has(self.training.optimizer) == has(oldSelf.training.optimizer) && (!has(self.training.optimizer) || self.training.optimizer
+                == oldSelf.training.optimizer)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.optimizer
+            - rule: has(self.training.schedule) == has(oldSelf.training.schedule) && (!has(self.training.schedule) || self.training.schedule
+                == oldSelf.training.schedule)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.schedule
+            - rule: has(self.training.warmupSteps) == has(oldSelf.training.warmupSteps) && (!has(self.training.warmupSteps)
+                || self.training.warmupSteps == oldSelf.training.warmupSteps)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.warmupSteps
+            - rule: has(self.training.warmupRatio) == has(oldSelf.training.warmupRatio) && (!has(self.training.warmupRatio)
+                || self.training.warmupRatio == oldSelf.training.warmupRatio)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.warmupRatio
+            - rule: has(self.training.weightDecay) == has(oldSelf.training.weightDecay) && (!has(self.training.weightDecay)
+                || self.training.weightDecay == oldSelf.training.weightDecay)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.weightDecay
+            - rule: has(self.training.maxGradNorm) == has(oldSelf.training.maxGradNorm) && (!has(self.training.maxGradNorm)
+                || self.training.maxGradNorm == oldSelf.training.maxGradNorm)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.maxGradNorm
+            - rule: has(self.training.precision) == has(oldSelf.training.precision) && (!has(self.training.precision) || self.training.precision
+                == oldSelf.training.precision)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.precision
+            - rule: has(self.training.gradientCheckpointing) == has(oldSelf.training.gradientCheckpointing) && (!has(self.training.gradientCheckpointing)
+                || self.training.gradientCheckpointing == oldSelf.training.gradientCheckpointing)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.gradientCheckpointing
+            - rule: has(self.training.seed) == has(oldSelf.training.seed) && (!has(self.training.seed) || self.training.seed
+                == oldSelf.training.seed)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.seed
+            - rule: has(self.zero) == has(oldSelf.zero) && (!has(self.zero) || self.zero == oldSelf.zero)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .zero
-            - rule: self.workers == oldSelf.workers
-              message: 'cannot change: delete the DPOJob and apply it again'
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.workers) == has(oldSelf.workers) && (!has(self.workers)
+                || self.workers == oldSelf.workers))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
               fieldPath: .workers
-            - rule: self.timeouts == oldSelf.timeouts
-              message: 'cannot change: delete the DPOJob and apply it again'
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.timeouts) == has(oldSelf.timeouts) &&
+                (!has(self.timeouts) || self.timeouts == oldSelf.timeouts))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
               fieldPath: .timeouts
-            - rule: self.output == oldSelf.output
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.checkpoint) == has(oldSelf.checkpoint)
+                && (!has(self.checkpoint) || self.checkpoint == oldSelf.checkpoint))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
+              fieldPath: .checkpoint
+            - rule: has(self.output) == has(oldSelf.output) && (!has(self.output) || self.output == oldSelf.output)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .output
             description: What to train, and on what.
@@ -865,13 +982,15 @@ spec:
               phase:
                 enum:
                 - Pending
+                - Queued
                 - Starting
                 - Running
+                - Restarting
+                - Suspended
                 - Succeeded
                 - Failed
                 type: string
-                description: Pending until every pod has a node, Starting until every trainer runs, Running, then Succeeded
-                  or Failed.
+                description: Where the job is. Succeeded and Failed are final.
               message:
                 type: string
                 description: What the job is doing or waiting for.
@@ -879,7 +998,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Running, Succeeded, Failed or Finished.
+                      description: Running, Suspended, Succeeded, Failed or Finished.
                       type: string
                     status:
                       description: Whether it holds.
@@ -915,7 +1034,7 @@ spec:
                 description: Standard conditions, for kubectl wait.
               restarts:
                 type: integer
-                description: Attempts after the first.
+                description: Restarts used, of runPolicy.maxRestarts.
               observedGeneration:
                 type: integer
                 description: The generation that this status describes.
@@ -942,11 +1061,14 @@ spec:
                     type: integer
                     description: Passes over the data, unless maxSteps is set.
                   microBatchTokens:
-                    description: The token budget of one forward pass.
+                    description: The token budget of one forward pass. It is halved each time that the job runs out of memory.
                     type: integer
                   gradientCheckpointing:
                     description: Whether activations are recomputed.
                     type: boolean
+                  checkpointEverySeconds:
+                    type: integer
+                    description: The time between checkpoints.
                   lora:
                     properties:
                       rank:
@@ -1010,15 +1132,19 @@ spec:
                     type: string
                   rank:
                     type: integer
-                    description: The rank that failed first.
+                    description: The rank that failed first, or that is behind.
                   pod:
                     type: string
                     description: The pod that failed first.
+                  tokens:
+                    type: integer
+                    description: 'For OutOfMemory: the tokens in the largest micro-batch, or 0 if that is one pair and cannot
+                      be smaller.'
                 required:
                 - reason
                 - message
                 type: object
-                description: Why the job failed.
+                description: Why the job failed, or why it last started again.
               training:
                 properties:
                   attempt:
@@ -1030,6 +1156,7 @@ spec:
                     - Rehearsing
                     - Training
                     - Evaluating
+                    - Checkpointing
                     - Exporting
                     - Done
                     type: string
@@ -1117,6 +1244,9 @@ spec:
                     - dropped
                     type: object
                     description: What became of the rows.
+                  checkpoint:
+                    type: string
+                    description: Where the newest complete checkpoint is.
                   model:
                     type: string
                     description: Where the exported model is; with mergeAdapter off, the adapter.

@@ -19,6 +19,13 @@ def pytest_addoption(parser):
     parser.addoption("--kubeconfig", help="the cluster for tests/cluster; no default kubeconfig is ever read")
     parser.addoption("--operator-image", help="the operator image, as that cluster can find it")
     parser.addoption("--trainer-image", help="the trainer image, as that cluster can find it")
+    parser.addoption("--every-method", action="store_true", help="run the slow fault tests for each way to train")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("one_method"):
+        every = metafunc.config.getoption("--every-method")
+        metafunc.parametrize("method", ["all-weights", "lora", "tr-dpo", "lisa"] if every else marker.args)
 
 
 @pytest.fixture(scope="session")

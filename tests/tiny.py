@@ -47,14 +47,14 @@ def save_model(folder, architecture="llama", seed=0, **changes):
     tokenizer = make_tokenizer()
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     # Large first weights, so that attention is far from uniform and a wrong mask shows.
-    settings = tokens | {"initializer_range": 0.2} | ARCHITECTURES[architecture] | changes
+    settings = tokens | {"initializer_range": 0.2} | ARCHITECTURES.get(architecture, {}) | changes
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
-def save_adapter(folder, base, **settings):
+def save_adapter(folder, base, save_embedding_layers="auto", **settings):
     """An adapter as PEFT saves one after training: every tensor of it has moved."""
     import torch
     from peft import LoraConfig, get_peft_model
@@ -68,7 +68,7 @@ def save_adapter(folder, base, **settings):
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return folder
 
 

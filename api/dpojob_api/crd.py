@@ -1,5 +1,6 @@
 """The CustomResourceDefinition, generated from the pydantic models."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from dpojob_api import GROUP, KIND, PLURAL, VERSION
@@ -60,20 +61,27 @@ def _openapi(model: Any) -> Json:
     return _structural(schema, definitions)
 
 
-def _frozen(section: str, *, optional: bool) -> Json:
+_WHILE_SUSPENDED = ("workers", "timeouts", "checkpoint", "training.microBatchTokens")
+
+
+def _transition_rules(schema: Json, prefix: str = "") -> Iterator[Json]:
     """Transition rules skip absent fields, so they stand on `spec`, where they can ask what is there."""
-    rule = f"self.{section} == oldSelf.{section}"
-    if optional:
-        rule = f"has(self.{section}) == has(oldSelf.{section}) && (!has(self.{section}) || {rule})"
-    return {"rule": rule, "message": "cannot change: delete the DPOJob and apply it again", "fieldPath": f".{section}"}
+    for name, field in schema["properties"].items():
+        path = prefix + name
+        if path == "training":
+            yield from _transition_rules(field, "training.")
+        elif path != "runPolicy":
+            rule = f"has(self.{path}) == has(oldSelf.{path}) && (!has(self.{path}) || self.{path} == oldSelf.{path})"
+            message = "cannot change: delete the DPOJob and apply it again"
+            if path in _WHILE_SUSPENDED:
+                rule = f"oldSelf.runPolicy.suspend || self.runPolicy.suspend || ({rule})"
+                message = "cannot change unless the job is suspended: set runPolicy.suspend to true first"
+            yield {"rule": rule, "message": message, "fieldPath": f".{path}"}
 
 
 def spec_schema() -> Json:
     schema: Json = _openapi(Spec) | {"description": "What to train, and on what."}
-    schema["x-kubernetes-validations"] += [
-        _frozen(name, optional=name not in schema["required"] and "default" not in section)
-        for name, section in schema["properties"].items()
-    ]
+    schema["x-kubernetes-validations"] += _transition_rules(schema)
     return schema
 
 

@@ -24,6 +24,8 @@ class Reason(StrEnum):
     UNSCHEDULABLE = "Unschedulable"
     IMAGE_PULL = "ImagePull"
     CONTAINER_CONFIG = "ContainerConfig"
+    MISSING_VOLUME = "MissingVolume"
+    DEADLINE_EXCEEDED = "DeadlineExceeded"
     STARTUP_TIMEOUT = "StartupTimeout"
     JOB_DELETED = "JobDeleted"
 
@@ -42,9 +44,11 @@ class Failure(Record):
     message: str
     """What happened, and what to do about it."""
     rank: int | None = None
-    """The rank that failed first."""
+    """The rank that failed first, or that is behind."""
     pod: str | None = None
     """The pod that failed first."""
+    tokens: int | None = None
+    """For OutOfMemory: the tokens in the largest micro-batch, or 0 if that is one pair and cannot be smaller."""
 
     @property
     def is_echo(self) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from dpojob_api.failures import JobError, Reason
+from dpojob_api.history import History
 from dpojob_api.locations import path_of
 from dpojob_api.resolved import Resolved
 from dpojob_api.schema import Json, Record, explain
@@ -20,26 +21,32 @@ DEEPSPEED_FILE = "deepspeed.json"
 _POD_FIELDS = ("env", "envFrom", "podTemplate")
 
 
-class Owner(Record):
-    """The DPOJob whose status the trainer writes."""
-
-    namespace: str
-    uid: str | None = None
-
-
 class Handoff(Record):
     version: int = FORMAT_VERSION
     name: str
-    attempt: int
-    owner: Owner | None = None
+    namespace: str | None = None
+    """None under `dpojob run`."""
     spec: Spec
-    resolved: Resolved
+    history: History
+    """Its last attempt is the one to run."""
     master_host: str
     master_port: int
     volumes: dict[str, str]
     """Where each claim is mounted."""
     base: str
     """Where relative paths start."""
+
+    @property
+    def attempt(self) -> int:
+        return self.history.attempt.number
+
+    @property
+    def resolved(self) -> Resolved:
+        return self.history.resolved
+
+    def master_for(self, index: int) -> str:
+        """Pod 0 holds the store, and need not wait for its own name to reach the cluster's DNS."""
+        return self.master_host if index else "127.0.0.1"
 
     def path(self, location: str) -> Path:
         return path_of(location, self.volumes, self.base)

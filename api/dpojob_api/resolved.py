@@ -14,9 +14,11 @@ class Resolved(Record):
     epochs: int | None = None
     """Passes over the data, unless maxSteps is set."""
     micro_batch_tokens: int
-    """The token budget of one forward pass."""
+    """The token budget of one forward pass. It is halved each time that the job runs out of memory."""
     gradient_checkpointing: bool
     """Whether activations are recomputed."""
+    checkpoint_every_seconds: int | None = None
+    """The time between checkpoints."""
     lora: Lora | None = None
     """The settings of a new adapter. One from model.adapter has its own."""
     merge_adapter: bool | None = None
@@ -41,6 +43,7 @@ def resolve(spec: Spec, default_image: str | None = None) -> Resolved:
         epochs=None if training.max_steps else training.epochs or 1,
         micro_batch_tokens=training.micro_batch_tokens or (4096 if on_gpus else 1024),
         gradient_checkpointing=on_gpus if training.gradient_checkpointing is None else training.gradient_checkpointing,
+        checkpoint_every_seconds=spec.checkpoint.every_seconds or (None if spec.checkpoint.every_steps else 900),
         lora=None if spec.model.adapter else spec.lora,
         merge_adapter=spec.output.merge_adapter is not False if spec.lora else None,
     )

@@ -6,13 +6,13 @@ from pydantic import Field
 
 from dpojob_api.locations import claim_of, location_rule
 from dpojob_api.loss import Loss
-from dpojob_api.schema import Rule, Section
+from dpojob_api.policy import Checkpoint, RunPolicy
+from dpojob_api.schema import Count, Rule, Section
 from dpojob_api.timeouts import Timeouts
 from dpojob_api.workers import Name, Workers
 from dpojob_api.zero import Zero
 
 Location = Annotated[str, Field(min_length=1, max_length=1024)]
-Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
 class Model(Section):
@@ -173,7 +173,7 @@ class Training(Section):
 
 class Output(Section):
     destination: Location
-    """The folder for the model, the adapter, the metrics and the last status: pvc://CLAIM/PATH or a path."""
+    """The folder for the model, the adapter, checkpoints, metrics and the last status: pvc://CLAIM/PATH or a path."""
     merge_adapter: bool | None = None
     """With lora, write the merged model as well as the adapter. Default: true."""
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
@@ -203,8 +203,12 @@ class Spec(Section):
     """The pods that train."""
     timeouts: Timeouts = Timeouts()
     """How long the job waits."""
+    checkpoint: Checkpoint = Checkpoint()
+    """How often progress is saved. The last step, and a step after SIGTERM, always are."""
     output: Output
     """Where the results go."""
+    run_policy: RunPolicy = RunPolicy()
+    """Suspension, restarts and deadlines. These can change at any time."""
 
     rules = (
         Rule(

@@ -13,8 +13,11 @@ from dpojob_api.schema import Record
 
 class Phase(StrEnum):
     PENDING = "Pending"
+    QUEUED = "Queued"
     STARTING = "Starting"
     RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
 
@@ -24,6 +27,7 @@ class Activity(StrEnum):
     REHEARSING = "Rehearsing"
     TRAINING = "Training"
     EVALUATING = "Evaluating"
+    CHECKPOINTING = "Checkpointing"
     EXPORTING = "Exporting"
     DONE = "Done"
 
@@ -85,6 +89,8 @@ class TrainingStatus(Record):
     """Metrics of the last evaluation."""
     data: DataCounts | None = None
     """What became of the rows."""
+    checkpoint: str | None = None
+    """Where the newest complete checkpoint is."""
     model: str | None = None
     """Where the exported model is; with mergeAdapter off, the adapter."""
     warnings: list[str] | None = None
@@ -93,7 +99,7 @@ class TrainingStatus(Record):
 
 class Condition(Record):
     type: str
-    """Running, Succeeded, Failed or Finished."""
+    """Running, Suspended, Succeeded, Failed or Finished."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -111,13 +117,13 @@ _BY_TYPE = Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernet
 
 class Status(Record):
     phase: Phase | None = None
-    """Pending until every pod has a node, Starting until every trainer runs, Running, then Succeeded or Failed."""
+    """Where the job is. Succeeded and Failed are final."""
     message: str | None = None
     """What the job is doing or waiting for."""
     conditions: Annotated[list[Condition], _BY_TYPE] | None = None
     """Standard conditions, for kubectl wait."""
     restarts: int | None = None
-    """Attempts after the first."""
+    """Restarts used, of runPolicy.maxRestarts."""
     observed_generation: int | None = None
     """The generation that this status describes."""
     start_time: datetime | None = None
@@ -127,6 +133,6 @@ class Status(Record):
     resolved: Resolved | None = None
     """The values chosen for the defaults that depend on other fields."""
     last_failure: Failure | None = None
-    """Why the job failed."""
+    """Why the job failed, or why it last started again."""
     training: TrainingStatus | None = None
     """Progress and metrics, written by the trainer."""

@@ -2,13 +2,14 @@
 
 import json
 import sys
+from datetime import UTC, datetime
 
 import yaml
 
 from dpojob_api.failures import JobError
 from dpojob_api.manifest import ManifestError
-from dpojob_api.resolved import resolve
 from dpojob_api.resource import DPOJob
+from dpojob_api.restart import begin_attempt, new_history
 from dpojob_operator.render.objects import render_objects
 
 
@@ -23,8 +24,11 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def render(job: DPOJob, image: str) -> int:
+    # A fixed time, so that the same file always renders the same.
+    time = datetime.fromtimestamp(0, UTC)
+    history = begin_attempt(new_history(job.spec, time, job.metadata.uid, image), job.spec, time)
     try:
-        objects = render_objects(job, resolve(job.spec, image), attempt=1)
+        objects = render_objects(job, history)
     except JobError as error:
         raise ManifestError(str(error)) from None
     # The trip through JSON unshares repeated values, which YAML would write as aliases.

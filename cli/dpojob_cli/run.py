@@ -1,30 +1,22 @@
-"""`dpojob run`: the supervisors of a job's pods, as processes on this machine."""
+"""`dpojob run`: attempt after attempt on this machine, as the operator would make them."""
 
-import os
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 import time
+import uuid
 from importlib.util import find_spec
 from pathlib import Path
 
-from dpojob_api.failures import Failure, Reason, root_cause
+from dpojob_api import restart
+from dpojob_api.failures import Reason
 from dpojob_api.handoff import Handoff
-from dpojob_api.history import Attempt, History
+from dpojob_api.history import History
 from dpojob_api.manifest import ManifestError
-from dpojob_api.resolved import resolve
 from dpojob_api.resource import DPOJob
+from dpojob_api.spec import Spec
 from dpojob_api.status import now
-from dpojob_api.workers import Workers
 from dpojob_cli.console import Console
-from dpojob_trainer.diagnosis import diagnose_exit
-from dpojob_trainer.supervisor.destination import write_status
-from dpojob_trainer.workdir import Workdir
-
-# How long the other supervisors get to report, once one has failed.
-_SETTLE_SECONDS = 5
 
 
 def _free_port() -> int:
@@ -32,104 +24,85 @@ def _free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def _cluster_only(workers: Workers) -> list[str]:
+def _cluster_only(spec: Spec) -> list[str]:
     fields = ("gpuResource", "image", "resources", "envFrom", "serviceAccountName", "podTemplate")
-    given = workers.model_dump(by_alias=True, exclude_defaults=True)
-    references = [f"the valueFrom of {it.name}" for it in workers.env or () if it.value_from]
-    return [f"workers.{name}" for name in fields if name in given] + references
+    given = spec.workers.model_dump(by_alias=True, exclude_defaults=True)
+    references = [f"the valueFrom of {it.name}" for it in spec.workers.env or () if it.value_from]
+    expiry = ["runPolicy.ttlSecondsAfterFinished"] * (spec.run_policy.ttl_seconds_after_finished is not None)
+    return [f"workers.{name}" for name in fields if name in given] + references + expiry
 
 
-def _environment(workers: Workers, index: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
-    env["DPOJOB_CPUS"] = str(cores // workers.replicas)
-    if count := workers.gpus_per_replica:
-        everything = ",".join(map(str, range(count * workers.replicas)))
-        visible = env.get("CUDA_VISIBLE_DEVICES", everything).split(",")
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index * count : (index + 1) * count])
-    return env | {it.name: it.value or "" for it in workers.env or () if it.value_from is None}
+class _Attempts:
+    def __init__(self, job: DPOJob, base: Path, volumes: dict[str, str]) -> None:
+        self._job, self._base, self._volumes, self._policy = job, base, volumes, job.spec.run_policy
+        self._history = restart.new_history(job.spec, now(), str(uuid.uuid4()))
+        self._interrupted = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._interrupt)
 
+    def _interrupt(self, *_: object) -> None:
+        self._interrupted = True
 
-class _Replica:
-    def __init__(self, workers: Workers, config: Path, index: int, output: int) -> None:
-        self.workdir = Workdir(config / str(index))
-        self.workdir.path.mkdir()
-        self._report = self.workdir.path / "termination-log"
-        options = [f"--index={index}", f"--workdir={self.workdir.path}", f"--termination-log={self._report}", "--quiet"]
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "dpojob_trainer.supervisor", str(config), *options],
-            env=_environment(workers, index),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            # Ctrl-C comes here first, and goes down the chain as one SIGTERM.
-            start_new_session=True,
+    def _should_stop(self) -> bool:
+        left = restart.seconds_to_deadline(self._history, self._policy, now())
+        return self._interrupted or (left is not None and left <= 0)
+
+    def _attempt(self, console: Console) -> None:
+        # These need the trainer extra, whose absence has a message of its own.
+        from dpojob_cli.attempt import run_attempt
+        from dpojob_trainer.destination.guard import write_status
+        from dpojob_trainer.destination.logs import if_storage_allows
+
+        job = Handoff(
+            name=self._job.metadata.name,
+            spec=self._job.spec,
+            history=self._history,
+            master_host="127.0.0.1",
+            master_port=_free_port(),
+            volumes=self._volumes,
+            base=str(self._base),
         )
+        failure, progress = run_attempt(job, console, self._should_stop)
 
-    def failure(self) -> Failure | None:
-        if self._report.exists():
-            return Failure.model_validate_json(self._report.read_bytes())
-        return diagnose_exit("A supervisor", self.process.returncode) if self.process.returncode else None
+        def record(it: History) -> None:
+            """The first supervisor keeps status.json too, and may have seen only the effect of another's failure."""
+            self._history = it
+            if_storage_allows(lambda: write_status(job, it.status().model_copy(update={"training": progress})))
 
+        ran = self._history.noting(running_time=self._history.attempt.start_time)
+        record(restart.end_attempt(ran, self._policy, failure, now()))
+        if failure and not self._history.end_time:
+            resume_at = time.monotonic() + restart.backoff_seconds(self._history)
+            while not self._should_stop() and time.monotonic() < resume_at:
+                time.sleep(0.1)
+            if self._should_stop():
+                last = failure if self._interrupted else restart.deadline_failure(self._policy)
+                record(restart.fail_job(self._history, last, now()))
 
-def _wait(replicas: list[_Replica], console: Console) -> None:
-    """Returns when all have ended. As in a Job, one's failure stops the rest."""
-    stop_at = float("inf")
-
-    def interrupt(*_: object) -> None:
-        nonlocal stop_at
-        stop_at = 0
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, interrupt)
-    while None in (codes := [it.process.poll() for it in replicas]):
-        console.show(replicas[0].workdir.progress())
-        if any(codes):
-            stop_at = min(stop_at, time.monotonic() + _SETTLE_SECONDS)
-        if time.monotonic() > stop_at:
-            for replica in replicas:
-                replica.process.terminate()
-        time.sleep(0.1)
-    console.show(replicas[0].workdir.progress())
+    def run(self) -> History:
+        with Console() as console:
+            while not self._history.end_time:
+                self._history = restart.begin_attempt(self._history, self._job.spec, now())
+                self._attempt(console)
+        return self._history
 
 
 def run(job: DPOJob, base: Path, volumes: dict[str, str]) -> int:
-    spec, start = job.spec, now()
+    spec = job.spec
     if missing := [claim for claim in spec.claims() if claim not in volumes]:
         raise ManifestError("\n".join(f"pvc://{it} needs a folder here: add --volume {it}=DIR" for it in missing))
+    if spec.run_policy.suspend:
+        raise ManifestError("spec.runPolicy.suspend: nothing could resume the job here. Remove it, and use Ctrl-C.")
     if not all(map(find_spec, ("torch", "deepspeed", "transformers", "trl", "peft"))):
         print('dpojob run needs the trainer extra. In a checkout: pip install ".[trainer]"', file=sys.stderr)
         return 1
-    if unused := _cluster_only(spec.workers):
+    if unused := _cluster_only(spec):
         print(f"These apply only on a cluster: {', '.join(unused)}", file=sys.stderr)
-    handoff = Handoff(
-        name=job.metadata.name,
-        attempt=1,
-        spec=spec,
-        resolved=resolve(spec),
-        master_host="127.0.0.1",
-        master_port=_free_port(),
-        volumes=volumes,
-        base=str(base),
-    )
 
-    with tempfile.TemporaryDirectory(prefix="dpojob-") as folder, Console() as console:
-        for name, text in handoff.files().items():
-            Path(folder, name).write_text(text)
-        replicas = [_Replica(spec.workers, Path(folder), it, console.input) for it in range(spec.workers.replicas)]
-        _wait(replicas, console)
-        failures = [it.failure() for it in replicas]
-        progress = replicas[0].workdir.progress()
-
-    failure = root_cause(filter(None, failures))
-    if failure is None:
+    history = _Attempts(job, base, volumes).run()
+    if not (history.failed and (failure := history.last_failure)):
         return 0
-    # The first supervisor keeps status.json, and may have seen only the effect of another's failure.
-    if failures[0] is None or failures[0].is_echo:
-        attempt = Attempt(start_time=start, running_time=start, end_time=now(), failure=failure)
-        status = History(resolved=handoff.resolved, attempts=[attempt]).status()
-        write_status(handoff.destination, status.model_copy(update={"training": progress}))
-    print(f"Failed ({failure.reason}): {failure.message}", file=sys.stderr)
+    again = " Run the job again to go on." * (failure.reason == Reason.PREEMPTED)
+    print(f"Failed ({failure.reason}): {failure.message}{again}", file=sys.stderr)
     return 2 if failure.reason == Reason.BAD_SPEC else 1

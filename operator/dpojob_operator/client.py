@@ -58,7 +58,11 @@ class Client:
         await self._call("PATCH", path, changes)
 
     async def delete(self, path: str, uid: str) -> None:
-        await self._call("DELETE", path, {"propagationPolicy": "Background", "preconditions": {"uid": uid}})
+        try:
+            await self._call("DELETE", path, {"propagationPolicy": "Background", "preconditions": {"uid": uid}})
+        except Refused as error:
+            if error.code != 404:
+                raise
 
 
 def collection(api_version: str, kind: str, namespace: str) -> str:

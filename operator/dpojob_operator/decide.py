@@ -1,27 +1,15 @@
-"""From what was observed of an attempt to what is true of the DPOJob. No I/O."""
+"""From the history and what was observed to the job's next state, one change at a time. No I/O."""
 
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from dataclasses import dataclass
+from datetime import datetime
 
-from dpojob_api.failures import Failure, Reason, root_cause
+from dpojob_api import restart
+from dpojob_api.failures import Reason
 from dpojob_api.history import History, Waiting
-from dpojob_api.schema import Json
 from dpojob_api.spec import Spec
 from dpojob_api.status import Phase
-from dpojob_operator import pods
-
-_KUBELET_SECONDS = 30
-_POD_GONE = Failure(reason=Reason.PREEMPTED, message="A pod was deleted or lost before it finished. Run the job again.")
-
-
-@dataclass(frozen=True)
-class Observed:
-    job: Json | None = None
-    pods: list[Json] = field(default_factory=list)
-    refusal: str | None = None
-    """Why an object cannot be created yet."""
-    failure: Failure | None = None
-    """Why it never can."""
+from dpojob_operator import attempt, pods
+from dpojob_operator.attempt import Observed
 
 
 @dataclass(frozen=True)
@@ -30,61 +18,94 @@ class Decision:
     waiting: Waiting | None = None
     look_again: float | None = None
     """Seconds until the next look, for what no watch would report."""
+    expired: bool = False
+    """The DPOJob is to be deleted."""
 
 
-def _waiting(spec: Spec, observed: Observed) -> Waiting | None:
-    replicas = spec.workers.replicas
-    if observed.refusal:
-        return Waiting(phase=Phase.PENDING, reason=Reason.REJECTED, message=observed.refusal)
-    if obstacles := list(filter(None, map(pods.obstacle, observed.pods))):
-        return min(obstacles, key=lambda it: it.phase != Phase.PENDING)
-    if sum(bool(it["spec"].get("nodeName")) for it in observed.pods) < replicas:
-        return Waiting(phase=Phase.PENDING, reason="Scheduling", message="Waiting for every pod to get a node.")
-    if sum(map(pods.has_started, observed.pods)) < replicas:
-        return Waiting(phase=Phase.STARTING, reason="Starting", message="Waiting for every trainer to start.")
-    return None
+def _soonest(*seconds: float | None) -> float | None:
+    return min((it for it in seconds if it is not None), default=None)
 
 
-def _seconds_to_end(spec: Spec, job: Json, now: datetime) -> float | None:
-    """How much longer a doomed Job's pods get. One on a dead node never ends, and nor then does the Job."""
-    if pods.condition(job, "Failed"):
-        return 0
-    if doomed := pods.condition(job, "FailureTarget"):
-        waited = now - datetime.fromisoformat(doomed["lastTransitionTime"])
-        return max(0, spec.timeouts.grace_seconds + _KUBELET_SECONDS - waited.total_seconds())
-    return None
+def _finished(spec: Spec, history: History, end: datetime, now: datetime) -> Decision:
+    if (ttl := spec.run_policy.ttl_seconds_after_finished) is None:
+        return Decision(history)
+    left = ttl - (now - end).total_seconds()
+    return Decision(history, look_again=left) if left > 0 else Decision(history, expired=True)
 
 
-def _out_of_time(spec: Spec, waiting: Waiting) -> Failure:
-    reason = waiting.reason if waiting.reason in set(Reason) else Reason.STARTUP_TIMEOUT
-    message = f"Not running after timeouts.startupSeconds ({spec.timeouts.startup_seconds}). {waiting.message}"
-    return Failure(reason=reason, message=message).brief()
+def _stopping(history: History) -> Waiting | None:
+    if history.attempt.failure:
+        return None
+    phase = Phase.RUNNING if history.attempt.running_time else Phase.PENDING
+    return Waiting(phase=phase, reason="Stopping", message="Waiting for the pods to checkpoint and stop.")
+
+
+def _between_attempts(spec: Spec, history: History, observed: Observed, now: datetime) -> Decision:
+    ended = history.attempt.end_time if history.attempts else None
+    since = (now - ended).total_seconds() if ended else 0
+    if not all(map(pods.has_ended, observed.pods)) and ended and since < spec.timeouts.dead_node_seconds:
+        return Decision(history, _stopping(history), spec.timeouts.dead_node_seconds - since)
+    if history.suspended != spec.run_policy.suspend:
+        history = history.with_(suspended=spec.run_policy.suspend, suspension_time=now)
+    if history.suspended:
+        return Decision(history)
+    if (left := restart.backoff_seconds(history) - since) > 0:
+        return Decision(history, look_again=left)
+    return Decision(restart.begin_attempt(history, spec, now), look_again=0)
+
+
+def _noting_the_job(history: History, observed: Observed, now: datetime) -> History:
+    if observed.job is None:
+        return history
+    queued = bool(observed.job["spec"].get("suspend"))
+    # Time in the queue is not start-up time.
+    start = now if history.attempt.queued and not queued else history.attempt.start_time
+    return history.noting(job_uid=observed.job["metadata"]["uid"], queued=queued, start_time=start)
+
+
+def _during_attempt(spec: Spec, history: History, observed: Observed, now: datetime) -> Decision:
+    policy = spec.run_policy
+    if ending := attempt.ending(spec, history.attempt, observed, now):
+        history = restart.end_attempt(history, policy, ending.failure, now)
+        return Decision(history.noting(abandoned=ending.abandoned), look_again=0)
+    history = _noting_the_job(history, observed, now)
+    # A job can be suspended, changed and resumed between two looks.
+    if policy.suspend or history.attempt.shape != restart.shape_of(spec):
+        history = restart.stop_attempt(history, now).noting(abandoned=True)
+        return Decision(history, _stopping(history), look_again=0)
+    deadline = restart.seconds_to_deadline(history, policy, now)
+    if deadline is not None and deadline <= 0:
+        history = restart.fail_job(history, restart.deadline_failure(policy), now)
+        return Decision(history.noting(abandoned=True), look_again=0)
+
+    quiet = attempt.quietest(spec, observed, now)
+    doom = attempt.patience(spec, observed.job, now) if observed.job else None
+    # A silent pod is not judged while another's failure waits for its cause.
+    later = _soonest(deadline, doom, max(1, quiet[0]) if quiet else None)
+    waiting = None if history.attempt.running_time else attempt.waiting(spec, observed)
+    if waiting is None:
+        return Decision(history.noting(running_time=history.attempt.running_time or now), look_again=later)
+    if history.attempt.queued:
+        return Decision(history, waiting)
+    waited = history.attempt.seconds_active(now)
+    if waited >= spec.timeouts.startup_seconds:
+        history = restart.end_attempt(history, policy, attempt.out_of_time(spec, waiting), now)
+        return Decision(history.noting(abandoned=True), look_again=0)
+    # A refusal, or a volume that does not mount, changes nothing that is watched. Look often at first, and then less.
+    unwatched = len(observed.pods) < spec.workers.replicas or waiting.phase == Phase.STARTING
+    poll = max(1, min(30, waited / 2)) if unwatched else None
+    return Decision(history, waiting, _soonest(later, poll, spec.timeouts.startup_seconds - waited))
 
 
 def decide(spec: Spec, history: History, observed: Observed, now: datetime) -> Decision:
-    """For an attempt that has not ended."""
-    attempt, job, patience = history.attempt, observed.job, None
-    if observed.failure:
-        return Decision(history.noting(end_time=now, failure=observed.failure.brief()))
-    if job is None and attempt.job_uid:
-        message = "The Job was deleted before it finished. Delete the DPOJob and apply it again."
-        return Decision(history.noting(end_time=now, failure=Failure(reason=Reason.JOB_DELETED, message=message)))
-    if job:
-        history = history.noting(job_uid=job["metadata"]["uid"])
-        if pods.condition(job, "Complete"):
-            return Decision(history.noting(end_time=now))
-        cause, patience = root_cause(filter(None, map(pods.failure, observed.pods))), _seconds_to_end(spec, job, now)
-        # After an echo, a pod that is still ending may yet give the cause.
-        if (cause and not cause.is_echo) or patience == 0:
-            return Decision(history.noting(end_time=now, failure=cause or _POD_GONE))
+    if history.end_time:
+        return _finished(spec, history, history.end_time, now)
+    if history.is_attempting:
+        return _during_attempt(spec, history, observed, now)
+    return _between_attempts(spec, history, observed, now)
 
-    waiting = None if attempt.running_time else _waiting(spec, observed)
-    if waiting is None:
-        return Decision(history.noting(running_time=attempt.running_time or now), look_again=patience)
-    left = (attempt.start_time + timedelta(seconds=spec.timeouts.startup_seconds) - now).total_seconds()
-    if left <= 0:
-        return Decision(history.noting(end_time=now, failure=_out_of_time(spec, waiting), abandoned=True))
-    if len(observed.pods) < spec.workers.replicas:
-        # A refusal changes nothing that is watched. Look often at first, and then less.
-        left = min(left, max(1, min(30, (now - attempt.start_time).total_seconds() / 2)))
-    return Decision(history, waiting, min(left, patience or left))
+
+def attempts_to_keep(history: History) -> set[int]:
+    """Those whose Jobs stay: the last, and the last that failed, whose pod has the logs."""
+    failed = [it for it in history.attempts if it.failure and it.failure.reason != Reason.PREEMPTED]
+    return {it.number for it in (*failed[-1:], *history.attempts[-1:]) if not it.abandoned}

@@ -7,6 +7,8 @@ NAME_LABEL = f"{GROUP}/name"
 UID_LABEL = f"{GROUP}/uid"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 HISTORY_ANNOTATION = f"{GROUP}/history"
+KUEUE = "kueue.x-k8s.io/"
+QUEUE_LABEL = f"{KUEUE}queue-name"
 CONTAINER = "trainer"
 
 

@@ -1,5 +1,6 @@
 """What a pod's status says about the attempt."""
 
+from datetime import datetime
 from typing import Any
 
 from pydantic import ValidationError
@@ -18,6 +19,18 @@ _WAITING_REASONS = {
     "CreateContainerConfigError": Reason.CONTAINER_CONFIG,
     "CreateContainerError": Reason.CONTAINER_CONFIG,
 }
+_REMEDIES = {
+    Reason.IMAGE_PULL: "Check the image's name and the pull secrets.",
+    Reason.CONTAINER_CONFIG: "Create the Secret, ConfigMap or key, or correct its name.",
+    Reason.MISSING_VOLUME: "Create the claim or other source of the volume, or correct its name.",
+    Reason.UNSCHEDULABLE: "Add nodes or tolerations, or ask for less in workers.",
+}
+# The kubelet's reasons for ending a pod that has done nothing wrong.
+_NOT_ITS_FAULT = ("NodeShutdown", "Terminated", "Shutdown", "Preempting", "NodeLost")
+
+
+def blocked(phase: Phase, reason: Reason, message: str) -> Waiting:
+    return Waiting(phase=phase, reason=reason, message=f"{message.rstrip('. ')}. {_REMEDIES[reason]}")
 
 
 def condition(resource: Json, kind: str, status: str = "True") -> Json | None:
@@ -34,17 +47,48 @@ def has_started(pod: Json) -> bool:
     return any(it["name"] == CONTAINER and it["state"].keys() & {"running", "terminated"} for it in _containers(pod))
 
 
+def has_ended(pod: Json) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def is_deleted(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def was_taken(pod: Json) -> bool:
+    """Whether the cluster itself says that it ended the pod."""
+    return bool(pod.get("status", {}).get("reason") or condition(pod, "DisruptionTarget"))
+
+
+def deletion_order(pod: Json) -> tuple[bool, str]:
+    """The cluster marks the pod that it takes. The Job controller then deletes the others."""
+    return not was_taken(pod), pod["metadata"]["deletionTimestamp"]
+
+
+def silent_since(pod: Json) -> tuple[datetime, bool] | None:
+    """Since when a running trainer, or its node, has not answered, and whether it ever did."""
+    unready, containers = condition(pod, "Ready", "False"), _containers(pod)
+    trainer = next((it for it in containers if it["name"] == CONTAINER), None)
+    if not (unready and trainer and (running := trainer["state"].get("running"))):
+        return None
+    if trainer["ready"] and not all(it["ready"] for it in containers):
+        return None  # Only a sidecar.
+    since, started = (datetime.fromisoformat(it) for it in (unready["lastTransitionTime"], running["startedAt"]))
+    return max(since, started), since > started
+
+
 def obstacle(pod: Json) -> Waiting | None:
     """What keeps a pod from starting, if it is more than the usual wait."""
     name = pod["metadata"]["name"]
     if refused := condition(pod, "PodScheduled", "False"):
         message = f"Pod {name} cannot be scheduled: {refused.get('message', refused.get('reason'))}"
-        return Waiting(phase=Phase.PENDING, reason=Reason.UNSCHEDULABLE, message=message)
+        no_claim = "persistentvolumeclaim" in message and "not found" in message
+        return blocked(Phase.PENDING, Reason.MISSING_VOLUME if no_claim else Reason.UNSCHEDULABLE, message)
     for container in _containers(pod):
         waiting = container["state"].get("waiting", {})
         if reason := _WAITING_REASONS.get(waiting.get("reason")):
             message = f"Pod {name} cannot start: {waiting.get('message', waiting['reason'])}"
-            return Waiting(phase=Phase.STARTING, reason=reason, message=message)
+            return blocked(Phase.STARTING, reason, message)
     return None
 
 
@@ -54,7 +98,8 @@ def _reported(text: Any) -> Failure | None:
         failure = Failure.model_validate_json(text or "")
     except ValidationError:
         return None
-    return failure if failure.reason in set(Reason) and 0 <= (failure.rank or 0) < 2**31 else None
+    sane = all(0 <= (it or 0) < 2**31 for it in (failure.rank, failure.tokens))
+    return failure if sane and failure.reason in set(Reason) else None
 
 
 def _cause(pod: Json) -> Failure:
@@ -62,22 +107,25 @@ def _cause(pod: Json) -> Failure:
     if status.get("reason"):
         # The kubelet refused or ended the pod itself.
         message = f"The node ended the pod ({status['reason']}): {status.get('message', 'it gave no detail.')}"
-        return Failure(reason=Reason.EVICTED, message=message)
+        if status["reason"] in _NOT_ITS_FAULT:
+            return Failure(reason=Reason.PREEMPTED, message=message)
+        return Failure(reason=Reason.EVICTED, message=f"{message} Request what the pod uses in workers.resources.")
     if disruption := condition(pod, "DisruptionTarget"):
         message = f"The cluster took the pod away: {disruption.get('message', disruption.get('reason'))}"
         return Failure(reason=Reason.PREEMPTED, message=message)
     for container in _containers(pod):
         ended = container["state"].get("terminated", {})
-        if ended.get("reason") == "OOMKilled":
+        reported = _reported(ended.get("message"))
+        if ended.get("reason") == "OOMKilled" and not (reported and reported.reason == Reason.OUT_OF_MEMORY):
             message = f"Container {container['name']} went over its memory limit. {OUT_OF_MEMORY_REMEDY}"
             return Failure(reason=Reason.OUT_OF_MEMORY, message=message)
-        if reported := _reported(ended.get("message")):
+        if reported:
             return reported
-        if ended.get("exitCode") and not pod["metadata"].get("deletionTimestamp"):
+        if ended.get("exitCode") and not is_deleted(pod):
             last_words = " ".join(ended.get("message", "").split())[-600:]
             message = f"Container {container['name']} exited with code {ended['exitCode']}. {last_words}"
             return Failure(reason=Reason.CRASHED, message=message.strip())
-    return Failure(reason=Reason.PREEMPTED, message="The pod was stopped before it finished. Run the job again.")
+    return Failure(reason=Reason.PREEMPTED, message="The pod was stopped before it finished.")
 
 
 def failure(pod: Json) -> Failure | None:

@@ -2,20 +2,22 @@
 
 import json
 import logging
+from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import ValidationError
 
-from dpojob_api import API_VERSION, KIND
-from dpojob_api.history import Attempt, History
+from dpojob_api import API_VERSION, ATTEMPT_ANNOTATION, KIND
+from dpojob_api.history import History
 from dpojob_api.manifest import ManifestError, parse
-from dpojob_api.resolved import resolve
 from dpojob_api.resource import DPOJob
+from dpojob_api.restart import new_history, shape_of
 from dpojob_api.schema import Json
 from dpojob_api.status import Phase, Status, now
 from dpojob_operator.children import Children
 from dpojob_operator.client import Client, Refused, collection
-from dpojob_operator.decide import Decision, decide
+from dpojob_operator.decide import attempts_to_keep, decide
 from dpojob_operator.names import HISTORY_ANNOTATION
 
 _log = logging.getLogger(__name__)
@@ -31,7 +33,14 @@ def _stored_history(job: DPOJob) -> History | None:
     except ValidationError:
         return None
     # A manifest copied from another job carries that job's annotation.
-    return history if history.uid == job.metadata.uid and history.attempts else None
+    return history if history.uid == job.metadata.uid else None
+
+
+def _heartbeat(resource: Json) -> datetime | None:
+    try:
+        return datetime.fromisoformat(resource["status"]["training"]["heartbeatTime"]).astimezone(UTC)
+    except (KeyError, ValueError, OverflowError):
+        return None
 
 
 def _merge_patch(old: Any, new: Any) -> Any:
@@ -54,7 +63,7 @@ async def _announce(client: Client, job: DPOJob, status: Status) -> None:
         "kind": "Event",
         "metadata": {"generateName": f"{metadata.name}.", "namespace": metadata.namespace},
         "involvedObject": {"apiVersion": API_VERSION, "kind": KIND, **subject},
-        "type": "Normal" if reason in {"Scheduling", *Phase} else "Warning",
+        "type": "Normal" if reason in {"Scheduling", "Stopping", *Phase} else "Warning",
         "reason": reason,
         "message": status.message,
         "source": {"component": "dpojob-operator"},
@@ -86,21 +95,26 @@ async def reconcile(client: Client, default_image: str, namespace: str, name: st
         return None
 
     stored = _stored_history(job)
-    history = stored or History(
-        uid=job.metadata.uid, resolved=resolve(job.spec, default_image), attempts=[Attempt(start_time=now())]
-    )
-    children = Children(client, job, history)
-    if history.attempt.end_time:
-        decision = Decision(history)
-    else:
-        decision = decide(job.spec, history, await children.observe(), now())
+    history = stored or new_history(job.spec, now(), job.metadata.uid, default_image)
+    children = Children(client, job)
+    current = history.is_attempting and history.attempt.shape == shape_of(job.spec)
+    observed = await children.observe(history, may_launch=current and not job.spec.run_policy.suspend)
+    decision = decide(job.spec, history, replace(observed, heartbeat=_heartbeat(resource)), now())
+    if decision.expired:
+        await client.delete(path, identity["uid"])
+        return None
 
-    if decision.history != stored:
-        annotations = {HISTORY_ANNOTATION: json.dumps(decision.history.to_json())}
+    # A decision is on record before anything is done about it.
+    after = decision.history
+    if after != stored:
+        number = after.attempt.number if after.attempts else 0
+        annotations = {HISTORY_ANNOTATION: json.dumps(after.to_json()), ATTEMPT_ANNOTATION: str(number)}
         await client.patch(path, {"metadata": identity | {"annotations": annotations}})
-    if decision.history.attempt.abandoned:
-        await children.stop()
-    status = decision.history.status(decision.waiting, resource["metadata"]["generation"])
+    if after.is_attempting and not history.is_attempting:
+        return 0
+    if after.attempts and (after.attempt.abandoned or (after.attempt.number > 1 and not after.attempt.running_time)):
+        await children.remove_all_but(attempts_to_keep(after))
+    status = after.status(decision.waiting, resource["metadata"]["generation"])
     if (wanted := status.to_json()) != stored_status:
         await client.patch(f"{path}/status", {"metadata": identity, "status": _merge_patch(stored_status, wanted)})
         if _headline(wanted) != _headline(stored_status):

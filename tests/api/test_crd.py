@@ -31,21 +31,34 @@ def test_kubectl_explains_a_field(plane):
     assert "Pairs in one optimizer step" in plane.admin("explain", "dpojob.spec.training.globalBatchSize")
 
 
-def test_no_part_of_an_applied_spec_can_change(plane):
-    kube = plane.admin.new_namespace("frozen")
+FIXED = {
+    "model": {"source": "org/other"},
+    "data": {"evalFraction": 0.5},
+    "lora": {},
+    "zero": {"overrides": {"steps_per_print": 2}},
+    "training.learningRate": 0.1,
+    "training.seed": 1,
+}
+WHILE_SUSPENDED = {
+    "workers": {"podTemplate": {"spec": {"nodeName": "b"}}},
+    "timeouts": {"stallSeconds": 5},
+    "checkpoint": {"everySteps": 5},
+    "training.microBatchTokens": 5,
+}
+
+
+@pytest.mark.parametrize("suspended", [False, True])
+def test_run_policy_can_always_change_the_layout_only_while_suspended_and_the_rest_never(plane, suspended):
+    kube = plane.admin.new_namespace(f"frozen-{suspended}".lower())
     job = manifest(zero={"overrides": {"steps_per_print": 1}}, workers={"podTemplate": {"spec": {"nodeName": "a"}}})
-    kube.apply(job)
-    changes = {
-        "model": {"source": "org/other"},
-        "data": {"evalFraction": 0.5},
-        "lora": {},
-        "zero": {"overrides": {"steps_per_print": 2}},
-        "workers": {"podTemplate": {"spec": {"nodeName": "b"}}},
-    }
-    for section, change in changes.items():
-        result = kube.attempt("apply", "-f", "-", stdin=json.dumps(overlay(job, {"spec": {section: change}})))
-        assert f"spec.{section}: Invalid value" in result.stderr and "cannot change" in result.stderr
-    kube.apply(overlay(job, {"metadata": {"labels": {"team": "a"}}}))
+    kube.apply(overlay(job, {"spec": {"runPolicy": {"suspend": suspended}}}))
+    for path, change in (FIXED | WHILE_SUSPENDED | {"runPolicy": {"maxRestarts": 9, "suspend": not suspended}}).items():
+        section, _, field = path.partition(".")
+        result = kube.patch("dpojob/job", {"spec": {section: {field: change} if field else change}}, "--dry-run=server")
+        if path in FIXED or (path in WHILE_SUSPENDED and not suspended):
+            assert f"spec.{path}: Invalid value" in result.stderr and "cannot change" in result.stderr
+        else:
+            assert result.returncode == 0, result.stderr
     kube("delete", "dpojob", "job")
 
 

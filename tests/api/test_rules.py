@@ -48,13 +48,15 @@ def test_overrides_reach_into_the_deepspeed_config_and_leave_the_rest():
 @given(st.integers(1, 10**5), st.integers(1, 10**5))
 def test_each_timer_fires_after_the_one_that_it_backs_up(stall, shutdown):
     timeouts = Timeouts.model_validate({"stallSeconds": stall, "shutdownSeconds": shutdown})
-    assert int(timeouts.nccl_env()["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"]) > stall
-    assert timeouts.grace_seconds > shutdown
+    monitor = int(timeouts.nccl_env()["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"])
+    assert stall < timeouts.silence_seconds < timeouts.collective_seconds < monitor
+    assert shutdown < shutdown + timeouts.kill_seconds < timeouts.grace_seconds < timeouts.dead_node_seconds
 
 
 def test_torch_reads_every_nccl_variable_that_is_set():
-    header = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
-    assert [name for name in Timeouts().nccl_env() if f'"{name}"' not in header.read_text()] == []
+    folder = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d"
+    headers = "".join((folder / it).read_text() for it in ("ProcessGroupNCCL.hpp", "FlightRecorder.hpp"))
+    assert [name for name in Timeouts().nccl_env() if f'"{name}"' not in headers] == []
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_two_replicas_train_log_each_line_once_and_guard_the_result(job):
     result = job.write(data={"eval": {"source": "pvc://work/eval.jsonl"}}, lora={}, workers=TWO_PODS).run()
 
     assert (result.returncode, result.stderr) == (0, "")
-    starts = ["Loading", "Read", "Planned", "Training", "eval", "step", "step", "step", "eval"]
+    starts = ["Loading", "Read", "Planned", "Training", "eval", "step", "step", "step", "Saved", "eval"]
     assert [it.split()[0] for it in result.stdout.splitlines()] == [*starts, "Held-out", "Held-out", "The", "The"]
     assert re.search(r"^step 1/3  loss 0.6931  accuracy .* ETA \d+s$", result.stdout, re.MULTILINE)
     assert "on 2 ranks" in result.stdout and f"The model is in {job.out}/model\n" in result.stdout
@@ -43,8 +43,8 @@ def test_two_replicas_train_log_each_line_once_and_guard_the_result(job):
     assert training["evalMetrics"]["loss"] == read_metrics(job.out, "eval")[-1]["loss"]
 
     before = {it: it.read_bytes() for it in job.out.rglob("*") if it.is_file()}
-    again = job.run()
-    assert again.returncode == 1 and "DestinationInUse" in again.stderr
+    another = job.write(workers=TWO_PODS).run()
+    assert another.returncode == 1 and "of another run" in another.stderr
     assert {it: it.read_bytes() for it in job.out.rglob("*") if it.is_file()} == before
 
 
@@ -107,7 +107,7 @@ def test_bad_input_fails_once_with_its_cause(job, empty_hub, spec, reason, words
 @contextlib.contextmanager
 def training(job, **workers):
     """A run that would go on for ever, and all its processes. None may outlive it."""
-    job.write(training={"maxSteps": 10**6}, workers=workers)
+    job.write(training={"maxSteps": 10**6}, workers=workers, runPolicy={"maxRestarts": 0})
     # A shell starts a background job with SIGINT ignored, and `dpojob run` would respect that.
     hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with (
@@ -127,13 +127,14 @@ def training(job, **workers):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_stopped_run_ends_its_ranks_and_does_not_look_finished(job, number):
+def test_stopped_run_saves_its_last_step_ends_its_ranks_and_does_not_look_finished(job, number):
     with training(job) as (process, _):
         rival = job.run()
         process.send_signal(number)
     assert "being written by another job" in rival.stderr
     assert process.returncode != 0
     assert (job.status()["phase"], job.status()["lastFailure"]["reason"]) == ("Failed", "Preempted")
+    assert job.status()["training"]["checkpoint"].endswith(f"{len(read_metrics(job.out, 'train')):08}")
 
 
 def test_killed_rank_of_the_second_replica_is_named(job):
@@ -143,6 +144,7 @@ def test_killed_rank_of_the_second_replica_is_named(job):
     failure = job.status()["lastFailure"]
     assert (process.returncode, failure["reason"], failure["rank"]) == (1, "Crashed", 1)
     assert "SIGKILL" in failure["message"]
+    assert "\nstep " in (job.out / "logs" / "attempt-1-pod-0.log").read_text()
 
 
 def test_bad_spec_exits_2_and_names_the_field(job):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import faults
 from tests.kube.client import CHART, Kube
 
 
@@ -77,7 +78,8 @@ def volume(kube, images, work):
     )
     kube("wait", "pod/files", "--for=condition=Ready", "--timeout=10m")
     files = Volume(kube)
-    files.upload(work, "model", "train.jsonl", "eval.jsonl")
+    files.upload(work, "model", "deep", "train.jsonl", "eval.jsonl")
+    files.upload(faults.FOLDER.parent, "faults/sitecustomize.py")
     return files
 
 

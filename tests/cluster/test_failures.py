@@ -6,8 +6,6 @@ from tests import tiny
 from tests.manifests import manifest
 from tests.waiting import eventually
 
-LONG = {"training": {"globalBatchSize": 4, "maxSteps": 1_000_000}, "workers": {"replicas": 2}}
-
 
 @pytest.mark.parametrize(
     ("spec", "reason", "words"),
@@ -35,29 +33,29 @@ def test_bad_input_fails_a_two_pod_job_with_its_cause_and_no_restart(kube, volum
     assert words in kube("logs", "-l", "dpojob.dev/name=bad")
 
 
-def test_deleted_pod_never_looks_like_a_finished_one(kube, volume):
-    kube.apply(manifest("cut", **LONG))
-    kube.await_status("cut", lambda it: it.get("training", {}).get("step"), 300)
-
-    kube("delete", "pod", kube.pods("cut")[1]["metadata"]["name"], "--wait=false")
-
-    assert kube.await_phase("cut", "Failed", 200)["lastFailure"]["reason"] == "Preempted"
-
-
 def test_pod_over_its_memory_limit_fails_as_out_of_memory(kube, volume):
-    kube.apply(manifest("tight", workers={"resources": {"limits": {"memory": "200Mi"}}}))
+    kube.apply(manifest("tight", workers={"resources": {"limits": {"memory": "200Mi"}}}, runPolicy={"maxRestarts": 0}))
     assert kube.await_phase("tight", "Failed", 300)["lastFailure"]["reason"] == "OutOfMemory"
+
+
+NO_SUCH_SECRET = {
+    "spec": {
+        "volumes": [{"name": "keys", "secret": {"secretName": "absent"}}],
+        "containers": [{"name": "trainer", "volumeMounts": [{"name": "keys", "mountPath": "/keys"}]}],
+    }
+}
 
 
 @pytest.mark.parametrize(
     ("spec", "reason", "words"),
     [
         ({"workers": {"gpusPerReplica": 1, "gpuResource": "example.com/gpu"}}, "Unschedulable", "example.com/gpu"),
-        ({"output": {"destination": "pvc://absent/out"}}, "Unschedulable", '"absent" not found'),
+        ({"output": {"destination": "pvc://absent/out"}}, "MissingVolume", '"absent" not found'),
         ({"workers": {"envFrom": [{"secretRef": {"name": "absent"}}]}}, "ContainerConfig", '"absent" not found'),
+        ({"workers": {"podTemplate": NO_SUCH_SECRET}}, "MissingVolume", '"absent" not found'),
         ({"workers": {"image": "Not An Image"}}, "ImagePull", "Not An Image"),
     ],
-    ids=["no-gpu", "no-claim", "no-secret", "no-image"],
+    ids=["no-gpu", "no-claim", "no-secret", "no-secret-volume", "no-image"],
 )
 def test_pod_that_cannot_start_says_why(kube, volume, spec, reason, words):
     kube.apply(manifest("stuck", **spec))

@@ -69,8 +69,13 @@ class Kube:
         assert status["phase"] == phase, status
         return status
 
-    def pods(self, name):
-        return sorted(self.get("pods", "-l", f"dpojob.dev/name={name}")["items"], key=lambda it: it["metadata"]["name"])
+    def pods(self, name, attempt=None):
+        labels = f"dpojob.dev/name={name}" + (f",dpojob.dev/attempt={attempt}" if attempt else "")
+        return sorted(self.get("pods", "-l", labels)["items"], key=lambda it: it["metadata"]["name"])
+
+    def change(self, name, **spec):
+        result = self.patch(f"dpojob/{name}", {"spec": spec})
+        assert result.returncode == 0, result.stderr
 
     def events(self, name):
         about = f"involvedObject.kind=DPOJob,involvedObject.name={name}"

@@ -115,6 +115,8 @@ class ControlPlane:
                 root_ca_file=self.ca,
                 service_account_private_key_file=self.folder / "signer.key",
                 flex_volume_plugin_dir=self.folder / "flex",
+                # On loopback, pods are bound to a node that does not exist, and this one would delete them.
+                controllers="*,-pod-garbage-collector-controller" if self.address == "127.0.0.1" else "*",
                 pvclaimbinder_sync_period="1s",
             )
             eventually(lambda: self.admin.attempt("get", "serviceaccount", "default").returncode == 0, 120)

@@ -5,9 +5,9 @@ import json
 from tests.waiting import eventually
 
 
-def await_pods(kube, name, count):
-    eventually(lambda: len(kube.pods(name)) == count)
-    return [it["metadata"]["name"] for it in kube.pods(name)]
+def await_pods(kube, name, count, attempt=1):
+    eventually(lambda: len(kube.pods(name, attempt)) == count, what=lambda: f"pods; the status is {kube.status(name)}")
+    return [it["metadata"]["name"] for it in kube.pods(name, attempt)]
 
 
 def bind(kube, pod):
@@ -24,8 +24,8 @@ def report(kube, pod, phase, state, **more):
     assert result.returncode == 0, result.stderr
 
 
-def start_all(kube, name, count):
-    pods = await_pods(kube, name, count)
+def start_all(kube, name, count, attempt=1):
+    pods = await_pods(kube, name, count, attempt)
     for pod in pods:
         bind(kube, pod)
         report(kube, pod, "Running", {"running": {}})
@@ -36,3 +36,18 @@ def start_all(kube, name, count):
 def end(kube, pod, code, message="", reason="Error"):
     state = {"terminated": {"exitCode": code, "message": message, "reason": reason}}
     report(kube, pod, "Failed" if code else "Succeeded", state)
+
+
+def keep_listed(kube, pod):
+    """So that the operator sees how it ended, even if it is being deleted."""
+    kube.patch(f"pod/{pod}", {"metadata": {"finalizers": ["dpojob.dev/test", "batch.kubernetes.io/job-tracking"]}})
+
+
+def await_deletion(kube, *pods):
+    eventually(lambda: all("deletionTimestamp" in kube.get("pod", it)["metadata"] for it in pods))
+
+
+def remove(kube, *pods):
+    """What the kubelet does once the containers of a deleted pod have stopped."""
+    await_deletion(kube, *pods)
+    kube("delete", "pod", *pods, "--force", "--grace-period=0")

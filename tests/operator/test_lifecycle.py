@@ -49,7 +49,7 @@ def test_phase_conditions_and_events_follow_the_pods_to_success(kube):
 def test_cause_in_a_termination_message_outranks_an_earlier_echo(kube):
     kube.apply(manifest(workers=TWO))
     first, second = kubelet.start_all(kube, "job", 2)
-    kube.patch(f"pod/{second}", {"metadata": {"finalizers": ["dpojob.dev/test", "batch.kubernetes.io/job-tracking"]}})
+    kubelet.keep_listed(kube, second)
 
     kubelet.end(kube, first, 1, json.dumps({"reason": "PeerLost", "message": "closed"}))
     eventually(lambda: kube.get("pod", second)["metadata"].get("deletionTimestamp"))
@@ -71,7 +71,7 @@ def test_cause_in_a_termination_message_outranks_an_earlier_echo(kube):
     ],
 )
 def test_pod_that_ends_without_a_proper_report(kube, message, reason, expected, words):
-    kube.apply(manifest())
+    kube.apply(manifest(runPolicy={"maxRestarts": 0}))
     kubelet.end(kube, *kubelet.start_all(kube, "job", 1), 1, message, reason)
     failure = kube.await_phase("job", "Failed")["lastFailure"]
     assert failure["reason"] == expected and words in failure["message"]
@@ -90,8 +90,8 @@ def test_finished_job_is_not_run_again_when_its_job_is_deleted_or_its_status_is_
     assert kube.get("jobs")["items"] == []
 
 
-def test_job_deleted_while_running_fails(kube):
-    kube.apply(manifest())
+def test_job_deleted_while_running_is_a_failure(kube):
+    kube.apply(manifest(runPolicy={"maxRestarts": 0}))
     kubelet.start_all(kube, "job", 1)
     kube("delete", "job", "job-1")
     assert kube.await_phase("job", "Failed")["lastFailure"]["reason"] == "JobDeleted"

@@ -4,14 +4,20 @@ import pytest
 
 from dpojob_api.failures import JobError
 from dpojob_api.manifest import parse
-from dpojob_api.resolved import resolve
+from dpojob_api.restart import begin_attempt, new_history
+from dpojob_api.status import now
 from dpojob_operator.render.objects import render_objects
 from tests.manifests import manifest
 
 
 def render(**spec):
     job = parse(manifest(**spec))
-    return {it["kind"]: it for it in render_objects(job, resolve(job.spec, "trainer:test"), attempt=1)}
+    return {
+        it["kind"]: it
+        for it in render_objects(
+            job, begin_attempt(new_history(job.spec, now(), None, "trainer:test"), job.spec, now())
+        )
+    }
 
 
 def pod_of(**spec):

@@ -5,11 +5,19 @@ import os
 import shutil
 import subprocess
 import sys
-from itertools import pairwise
+from urllib.error import HTTPError
 
+import pytest
+
+from dpojob_api.handoff import read_handoff
+from dpojob_api.status import TrainingStatus
+from dpojob_trainer.supervisor.cluster import patch_training_status
+from tests.faults import fault_env
 from tests.kube.controlplane import free_ports
-from tests.manifests import manifest, read_metrics
+from tests.manifests import manifest, overlay, read_metrics
 from tests.operator import kubelet
+from tests.trainer.compare import METHODS, assert_undisturbed
+from tests.trainer.ranks import train
 from tests.waiting import eventually
 
 
@@ -27,9 +35,9 @@ def test_token_may_patch_its_own_status_and_nothing_else(kube, plane):
     assert not any(may(*it) for it in (("patch", "dpojobs/job"), ("get", "secrets"), ("list", "pods")))
 
 
-def test_progress_reaches_the_status_and_an_api_outage_does_not_stop_training(kube, plane, work, tmp_path):
-    training = {"globalBatchSize": 2, "maxSteps": 1_000_000}
-    kube.apply(manifest(training=training, zero={"stage": 1}, output={"destination": "pvc://out/run"}))
+def test_api_outage_does_not_disturb_training_and_progress_reaches_the_status_after_it(kube, plane, work, tmp_path):
+    spec = overlay(METHODS["lora"], {"output": {"destination": "pvc://out/run"}, "workers": {"processesPerReplica": 2}})
+    kube.apply(manifest(**spec))
     kubelet.start_all(kube, "job", 1)
     files = kube.get("configmap", "job-1")["data"]
     here = {"volumes": {"work": str(work), "out": str(tmp_path)}, "masterPort": free_ports(1)[0]}
@@ -38,43 +46,41 @@ def test_progress_reaches_the_status_and_an_api_outage_does_not_stop_training(ku
     (tmp_path / "token").write_text(kube("create", "token", "job-trainer"))
     shutil.copy(plane.ca, tmp_path / "ca.crt")
     server = {"KUBERNETES_SERVICE_HOST": plane.address, "KUBERNETES_SERVICE_PORT": str(plane.port)}
+    faults = {it["name"]: it["value"] for it in fault_env(["hold", 3, 0])}
     options = [tmp_path, f"--service-account={tmp_path}", f"--termination-log={tmp_path / 'end'}"]
     log = tmp_path / "log"
-
-    def step():
-        return kube.status("job").get("training", {}).get("step", 0)
-
-    def steps_done():
-        return (tmp_path / "run" / "metrics.jsonl").read_text().count("\n")
 
     with log.open("w") as file:
         supervisor = subprocess.Popen(
             [sys.executable, "-m", "dpojob_trainer.supervisor", *options],
-            env=os.environ | server | {"GLOO_SOCKET_IFNAME": "lo"},
+            env=os.environ | server | faults | {"GLOO_SOCKET_IFNAME": "lo"},
             stdout=file,
             stderr=file,
         )
     try:
-        eventually(step, 180, what=log.read_text)
+        eventually(lambda: kube.status("job").get("training", {}).get("step") == 2, 180, what=log.read_text)
         plane.stop("kube-apiserver")
         try:
-            eventually(lambda: "Training goes on" in log.read_text())
-            at_outage = steps_done()
-            eventually(lambda: steps_done() > at_outage + 20)
+            (tmp_path / "go").touch()
+            eventually(lambda: "The model is in" in log.read_text() and "Training goes on" in log.read_text())
         finally:
             plane.start_apiserver()
-        eventually(lambda: step() > at_outage + 20)
+        assert supervisor.wait(90) == 0
     finally:
         supervisor.terminate()
-        assert supervisor.wait(60) == 1
 
     status = kube.status("job")["training"]
-    recorded = read_metrics(tmp_path / "run", "train")
-    assert all(b["step"] == a["step"] + 1 for a, b in pairwise(recorded))
-    assert status["metrics"]["loss"] == float(f"{recorded[status['step'] - 1]['loss']:.4g}")
-    assert status["data"] == {"rows": 22, "train": 22, "eval": 0, "truncated": 0, "dropped": {}}
+    assert (status["activity"], status["checkpoint"]) == ("Done", "pvc://out/run/checkpoints/step-00000006")
+    assert status["metrics"]["loss"] == float(f"{read_metrics(tmp_path / 'run', 'train')[-1]['loss']:.4g}")
+    assert status["data"] == {"rows": 29, "train": 22, "eval": 7, "truncated": 0, "dropped": {}}
     assert log.read_text().count("Training goes on") == 1
-    assert json.loads((tmp_path / "end").read_text())["reason"] == "Preempted"
+    assert_undisturbed(tmp_path / "run", train(work, tmp_path / "calm", **METHODS["lora"]))
 
-    kube.apply(manifest("after"))
-    kube.await_phase("after", "Pending", 120)
+    # The operator is back too. Once it has begun another attempt, this one's token can write no more.
+    kube("delete", "job", "job-1")
+    kubelet.remove(kube, kube.pods("job", 1)[0]["metadata"]["name"])
+    kube.await_phase("job", "Pending", 120)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(HTTPError, match="422"):
+        for name, value in server.items():
+            patch.setenv(name, value)
+        patch_training_status(tmp_path, read_handoff(tmp_path), TrainingStatus(step=1))

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from tests.manifests import overlay
 from tests.trainer.oracle import trl_run
 from tests.trainer.plain_loop import plain_run
-from tests.trainer.ranks import SHARD_EVERYTHING, handoff, train
+from tests.trainer.ranks import SHARD_EVERYTHING, Run, handoff, train
 
 TOLERANCE = 1e-5
 # 22 pairs in steps of 7: the fourth step has one pair, so a rank runs only a filler, and the fifth starts an epoch.
@@ -29,6 +29,17 @@ METHODS |= {
     "tr-dpo-lora": overlay(METHODS["lora"], SYNC),
     "lisa": overlay(METHODS["all-weights"], LISA),
 }
+
+
+def assert_undisturbed(out, undisturbed, *, tolerance=0):
+    """The export and every line of the metrics, once. With no tolerance, bit for bit."""
+    run = Run(out, [], [])
+    torch.testing.assert_close(run.weights(), undisturbed.weights(), atol=tolerance, rtol=0)
+    for split in ("train", "eval"):
+        ours, theirs = (
+            [line | {"tokensPerSecond": 0, "split": 0} for line in it.metrics(split)] for it in (run, undisturbed)
+        )
+        assert ours == [pytest.approx(it, abs=tolerance, rel=tolerance) for it in theirs]
 
 
 def oracle(job, scratch):

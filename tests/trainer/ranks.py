@@ -5,7 +5,11 @@ That saves ten seconds a run. The supervisor and torchrun, which it stands in fo
 
 import json
 import multiprocessing
+import multiprocessing.connection
 import os
+import secrets
+import signal
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +19,9 @@ from safetensors.torch import load_file
 from dpojob_api.failures import Failure
 from dpojob_api.handoff import Handoff
 from dpojob_api.manifest import parse
-from dpojob_api.resolved import resolve
+from dpojob_api.restart import begin_attempt, new_history
+from dpojob_api.status import now
+from dpojob_trainer.destination.guard import Guard
 from dpojob_trainer.workdir import Workdir
 from tests.manifests import manifest, overlay, read_metrics
 
@@ -27,18 +33,19 @@ _PRELOADED = [
     "dpojob_trainer.run",
     "dpojob_trainer.rank",
     "tests.trainer.compare",
+    "tests.faults.sitecustomize",
     "deepspeed.runtime.zero.muon.muon_optimizer",
 ]
 _FORKS.set_forkserver_preload(_PRELOADED)
 
 
 def handoff(work, destination, **spec):
+    """The first attempt of a new job."""
     parsed = parse(overlay(manifest(**spec), {"spec": {"output": {"destination": str(destination)}}})).spec
     return Handoff(
         name="job",
-        attempt=1,
         spec=parsed,
-        resolved=resolve(parsed),
+        history=begin_attempt(new_history(parsed, now(), secrets.token_hex()), parsed, now()),
         master_host="127.0.0.1",
         master_port=0,
         volumes={"work": str(work)},
@@ -68,7 +75,7 @@ def _note_what_is_held(folder):
 
 
 def _rank(config, rank, size, port, tamper):
-    from dpojob_trainer.rank import main
+    from dpojob_trainer import rank as this_rank
 
     folder = config / str(rank)
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "GROUP_RANK": 0, "MASTER_PORT": port}
@@ -79,7 +86,7 @@ def _rank(config, rank, size, port, tamper):
     _note_what_is_held(folder)
     if tamper:
         tamper(rank)
-    main(config, Workdir(folder))
+    this_rank.main(config, Workdir(folder))
 
 
 @dataclass
@@ -87,12 +94,20 @@ class Run:
     out: Path
     folders: list[Path]
     failures: list[Failure | None]
+    killed: list[bool] | None = None
 
     def metrics(self, split):
         return read_metrics(self.out, split)
 
     def weights(self, part="model"):
         return {name: it for file in (self.out / part).glob("*.safetensors") for name, it in load_file(file).items()}
+
+    def contents(self):
+        """Of the destination, but for what the supervisor writes first."""
+        return sorted({it.name for it in self.out.iterdir()} - {".lock", "run.json"})
+
+    def progress(self):
+        return Workdir(self.folders[0]).progress()
 
     def log(self, rank=0):
         return (self.folders[rank] / "log").read_text()
@@ -102,10 +117,11 @@ class Run:
 
 
 def attempt(work, folder, ranks=2, tamper=None, **spec):
-    """`tamper`, a function at the top of a module, runs in each rank before it starts."""
+    """`tamper`, a function at the top of a module, runs in each rank before it starts. Call it again to resume."""
     job = handoff(work, folder / "out", **overlay(spec, {"workers": {"processesPerReplica": ranks}}))
+    guard, folder = Guard(job, threading.Event()), folder / f"attempt-{len(list(folder.glob('attempt-*')))}"
     folders = [folder / str(rank) for rank in range(ranks)]
-    for path in (job.destination, *folders):
+    for path in folders:
         path.mkdir(parents=True)
     for name, text in job.files().items():
         (folder / name).write_text(text)
@@ -114,12 +130,19 @@ def attempt(work, folder, ranks=2, tamper=None, **spec):
     try:
         for process in processes:
             process.start()
-        for process in processes:
-            process.join(240)
+        # As torchrun would, end the others when one is killed.
+        running = list(processes)
+        while running and multiprocessing.connection.wait([it.sentinel for it in running], 240):
+            running = [it for it in running if it.is_alive()]
+            for process in running if any(it.exitcode == -signal.SIGKILL for it in processes) else ():
+                process.kill()
         run = Run(job.destination, folders, [Workdir(it).failure() for it in folders])
         print(*map(run.log, range(ranks)), sep="\n")
-        assert [it.exitcode for it in processes] == [int(it is not None) for it in run.failures]
+        for process, failure in zip(processes, run.failures, strict=True):
+            assert process.exitcode in (int(failure is not None), -signal.SIGKILL)
+        run.killed = [it.exitcode != 0 and it.exitcode != 1 for it in processes]
     finally:
+        guard.close()
         for process in processes:
             if process.is_alive():
                 process.kill()
@@ -128,5 +151,5 @@ def attempt(work, folder, ranks=2, tamper=None, **spec):
 
 def train(work, folder, ranks=2, **spec):
     run = attempt(work, folder, ranks, **spec)
-    assert run.failures == [None] * ranks
+    assert run.failures == [None] * ranks and not any(run.killed)
     return run

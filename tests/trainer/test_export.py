@@ -28,13 +28,13 @@ def test_export_has_the_asked_type_stays_tied_and_is_readable_by_others(work, tm
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert AutoTokenizer.from_pretrained(run.out / "model").chat_template == template
     assert len({it.stat().st_mode for it in (run.out / "model").iterdir()}) == 1
-    assert sorted(it.name for it in run.out.iterdir()) == ["metrics.jsonl", "model"]
+    assert run.contents() == ["checkpoints", "metrics.jsonl", "model"]
 
 
 def test_without_merging_only_the_adapter_is_written_and_it_names_its_base(work, tmp_path):
     run = train(work, tmp_path, training=SHORT, lora={"dropout": 0.1}, output={"mergeAdapter": False})
     config = json.loads((run.out / "adapter" / "adapter_config.json").read_text())
-    assert sorted(it.name for it in run.out.iterdir()) == ["adapter", "metrics.jsonl"]
+    assert run.contents() == ["adapter", "checkpoints", "metrics.jsonl"]
     assert (config["base_model_name_or_path"], config["lora_dropout"]) == (str(work / "model"), 0.1)
 
 
@@ -129,4 +129,38 @@ def test_export_that_does_not_read_back_fails_every_rank_and_never_appears(work,
     start = tiny.save_model(tmp_path / "start", "mixtral")
     run = attempt(work, tmp_path, tamper=tamper, model={"source": str(start)}, training=SHORT, lora={})
     assert all("does not read back as the trained weights" in it.message for it in run.failures)
-    assert [it.name for it in run.out.iterdir()] == ["metrics.jsonl"]
+    assert run.contents() == ["checkpoints", "metrics.jsonl"]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_head_that_is_stored_apart_is_kept_though_the_config_says_tied(work, tmp_path, stage):
+    start = tiny.save_model(tmp_path / "start", tie_word_embeddings=False)
+    config = start / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    run = check(work, tmp_path, overlay(METHODS["lora"], {"model": {"source": str(start)}, "zero": {"stage": stage}}))
+    assert torch.equal(run.weights()["lm_head.weight"], load_file(start / "model.safetensors")["lm_head.weight"])
+
+
+def test_model_that_also_takes_images_keeps_its_other_half(work, tmp_path):
+    text = tiny.ARCHITECTURES["gemma3_text"] | {"vocab_size": 400, "initializer_range": 0.2}
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
+    start = tiny.save_model(tmp_path / "start", "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    (start / "preprocessor_config.json").write_text("{}")
+
+    changes = {"model": {"source": str(start)}, "training": {"weightDecay": 0}}
+    run = check(work, tmp_path, overlay(METHODS["all-weights"], changes))
+    assert run.weights().keys() == load_file(start / "model.safetensors").keys()
+    assert (run.out / "model" / "preprocessor_config.json").exists()
+
+
+def test_weight_that_the_model_holds_in_fp32_is_exported_whole_from_any_stage(work, tmp_path):
+    start = tiny.save_model(tmp_path / "start", "glm4_moe")
+    spec = {"model": {"source": str(start)}, "lora": {"targetModules": ["q_proj"]}, "zero": {"stage": 2}}
+    run, name = train(work, tmp_path, training={"precision": "bf16"}, **spec), "model.layers.1.mlp.gate.weight"
+    assert torch.equal(run.weights()[name], load_file(start / "model.safetensors")[name])

@@ -1,10 +1,11 @@
 """Every rank ends with the first failure's cause."""
 
+import re
 import shutil
-import time
 from functools import partial
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from dpojob_trainer.engine import Engine
@@ -13,7 +14,7 @@ from dpojob_trainer.sharded.export import Exporter
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, SYNC
-from tests.trainer.ranks import attempt
+from tests.trainer.ranks import attempt, train
 
 
 def the_failure(run):
@@ -98,11 +99,17 @@ def test_crash_on_one_rank_is_every_ranks_failure_with_one_traceback(work, tmp_p
     assert ["Traceback" in run.log(rank) for rank in range(3)] == [False, True, False]
 
 
-def freeze_rank_1(rank):
-    if rank == 1:
-        Engine.backward = lambda *_: time.sleep(3600)
+def print_every_groups_timeout(_rank):
+    export = Exporter.export
+
+    def look_and_export(exporter):
+        groups = torch.distributed.distributed_c10d._world.pg_map
+        print("Timeouts:", [it._get_backend(torch.device("cpu")).options._timeout.seconds for it in groups])
+        export(exporter)
+
+    Exporter.export = look_and_export
 
 
-def test_stall_seconds_bounds_the_wait_in_deepspeeds_own_process_group(work, tmp_path):
-    failure = the_failure(attempt(work, tmp_path, tamper=freeze_rank_1, timeouts={"stallSeconds": 8}))
-    assert failure.reason == "Stalled" and "8000ms" in failure.message
+def test_every_process_group_has_the_jobs_timeout_deepspeeds_clone_too(work, tmp_path):
+    run = train(work, tmp_path, tamper=print_every_groups_timeout, timeouts={"stallSeconds": 47})
+    assert re.search(r"Timeouts: \[77(, 77)+\]", run.log())

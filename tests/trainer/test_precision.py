@@ -1,8 +1,8 @@
 """bf16 and fp16: what rounding would lose is kept, or is reported."""
 
-import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -91,7 +91,7 @@ def test_status_says_when_rounding_the_export_loses_the_margin(work, tmp_path, n
     spec = narrow | {"lora": lora, "training": training, "output": {"dtype": "bf16"}}
     run, job = train(work, tmp_path, **spec), handoff(work, tmp_path, **spec)
 
-    warnings = json.loads((run.folders[0] / "progress.json").read_text())["warnings"]
+    warnings = run.progress().warnings
     assert bool(warnings) == warns
     if warns:
         (warning,) = warnings
@@ -100,6 +100,18 @@ def test_status_says_when_rounding_the_export_loses_the_margin(work, tmp_path, n
         exported, start = (AutoModelForCausalLM.from_pretrained(it, dtype=torch.float32) for it in folders)
         kept = margins(exported, start, list(read_pairs(job, "pvc://work/train.jsonl")), 0.1).mean().item()
         assert float(re.search(r"(\S+) after", warning)[1]) == pytest.approx(kept, rel=0.05, abs=1e-6)
+
+
+def test_status_says_when_bf16_cannot_hold_the_update_of_the_masters(work, tmp_path, narrow):
+    spec = narrow | {"training": {"precision": "bf16", "globalBatchSize": 8}}
+    rounded, whole = train(work, tmp_path / "bf16", **spec), train(work, tmp_path / "fp32", **spec, **WIDE)
+
+    ours, theirs = (update(it.weights(), Path(narrow["model"]["source"])) for it in (rounded, whole))
+    (warning,) = rounded.progress().warnings
+    assert int(re.search(r"(\d+)% of the weights' update", warning)[1]) == pytest.approx(
+        100 - 100 * ours @ theirs / (theirs @ theirs), abs=2
+    )
+    assert not whole.progress().warnings
 
 
 def start_at_a_scale_that_overflows(rank):

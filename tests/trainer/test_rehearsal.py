@@ -1,7 +1,6 @@
 """What would fail at the end fails before step 1, and trying it changes nothing."""
 
 import collections
-import json
 import os
 import shutil
 
@@ -88,7 +87,7 @@ def leave_little_space(_rank):
         (break_the_optimizer, None, "Crashed", "refused"),
         (run_out_of_memory_on_long_rows, "train", "OutOfMemory", "microBatchTokens"),
         (run_out_of_memory_on_long_rows, "eval", "OutOfMemory", "microBatchTokens"),
-        (leave_little_space, None, "StorageFull", "has 0.1 MB free, and the export needs 0.2 MB"),
+        (leave_little_space, None, "StorageFull", "has 0.1 MB free. The export takes 0.2 MB"),
     ],
 )
 def test_late_failure_comes_in_the_rehearsal_on_every_rank(work, tmp_path, tamper, long_file, reason, words):
@@ -99,8 +98,8 @@ def test_late_failure_comes_in_the_rehearsal_on_every_rank(work, tmp_path, tampe
 
     failure = the_failure(run)
     assert failure.reason == reason and words in failure.message
-    assert json.loads((run.folders[0] / "progress.json").read_text())["activity"] == "Rehearsing"
-    assert not any(it.is_dir() and it.name[0] != "." for it in run.out.iterdir())
+    assert run.progress().activity == "Rehearsing"
+    assert run.metrics("train") == []
 
 
 def skip_the_rehearsal(_rank):
@@ -148,4 +147,4 @@ def test_its_work_grows_with_neither_the_data_nor_the_steps_nor_the_layers(work,
         run = train(work, tmp_path / name, tamper=count_the_rehearsals_work, **overlay(METHODS["all-weights"], changes))
         # The embedding, the nine tensors of a layer, and the last norm.
         assert "Work: {'passes': 2, 'tensors': 11}" in run.log()
-        assert list(run.out.iterdir()) == []
+        assert run.contents() == ["checkpoints", "metrics.jsonl"] and not any((run.out / "checkpoints").iterdir())

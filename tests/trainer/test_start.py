@@ -23,7 +23,7 @@ ADAPTERS = {
     "plain": ("llama", {}),
     "own-shape": ("llama", {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "target_modules": r".*\.[qv]_proj"}),
     "tied-ends": ("llama", {"modules_to_save": [*ENDS, "norm"], "ensure_weight_tying": True}),
-    "ends-apart": ("llama", {"modules_to_save": ENDS}),
+    "ends-apart": ("llama", {"modules_to_save": ENDS, "save_embedding_layers": True}),
     "biases": ("gpt2", {"bias": "lora_only", "fan_in_fan_out": True, "target_modules": ["c_fc", "c_proj"]}),
     "experts": ("mixtral", {}),
 }
@@ -70,7 +70,7 @@ def test_chat_template_comes_from_the_adapters_folder(work, tmp_path):
     tokenizer = tiny.make_tokenizer()
     tokenizer.chat_template += "{# learned #}"
     tokenizer.save_pretrained(adapter)
-    run = train(work, tmp_path, ranks=1, model={"adapter": str(adapter)})
+    run = train(work, tmp_path, ranks=1, model={"adapter": str(adapter)}, lora={"targetModules": ["all-linear"]})
     assert AutoTokenizer.from_pretrained(run.out / "model").chat_template == tokenizer.chat_template
 
 
@@ -109,10 +109,14 @@ def test_adapter_that_does_not_fit_is_refused(work, tmp_path, damage, words):
     assert failure.reason == "BadModel" and failure.message.startswith("model.adapter") and words in failure.message
 
 
-def test_lora_setting_that_the_adapter_contradicts_is_refused(work, tmp_path):
-    adapter = tiny.save_adapter(tmp_path / "sft", work / "model")
-    failure = the_failure(attempt(work, tmp_path, model={"adapter": str(adapter)}, lora={"rank": 16}))
-    assert failure.reason == "BadSpec" and "lora.rank is 16 where it has 3" in failure.message
+@pytest.mark.parametrize(
+    ("lora", "words"),
+    [({"rank": 16}, "lora.rank is 16 where it has 3"), ({"targetModules": ["all-linear"]}, "k_proj out")],
+)
+def test_lora_setting_that_the_adapter_contradicts_is_refused(work, tmp_path, lora, words):
+    adapter = tiny.save_adapter(tmp_path / "sft", work / "model", target_modules=["q_proj"])
+    failure = the_failure(attempt(work, tmp_path, model={"adapter": str(adapter)}, lora=lora))
+    assert failure.reason == "BadSpec" and words in failure.message
 
 
 def test_adapter_given_as_the_model_is_refused_with_the_remedy(work, tmp_path):

@@ -1,16 +1,43 @@
-"""Runs torchrun, and records its failures in place of its page-long summary."""
+"""Runs torchrun with the stall watch beside it, and records its failures in place of its page-long summary."""
 
+import contextlib
 import logging
 import os
+import re
+import signal
 import sys
+import traceback
 from pathlib import Path
 
-from dpojob_api.failures import Failure, Reason
+from dpojob_api.failures import OUT_OF_MEMORY_REMEDY, Failure, Reason
+from dpojob_api.handoff import read_handoff
 from dpojob_trainer.diagnosis import diagnose, diagnose_exit
+from dpojob_trainer.supervisor import torchrun
 from dpojob_trainer.workdir import Workdir
 
 
-def main(workdir: Workdir, arguments: list[str]) -> int:
+def _out_of_memory_kills() -> int:
+    """The kernel's count for this cgroup, which inside a container may be mounted as the root."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            name = {"": "memory.events", "memory": "memory.oom_control"}.get(controller)
+            for folder in (path.lstrip("/"), "") if name else ():
+                if (file := Path("/sys/fs/cgroup", controller, folder, str(name))).exists():
+                    return sum(map(int, re.findall(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE)))
+    return 0
+
+
+def _death(workdir: Workdir, rank: int, code: int, kills_before: int) -> Failure:
+    failure = diagnose_exit(f"Rank {rank}", code)
+    if code == -signal.SIGKILL and _out_of_memory_kills() > kills_before:
+        message = f"The kernel killed rank {rank} for lack of memory. {OUT_OF_MEMORY_REMEDY}"
+        tokens = next((it.tokens for it in workdir.pulses() if it.rank == rank), None)
+        failure = Failure(reason=Reason.OUT_OF_MEMORY, message=message, tokens=tokens)
+    return failure.model_copy(update={"rank": rank, "pod": os.environ.get("DPOJOB_POD_NAME")})
+
+
+def main(config: Path, workdir: Workdir, index: int) -> int:
     # torch reads this once, on import. It hides the store's retries here, and leaves NCCL's warnings to the ranks.
     quiet = "TORCH_CPP_LOG_LEVEL" not in os.environ
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
@@ -18,19 +45,24 @@ def main(workdir: Workdir, arguments: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    from dpojob_trainer.watch import Watch
+
     if quiet:
         del os.environ["TORCH_CPP_LOG_LEVEL"]
     logging.disable(logging.ERROR)
 
+    job, kills = read_handoff(config), _out_of_memory_kills()
+    watch = Watch(job, workdir, index)
     try:
-        run.run(run.parse_args(arguments))
+        run.run(run.parse_args(torchrun.arguments(job, config, workdir, index)))
     except SignalException:
         pass  # The supervisor sent it, and knows why.
     except ChildFailedError as error:
         rank, first = error.get_first_failure()
-        # A rank that exits with 1 has left its own account.
-        if first.exitcode < 0 or workdir.failure() is None:
-            workdir.write_failure(diagnose_exit(f"Rank {rank}", first.exitcode).model_copy(update={"rank": rank}))
+        known = workdir.failure()
+        # A rank that exits with 1 has left its own account. torchrun then ends the rest, which says nothing new.
+        if watch.verdict is None and (known is None or (known.is_echo and first.exitcode not in (1, -signal.SIGTERM))):
+            workdir.write_failure(_death(workdir, rank, first.exitcode, kills))
     except (DistNetworkError, DistStoreError) as error:
         if "time" not in str(error).lower():
             raise
@@ -42,9 +74,12 @@ def main(workdir: Workdir, arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    folder = Workdir(Path(sys.argv[1]))
+    folder, status = Workdir(Path(sys.argv[2])), 1
     try:
-        sys.exit(main(folder, sys.argv[2:]))
+        status = main(Path(sys.argv[1]), folder, int(sys.argv[3]))
     except Exception as unexpected:
         folder.write_failure(diagnose(unexpected))
-        raise
+        traceback.print_exc()
+    sys.stdout.flush()
+    # The watch's thread may be inside a call to the store, which would abort an orderly exit.
+    os._exit(status)

@@ -62,7 +62,7 @@ def _use_cpu(job: Handoff) -> Device:
 def join_process_group(job: Handoff, gang: Gang) -> Device:
     device = _claim_gpu(job, gang.local_rank) if job.on_gpus else _use_cpu(job)
     backend = "nccl" if device.is_gpu else "gloo"
-    timeout = timedelta(seconds=job.spec.timeouts.stall_seconds)
+    timeout = timedelta(seconds=job.spec.timeouts.collective_seconds)
     dist.init_process_group(
         backend,
         store=dist.PrefixStore("groups", gang.store),

@@ -17,7 +17,7 @@ _SIGNS = (
     (
         Reason.STORAGE_FULL,
         rf"No space left on device|\[Errno {errno.EDQUOT}\]|Disk quota exceeded",
-        "Free some space, or use a larger volume.",
+        "Free some space, lower checkpoint.keep, or use a larger volume. Then run the job again.",
     ),
     (
         Reason.STALLED,
@@ -45,10 +45,10 @@ def diagnose(error: BaseException) -> Failure:
 def diagnose_exit(process: str, code: int) -> Failure:
     """For a process that ended without saying why."""
     if code == -signal.SIGKILL:
-        hint = f"The usual cause is the kernel's out-of-memory killer. {OUT_OF_MEMORY_REMEDY}"
+        hint = "If nobody sent it, look at the node's memory."
         return Failure(reason=Reason.CRASHED, message=f"{process} was killed by SIGKILL. {hint}")
     if code == -signal.SIGABRT:
-        hint = "NCCL does this when a rank has waited timeouts.stallSeconds for another. The logs have its last words."
+        hint = "NCCL does this on an error or a timeout. The logs have its last words."
         return Failure(reason=Reason.CRASHED, message=f"{process} aborted. {hint}")
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
     return Failure(reason=Reason.CRASHED, message=f"{process} {how}. The logs have its last words.")

@@ -14,7 +14,7 @@ from deepspeed.utils import get_z3_leaf_modules
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
-from dpojob_trainer import deepspeed_patches
+from dpojob_trainer import deepspeed_patches, pulse
 from dpojob_trainer.device import Device
 from dpojob_trainer.loss_scale import LossScale
 from dpojob_trainer.optimizer import Optimizer, State
@@ -100,15 +100,18 @@ class Engine:
         self.model.activation_checkpointing_enable()
 
     def __call__(self, **inputs: Any) -> Any:
+        pulse.tick("a forward pass")
         return (self.model if self._bypassed or self._deepspeed is None else self._deepspeed)(**inputs)
 
     def backward(self, loss: torch.Tensor) -> None:
         """Adds this rank's share of the step's loss. DeepSpeed averages over ranks, and the step needs the sum."""
+        pulse.tick("a backward pass")
         factor = deepspeed_patches.scale_loss(self._deepspeed, self.scale.value) if self.scale else 1
         self._deepspeed.backward(loss * (dist.get_world_size() * factor), scale_wrt_gas=False)
 
     def step(self, rate: float) -> float:
         """Updates the weights, and returns the gradient's norm before clipping."""
+        pulse.tick("the optimizer's step")
         self.optimizer.set_rate(rate)
         if self._deepspeed.optimizer is self.optimizer.inner:
             limit, norms = self._job.spec.training.max_grad_norm or math.inf, []

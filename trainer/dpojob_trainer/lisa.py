@@ -31,7 +31,7 @@ class Layers:
     def __init__(self, policy: Policy, lisa: Lisa, seed: int) -> None:
         self._lisa, self._seed = lisa, seed
         self._trainable = list(policy.trainable.values())
-        self._layers = [set(it.parameters()) for it in _decoder_layers(policy.base)]
+        self._layers: list[set[torch.Tensor]] = [set(it.parameters()) for it in _decoder_layers(policy.base)]
         if lisa.active_layers > len(self._layers):
             message = f"lisa.activeLayers is {lisa.active_layers}, and the model has {len(self._layers)}. Lower it."
             raise JobError(Reason.BAD_SPEC, message)
@@ -44,3 +44,12 @@ class Layers:
     def parameters(self, step: int) -> list[torch.Tensor]:
         active = set().union(*(self._layers[it] for it in self.drawn(step)))
         return [it for it in self._trainable if it in active]
+
+    def untouched(self, step: int) -> set[torch.Tensor]:
+        """The parameters of the layers that no step up to this one has drawn."""
+        left = set(range(len(self._layers)))
+        for first in range(1, step + 1, self._lisa.every_steps):
+            if left:
+                left -= set(self.drawn(first))
+        touched = set().union(*(it for number, it in enumerate(self._layers) if number not in left))
+        return set().union(*self._layers) - touched

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.ops.op_builder import CPUAdamBuilder
 from transformers import get_scheduler
 
 from dpojob_api.handoff import Handoff
 from dpojob_trainer.sharded.masters import Master
 from dpojob_trainer.sharded.slices import whole_shape
 
-MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg",)}
+_MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg",)}
 
 
 def learning_rates(job: Handoff, steps: int) -> Callable[[int], float]:
@@ -26,6 +27,16 @@ def learning_rates(job: Handoff, steps: int) -> Callable[[int], float]:
         num_training_steps=steps,
     )
     return lambda step: float(job.resolved.learning_rate * schedule.lr_lambdas[0](step - 1))
+
+
+def _needs_compiling(job: Handoff) -> bool:
+    return job.on_gpus and job.spec.zero.offload_optimizer and job.spec.training.optimizer == "adamw"
+
+
+def compile_optimizer(job: Handoff) -> None:
+    """It takes a minute, which ranks should not spend waiting for each other in a collective."""
+    if _needs_compiling(job):
+        CPUAdamBuilder().load(verbose=False)
 
 
 @dataclass
@@ -46,10 +57,10 @@ class Optimizer:
             for matrices in (True, False)
             if (members := [it for it in cohort if (len(whole_shape(it)) > 1) == matrices])
         ]
-        adam = DeepSpeedCPUAdam if job.on_gpus and job.spec.zero.offload_optimizer else torch.optim.AdamW
+        adam = DeepSpeedCPUAdam if _needs_compiling(job) else torch.optim.AdamW
         # In bf16 and fp16, stage 0 takes a step of its own as it starts. At a rate of zero that changes no weight.
         self.inner: Any = (adam if training.optimizer == "adamw" else torch.optim.RMSprop)(groups, lr=0.0)
-        self._moments = MOMENTS[training.optimizer]
+        self.moments = _MOMENTS[training.optimizer]
 
     def set_rate(self, rate: float) -> None:
         for group in self.inner.param_groups:
@@ -64,14 +75,17 @@ class Optimizer:
         for flat in {it.flat for it in masters.values()}:
             state = self.inner.state[flat]
             self._set_steps(flat, 0)
-            for name in self._moments:
+            for name in self.moments:
                 state[name] = state[name].zero_() if name in state else torch.zeros_like(flat.data)
+
+    def steps(self, master: Master) -> int:
+        return int(self.inner.state[master.flat]["step"])
 
     def read(self, master: Master) -> State:
         state = self.inner.state[master.flat]
-        return State(int(state["step"]), {name: master.read(state[name]) for name in self._moments})
+        return State(self.steps(master), {name: master.read(state[name]) for name in self.moments})
 
     def write(self, master: Master, state: State) -> None:
         self._set_steps(master.flat, state.steps)
-        for name in self._moments:
+        for name in self.moments:
             master.write(self.inner.state[master.flat][name], state.moments[name])

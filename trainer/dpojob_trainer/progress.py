@@ -1,12 +1,14 @@
 """What rank 0 tells the world: a log line, a line of `metrics.jsonl`, and the status for the supervisor to publish."""
 
-import json
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from dpojob_api.handoff import Handoff
 from dpojob_api.status import Activity, DataCounts, Metrics, StepMetrics, TrainingStatus, now
+from dpojob_trainer import pulse
+from dpojob_trainer.metrics_file import MetricsFile
 from dpojob_trainer.workdir import Workdir
 
 _QUIET_SECONDS = 15
@@ -32,11 +34,15 @@ def _summary(metrics: Metrics) -> str:
 class Progress:
     def __init__(self, job: Handoff, workdir: Workdir, *, speaks: bool) -> None:
         self._job, self._workdir, self._speaks = job, workdir, speaks
-        self._status = TrainingStatus(attempt=job.attempt, step=0)
-        self._steps = 0
+        self._status = TrainingStatus(attempt=job.attempt)
+        self._metrics = MetricsFile(job) if speaks else None
+        self._steps = self._first_step = 0
         self._training_since: float | None = None
         self._before: Metrics | None = None
         self.doing(Activity.LOADING)
+        if job.attempt > 1:
+            earlier = job.history.attempts[-2].failure
+            self.say(f"Attempt {job.attempt}" + (f", after {earlier.reason}: {earlier.message}" if earlier else ""))
         self.say(f"Loading {job.spec.model.source} and {job.spec.data.train.source}")
 
     def say(self, line: str) -> None:
@@ -49,13 +55,10 @@ class Progress:
 
     def _update(self, **changes: Any) -> None:
         self._status = self._status.model_copy(update={**changes, "heartbeat_time": now()})
+        pulse.note(activity=self._status.activity, step=self._status.step or 0)
+        pulse.tick()
         if self._speaks:
             self._workdir.write_progress(self._status)
-
-    def _record(self, step: int, split: str, metrics: Metrics) -> None:
-        if self._speaks:
-            with (self._job.destination / "metrics.jsonl").open("a") as file:
-                file.write(json.dumps({"step": step, "split": split, **metrics.model_dump(by_alias=True)}) + "\n")
 
     def doing(self, activity: Activity) -> None:
         if activity == Activity.TRAINING and self._training_since is None:
@@ -76,6 +79,28 @@ class Progress:
             if section and section.every_steps >= steps:
                 self.warn(f"{field}.everySteps is {section.every_steps}, so no step comes after a change. Lower it.")
 
+    def starting_from(self, step: int, checkpoint: Path | None) -> None:
+        self._first_step = step
+        self._update(step=step)
+        for line in self._metrics.rewind(step) if self._metrics else ():
+            if line["split"] == "train":
+                self._status = self._status.model_copy(update={"metrics": StepMetrics.model_validate(line)})
+            else:
+                self._status = self._status.model_copy(update={"eval_metrics": Metrics.model_validate(line)})
+                self._before = self._before or self._status.eval_metrics
+        if checkpoint:
+            self._update(checkpoint=self._place(f"checkpoints/{checkpoint.name}"))
+            self.say(f"Resuming from step {step}, in {self._status.checkpoint}")
+
+    def flush(self) -> None:
+        """So that no checkpoint is ahead of the metrics on disk."""
+        if self._metrics:
+            self._metrics.flush()
+
+    def checkpointed(self, folder: Path, seconds: float) -> None:
+        self._update(checkpoint=self._place(f"checkpoints/{folder.name}"))
+        self.say(f"Saved {self._status.checkpoint} in {duration(seconds)}")
+
     def scoring(self, what: str, chunks: list[list[int]]) -> Iterator[list[int]]:
         """Yields the chunks, and breaks the silence of a long pass."""
         start = spoke = time.monotonic()
@@ -92,8 +117,9 @@ class Progress:
         return f"{step:>{len(str(self._steps))}}/{self._steps}"
 
     def stepped(self, step: int, metrics: StepMetrics) -> None:
-        eta = (time.monotonic() - (self._training_since or 0)) / step * (self._steps - step)
-        self._record(step, "train", metrics)
+        eta = (time.monotonic() - (self._training_since or 0)) / (step - self._first_step) * (self._steps - step)
+        if self._metrics:
+            self._metrics.add(step, "train", metrics)
         self._update(step=step, metrics=metrics, eta_seconds=round(eta))
         self.say(
             f"step {self._step_label(step)}  {_summary(metrics)}  grad {_number(metrics.grad_norm, '.3f')}  "
@@ -102,11 +128,12 @@ class Progress:
 
     def evaluated(self, step: int, metrics: Metrics) -> None:
         self._before = self._before or metrics
-        self._record(step, "eval", metrics)
+        if self._metrics:
+            self._metrics.add(step, "eval", metrics)
         self._update(eval_metrics=metrics)
         self.say(f"eval {self._step_label(step)}  {_summary(metrics)}")
 
-    def done(self) -> None:
+    def done(self) -> TrainingStatus:
         if (before := self._before) and (after := self._status.eval_metrics):
             ties = " (every pair ties)" if before.reward_margin == 0 else ""
             self.say(
@@ -117,9 +144,21 @@ class Progress:
                 f"Held-out likelihood accuracy: {before.likelihood_accuracy:.2f} before, "
                 f"{after.likelihood_accuracy:.2f} after"
             )
-        # A claim's mount point means nothing outside the pod.
-        root = self._job.spec.output.destination.rstrip("/") if self._job.owner else self._job.destination.resolve()
-        parts = self._job.resolved.exports
-        self._update(activity=Activity.DONE, model=f"{root}/{parts[0]}")
-        for part in parts:
-            self.say(f"The {part} is in {root}/{part}")
+        self._update(activity=Activity.DONE, model=self._place(self._job.resolved.exports[0]))
+        self._name_the_exports()
+        return self._status
+
+    def already_done(self, status: TrainingStatus) -> None:
+        self._status = status
+        self._update(attempt=self._job.attempt, model=self._place(self._job.resolved.exports[0]))
+        self.say("This run has already finished, and is not trained again")
+        self._name_the_exports()
+
+    def _place(self, name: str) -> str:
+        """A claim's mount point means nothing outside the pod."""
+        job = self._job
+        return f"{job.spec.output.destination.rstrip('/') if job.namespace else job.destination.resolve()}/{name}"
+
+    def _name_the_exports(self) -> None:
+        for part in self._job.resolved.exports:
+            self.say(f"The {part} is in {self._place(part)}")

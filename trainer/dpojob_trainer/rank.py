@@ -1,8 +1,10 @@
 """One rank's process, as torchrun starts it."""
 
+import faulthandler
 import gc
 import logging
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -19,6 +21,8 @@ from dpojob_trainer.workdir import Workdir
 def main(config: Path, workdir: Workdir) -> NoReturn:
     job = read_handoff(config)
     gang = Gang(workdir, job.spec.timeouts.startup_seconds)
+    # This works without Python's lock, which a stuck rank may hold.
+    faulthandler.register(signal.SIGUSR1, workdir.stack_file(gang.rank).open("w"))
     # These are about how the libraries call each other, which no user can change.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
     if gang.rank > 0:

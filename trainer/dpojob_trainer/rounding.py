@@ -1,8 +1,10 @@
 """Measures how much of what the model learned is still there once the export has been rounded."""
 
 import itertools
+import math
 
 import torch
+import torch.distributed as dist
 
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.schedule import Schedule
@@ -12,42 +14,66 @@ from dpojob_trainer.model.policy import Policy
 from dpojob_trainer.passes import Passes
 from dpojob_trainer.sharded.export import Exporter
 from dpojob_trainer.sharded.merge import become_export
+from dpojob_trainer.sharded.slices import on_host
 
 _PAIRS = 32
+_VALUES = 4096
 _ENOUGH = 0.75
-
-
-def rounds(policy: Policy, exporter: Exporter) -> bool:
-    """Whether the exported model is a rounded form of the one that was evaluated."""
-    narrow = bool(exporter.model_dtypes()) and exporter.dtype != torch.float32
-    return narrow and (policy.adapter is not None or exporter.dtype != policy.dtype)
+_REMEDY = "output.dtype: fp32"
 
 
 class RoundingCheck:
-    """Make it before training: margins are taken against the starting model, on the run's first pairs."""
+    """Make it while the model has its starting weights."""
 
-    def __init__(self, passes: Passes, data: Dataset, schedule: Schedule) -> None:
-        rows = itertools.chain(*schedule.once(range(1, min(schedule.steps, -(-_PAIRS // schedule.batch_size)) + 1)))
-        self._passes, self._pairs = passes, [data.train[row] for row in itertools.islice(rows, _PAIRS)]
-        self._start = self._preference()
+    def __init__(self, policy: Policy, exporter: Exporter, passes: Passes, data: Dataset, schedule: Schedule) -> None:
+        self._policy, self._exporter, self._passes = policy, exporter, passes
+        self._name = next(name for name, it in DTYPES.items() if it == exporter.dtype)
+        self._first_values = self._sample() if self._name != "fp32" else None
+        # Where the export is the very model that computes, the two give one margin, and only the masters know more.
+        differs = policy.adapter is not None or exporter.dtype != policy.dtype
+        steps = range(1, min(schedule.steps, math.ceil(_PAIRS / schedule.batch_size)) + 1)
+        rows = itertools.islice(itertools.chain(*schedule.once(steps)), _PAIRS)
+        self._pairs = [data.train[row] for row in rows] if differs and exporter.model_dtypes() else []
+        self._first_preference = self._preference() if self._pairs and self._name != "fp32" else None
+
+    def _sample(self) -> torch.Tensor:
+        return torch.cat([on_host(self._policy.weights.read(it)[:_VALUES]) for it in self._policy.trainable.values()])
 
     def _preference(self) -> float:
         return float(gap(self._passes.score(self._pairs, [list(range(len(self._pairs)))])).mean())
 
-    def warning(self, policy: Policy, exporter: Exporter, beta: float) -> str | None:
-        """This spends the model, so it comes last."""
-        learned = beta * (self._preference() - self._start)
+    def _of_the_update(self, first: torch.Tensor) -> str | None:
+        last, dtype = self._sample(), self._exporter.dtype
+        update, rounded = (last - first).double(), last.to(dtype).double() - first.to(dtype).double()
+        sums = torch.stack([rounded @ update, update @ update]).to(self._passes.engine.device.where)
+        dist.all_reduce(sums)
+        kept, whole = sums.tolist()
+        if kept >= _ENOUGH * whole:
+            return None
+        return (
+            f"Rounding the export to {self._name} loses {1 - kept / whole:.0%} of the weights' update. Set {_REMEDY}."
+        )
+
+    def _of_the_margin(self, first: float, beta: float, *, adapter_is_whole: bool) -> str | None:
+        policy, exporter = self._policy, self._exporter
+        learned = beta * (self._preference() - first)
         self._passes.engine.release()
         become_export(policy.base, policy.weights, exporter.model_dtypes())
-        kept = beta * (self._preference() - self._start)
+        kept = beta * (self._preference() - first)
         if learned <= 0 or kept >= _ENOUGH * learned:
             return None
         # A bf16 model cannot hold the finer values of an fp16 export, so there the measure errs on the low side.
         coarser = (policy.dtype, exporter.dtype) == (torch.bfloat16, torch.float16)
-        name = next(name for name, it in DTYPES.items() if it == exporter.dtype)
-        remedy = "Load adapter/ on the base model without merging, or set" if policy.adapter else "Set"
+        remedy = "Load adapter/ on the base model unmerged, or set" if policy.adapter and adapter_is_whole else "Set"
         return (
-            f"Rounding model/ to {name} loses {'up to ' * coarser}{min(1, 1 - kept / learned):.0%} of the learned "
-            f"reward margin ({learned:.3g} before, {kept:.3g} after, on {len(self._pairs)} pairs). "
-            f"{remedy} output.dtype: fp32."
+            f"Rounding model/ to {self._name} loses {'up to ' * coarser}{min(1, 1 - kept / learned):.0%} of the "
+            f"learned reward margin ({learned:.3g} before, {kept:.3g} after, on {len(self._pairs)} pairs). "
+            f"{remedy} {_REMEDY}."
         )
+
+    def warning(self, beta: float) -> str | None:
+        """This spends the model, so it comes last."""
+        update = None if self._first_values is None else self._of_the_update(self._first_values)
+        if self._first_preference is None:
+            return update
+        return self._of_the_margin(self._first_preference, beta, adapter_is_whole=update is None) or update

@@ -1,22 +1,28 @@
-"""One run, from top to bottom."""
+"""One attempt, from top to bottom."""
 
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
 from dpojob_api.status import Activity
-from dpojob_trainer.data.dataset import load_dataset
+from dpojob_trainer.checkpoints.keeper import Keeper
+from dpojob_trainer.checkpoints.state import TrainingState
+from dpojob_trainer.checkpoints.store import Store
+from dpojob_trainer.data.dataset import Dataset, load_dataset
 from dpojob_trainer.data.schedule import Schedule
-from dpojob_trainer.device import join_process_group
+from dpojob_trainer.destination.identity import Run, read_run, write_run
+from dpojob_trainer.device import Device, join_process_group
 from dpojob_trainer.engine import Engine
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.lisa import Layers
 from dpojob_trainer.loop import Loop
 from dpojob_trainer.model.load import check_tokens
-from dpojob_trainer.model.policy import Start
+from dpojob_trainer.model.policy import Policy, Start
+from dpojob_trainer.model.source import Sources
+from dpojob_trainer.optimizer import compile_optimizer
 from dpojob_trainer.passes import Passes
 from dpojob_trainer.progress import Progress
-from dpojob_trainer.reference import Separate
-from dpojob_trainer.rehearsal import rehearse
-from dpojob_trainer.rounding import RoundingCheck, rounds
+from dpojob_trainer.reference import NO_SCORES, Separate
+from dpojob_trainer.rehearsal import check_free_space, rehearse
+from dpojob_trainer.rounding import RoundingCheck
 from dpojob_trainer.scoring.choice import choose_scorer
 from dpojob_trainer.sharded.average import Average
 from dpojob_trainer.sharded.export import Exporter
@@ -24,48 +30,90 @@ from dpojob_trainer.workdir import Workdir
 from dpojob_trainer.zero_config import complete_config
 
 
-def run(job: Handoff, zero_config: Json, gang: Gang, workdir: Workdir) -> None:
+def _start_engine(
+    job: Handoff, policy: Policy, layers: Layers | None, step: int, config: Json, device: Device
+) -> Engine:
+    engine = Engine(job, policy.base, policy.weights, config, device)
+    engine.start([layers.lasting, layers.parameters(max(step, 1))] if layers else [list(policy.trainable.values())])
+    return engine
+
+
+def _choose_passes(job: Handoff, engine: Engine, data: Dataset, progress: Progress) -> Passes:
+    scorer, why = choose_scorer(engine, data.train, packing=job.spec.training.packing)
+    progress.say(f"{engine.describe()}; {why}")
+    if job.resolved.gradient_checkpointing:
+        engine.recompute_activations()
+    return Passes(engine, scorer, job.resolved.micro_batch_tokens, job.spec.loss.router_aux_weight)
+
+
+def _train(job: Handoff, zero_config: Json, gang: Gang, progress: Progress, identity: Run) -> Run:
     spec = job.spec
-    progress = Progress(job, workdir, speaks=gang.rank == 0)
-    gang.join()
     device = join_process_group(job, gang)
     config = complete_config(zero_config, spec, device)
 
     # What is cheap and may be wrong comes first: the data is checked before any weight is fetched.
-    start = Start(job, gang)
+    sources = Sources(job, gang, identity.commits)
+    start = Start(job, sources)
     data = load_dataset(job, start.tokenizer)
     check_tokens(start.source, start.config, data)
-    separate = Separate(job, gang, start, data) if "reference.source" in spec.locations() else None
+    separate = Separate(job, sources, start, data) if "reference.source" in spec.locations() else None
     schedule = Schedule(len(data.train), spec.training, job.resolved.epochs)
     progress.planned(data.counts, schedule.steps, gang.size, device.describe())
 
-    scores = separate.score(config, device, data, schedule, progress) if separate and not spec.sync else None
-    if separate and spec.sync:
-        separate.keep_weights(config, device)
+    identity = identity.model_copy(update={"commits": sources.commits, "finished": None})
+    gang.announce(lambda: write_run(job, identity))
+    store = Store(job, gang, identity)
+    stored = store.newest(progress)
+    step = stored.manifest.state.step if stored else 0
+    progress.starting_from(step, stored.folder if stored else None)
 
+    scores = NO_SCORES
+    if separate and not stored:
+        scores = separate.prepare(config, device, data, schedule, progress)
+    compile_optimizer(job)
     policy = start.load(config, device.dtype)
-    first_average = separate.weights_for(policy) if separate and spec.sync else {}
+    first_average = separate.weights_for(policy) if separate and spec.sync and not stored else {}
     layers = Layers(policy, spec.lisa, spec.training.seed) if spec.lisa else None
-    engine = Engine(job, policy.base, policy.weights, config, device)
-    engine.start([layers.lasting, layers.parameters(1)] if layers else [list(policy.trainable.values())])
-    scorer, why = choose_scorer(engine, data.train, packing=spec.training.packing)
-    progress.say(f"{engine.describe()}; {why}")
-    if job.resolved.gradient_checkpointing:
-        engine.recompute_activations()
-    passes = Passes(engine, scorer, job.resolved.micro_batch_tokens, spec.loss.router_aux_weight)
+    gang.wait_for_all()
+    engine = _start_engine(job, policy, layers, step, config, device)
+    passes = _choose_passes(job, engine, data, progress)
+    average = Average(engine, policy.trainable, first_average) if spec.sync else None
+    state = TrainingState(engine, policy.trainable, layers, average, scores)
 
     progress.doing(Activity.REHEARSING)
     exporter = Exporter(job, policy, start.tokenizer, gang)
-    rehearse(passes, exporter, data, schedule.batch_size)
-    rounding = RoundingCheck(passes, data, schedule) if rounds(policy, exporter) else None
+    if gang.rank == 0:
+        check_free_space(job, exporter.size(), state.size(schedule.steps) * (step < schedule.steps), progress)
+    rehearse(passes, exporter, store, data, schedule.batch_size)
+    rounding = RoundingCheck(policy, exporter, passes, data, schedule)
+    if stored:
+        progress.doing(Activity.LOADING)
+        state.restore(stored)
+        gang.wait_for_all()
 
-    average = Average(engine, policy.trainable, first_average) if spec.sync else None
-    loop = Loop(job, passes, data, schedule, progress, layers, average)
-    loop.begin(scores)
-    loop.run()
+    Loop(job, passes, data, schedule, progress, state, Keeper(job, gang, store, state, progress)).run()
 
     progress.doing(Activity.EXPORTING)
     exporter.export()
-    if rounding and (warning := rounding.warning(policy, exporter, spec.loss.beta)):
+    if warning := rounding.warning(spec.loss.beta):
         progress.warn(warning)
-    progress.done()
+    return identity
+
+
+def run(job: Handoff, zero_config: Json, gang: Gang, workdir: Workdir) -> None:
+    progress = Progress(job, workdir, speaks=gang.rank == 0)
+    gang.join()
+
+    def look() -> Json:
+        """The supervisor has found the destination to be this run's."""
+        if (found := read_run(job.destination)) is None:
+            raise RuntimeError("run.json has gone from the destination")
+        exported = all((job.destination / it).exists() for it in job.resolved.exports)
+        return found.model_copy(update={} if exported else {"finished": None}).to_json()
+
+    identity = Run.model_validate(gang.announce(look))
+    if identity.finished:
+        progress.already_done(identity.finished)
+    else:
+        identity = _train(job, zero_config, gang, progress, identity)
+        gang.announce(lambda: write_run(job, identity.model_copy(update={"finished": progress.done()})))

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.integrations.deepspeed import _apply_weight_conversions_to_state_dict
+from transformers.integrations import deepspeed
 
 
 def skeleton_of(model: Any) -> Any:
     """The model as it will be loaded from the export, with no weights and no adapter."""
+    # A model that builds its parts with from_config would have ZeRO-3 shard them.
+    sharding, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
     with torch.device("meta"):
         skeleton = type(model)(copy.deepcopy(model.config))
+    deepspeed._hf_deepspeed_config_weak_ref = sharding
     # Under ZeRO-3 the list also has conversions that the source did not need, and that must not be undone.
     skeleton._weight_conversions = [it for it in getattr(model, "_weight_conversions", ()) if it.was_used()]
     return skeleton
@@ -34,6 +37,7 @@ def as_on_disk(skeleton: Any, tensors: dict[str, torch.Tensor]) -> dict[str, tor
 
 def as_in_memory(skeleton: Any, tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
     """What from_pretrained would make of a file's tensors, one at a time."""
-    for group in _apply_weight_conversions_to_state_dict(skeleton, tensors, get_model_conversion_mapping(skeleton)):
+    conversions = get_model_conversion_mapping(skeleton)
+    for group in deepspeed._apply_weight_conversions_to_state_dict(skeleton, tensors, conversions):
         while group:
             yield group.popitem()

@@ -1,4 +1,4 @@
-"""The private folder through which a pod's ranks tell their supervisor how they are doing."""
+"""The private folder through which a pod's ranks and their supervisor talk."""
 
 import os
 from dataclasses import dataclass
@@ -6,13 +6,8 @@ from pathlib import Path
 
 from dpojob_api.failures import Failure, root_cause
 from dpojob_api.status import TrainingStatus
-
-
-def replace_text(path: Path, text: str) -> None:
-    """A reader sees the old text or the new, never a part."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+from dpojob_trainer.destination.files import replace_text
+from dpojob_trainer.pulse import Pulse
 
 
 @dataclass(frozen=True)
@@ -34,3 +29,18 @@ class Workdir:
     def failure(self) -> Failure | None:
         files = sorted(self.path.glob("failure-*.json"), key=lambda it: it.stat().st_mtime_ns)
         return root_cause(Failure.model_validate_json(it.read_bytes()) for it in files)
+
+    def write_pulse(self, pulse: Pulse) -> None:
+        replace_text(self.path / f"pulse-{pulse.rank}.json", pulse.model_dump_json())
+
+    def pulses(self) -> list[Pulse]:
+        return [Pulse.model_validate_json(it.read_bytes()) for it in sorted(self.path.glob("pulse-*.json"))]
+
+    def stack_file(self, rank: int) -> Path:
+        return self.path / f"stack-{rank}.txt"
+
+    def ask_to_stop(self) -> None:
+        (self.path / "stop").touch()
+
+    def is_asked_to_stop(self) -> bool:
+        return (self.path / "stop").exists()

@@ -11,7 +11,7 @@ metadata:
 rules:
   - apiGroups: [dpojob.dev]
     resources: [dpojobs]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch, patch, delete]
   - apiGroups: [dpojob.dev]
     resources: [dpojobs/status]
     verbs: [patch]
@@ -29,11 +29,17 @@ rules:
     resources: [events]
     verbs: [list, create]
   - apiGroups: [""]
-    resources: [configmaps, serviceaccounts, services]
+    resources: [configmaps]
+    verbs: [get, create, delete]
+  - apiGroups: [""]
+    resources: [serviceaccounts, services]
     verbs: [get, create]
   - apiGroups: [rbac.authorization.k8s.io]
-    resources: [roles, rolebindings]
+    resources: [roles]
     verbs: [get, create]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [rolebindings]
+    verbs: [get, create, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

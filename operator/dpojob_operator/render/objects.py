@@ -1,11 +1,11 @@
 """Everything that one attempt needs."""
 
 from dpojob_api import API_VERSION, GROUP, KIND, PLURAL
-from dpojob_api.handoff import Handoff, Owner
-from dpojob_api.resolved import Resolved
+from dpojob_api.handoff import Handoff
+from dpojob_api.history import History
 from dpojob_api.resource import DPOJob
 from dpojob_api.schema import Json
-from dpojob_operator.names import attempt_name, selector, shared_name
+from dpojob_operator.names import KUEUE, QUEUE_LABEL, attempt_name, selector, shared_name
 from dpojob_operator.render.pod import HOME, PORT, mount_points, pod_template
 
 _RBAC = "rbac.authorization.k8s.io"
@@ -43,15 +43,14 @@ def _access(job: DPOJob) -> list[Json]:
     ]
 
 
-def render_objects(job: DPOJob, resolved: Resolved, attempt: int) -> list[Json]:
+def render_objects(job: DPOJob, history: History) -> list[Json]:
     """In the order to create them: the Job comes last. Raises JobError for a spec that no pod could run."""
-    name, replicas = attempt_name(job, attempt), job.spec.workers.replicas
+    name, replicas = attempt_name(job, history.attempt.number), job.spec.workers.replicas
     handoff = Handoff(
         name=job.metadata.name,
-        attempt=attempt,
-        owner=Owner(namespace=job.metadata.namespace or "default", uid=job.metadata.uid),
+        namespace=job.metadata.namespace or "default",
         spec=job.spec,
-        resolved=resolved,
+        history=history,
         master_host=f"{name}-0.{shared_name(job)}",
         master_port=PORT,
         volumes=mount_points(job),
@@ -72,10 +71,15 @@ def render_objects(job: DPOJob, resolved: Resolved, attempt: int) -> list[Json]:
         "backoffLimit": 0,
         "template": pod_template(job, handoff),
     }
+    queue = {key: it for key, it in (job.metadata.labels or {}).items() if key.startswith(KUEUE)}
+    if QUEUE_LABEL in queue:
+        # From here on this field is Kueue's, and the operator never writes to a Job.
+        gang["suspend"] = True
+    labelled = _metadata(job, name) | {"labels": queue | selector(job)}
     config = {"immutable": True, "data": handoff.files()}
     return [
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": _metadata(job, name), **config},
         {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(job, shared_name(job)), "spec": service},
         *_access(job),
-        {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(job, name), "spec": gang},
+        {"apiVersion": "batch/v1", "kind": "Job", "metadata": labelled, "spec": gang},
     ]

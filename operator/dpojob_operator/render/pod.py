@@ -13,6 +13,7 @@ from dpojob_operator.render.merge import merge
 
 HOME = "/home/dpojob"
 PORT = 29500
+_HEALTH_PORT = 29501
 _CONFIG = "/etc/dpojob"
 _USER = 10001
 _SHORT_LIVED = ("emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image")
@@ -111,11 +112,18 @@ def pod_template(job: DPOJob, handoff: Handoff) -> Json:
     container = {
         "name": CONTAINER,
         "image": handoff.resolved.image,
-        "command": ["python", "-P", "-m", "dpojob_trainer.supervisor", _CONFIG],
+        "command": ["python", "-P", "-m", "dpojob_trainer.supervisor", _CONFIG, f"--health-port={_HEALTH_PORT}"],
         "workingDir": HOME,
         "env": _env(job),
         **({"envFrom": [it.to_json() for it in workers.env_from]} if workers.env_from else {}),
         "ports": [{"name": "rendezvous", "containerPort": PORT}],
+        # This is how the operator learns of a pod that is frozen whole. A stopped process still accepts connections.
+        "readinessProbe": {
+            "httpGet": {"port": _HEALTH_PORT},
+            "periodSeconds": 3,
+            "timeoutSeconds": 3,
+            "failureThreshold": 2,
+        },
         "resources": _resources(job),
         "volumeMounts": [mount for _, mount in volumes],
         "terminationMessagePolicy": "FallbackToLogsOnError",

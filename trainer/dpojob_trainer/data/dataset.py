@@ -6,6 +6,7 @@ from typing import Any
 
 from dpojob_api.handoff import Handoff
 from dpojob_api.status import DataCounts
+from dpojob_trainer import pulse
 from dpojob_trainer.data.files import bad_data, read_rows
 from dpojob_trainer.data.layouts import RowError, to_example
 from dpojob_trainer.data.pair import Pair
@@ -30,6 +31,7 @@ class _Reader:
         limits, pairs, before = self._job.spec.data, [], self.rows
         for where, row in read_rows(self._job.path(source), source):
             self.rows += 1
+            pulse.tick("the data")
             try:
                 whole = tokenize(to_example(row), self._tokenizer)
             except RowError as error:

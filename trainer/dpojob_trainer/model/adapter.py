@@ -1,15 +1,17 @@
 """Starts from the adapter in `model.adapter`."""
 
 import logging
+import re
 from typing import Any
 
 import torch
 from peft import PeftConfig, PeftType, load_peft_weights
 from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+from transformers.pytorch_utils import Conv1D
 
 from dpojob_api.failures import Reason
 from dpojob_api.spec import Lora
-from dpojob_trainer.model.load import loading
+from dpojob_trainer.model.load import loading, untie
 from dpojob_trainer.model.lora import PREFIX, Adapter, add_adapter, matching, tied_modules
 from dpojob_trainer.model.source import Source
 from dpojob_trainer.sharded.slices import slice_of, whole_shape
@@ -34,11 +36,22 @@ def _check_shape(source: Source, config: Any, lora: Lora) -> None:
         "target_modules": (ends(lora.target_modules), ends(config.target_modules)),
         "modules_to_save": (ends(lora.modules_to_save), ends(config.modules_to_save)),
     }
+    if lora.target_modules == ["all-linear"]:
+        del settings["target_modules"]  # PEFT saves the names that it stood for, so this waits for the model.
     for name, (asked, found) in settings.items():
         if name in lora.model_fields_set and asked != found:
             field = f"lora.{Lora.model_fields[name].alias}"
             message = f"goes on training in its own shape, and {field} is {asked} where it has {found}. Remove {field}."
             raise source.error(message, Reason.BAD_SPEC)
+
+
+def check_all_linear(model: Any, source: Source, lora: Lora | None) -> None:
+    if lora and "target_modules" in lora.model_fields_set and lora.target_modules == ["all-linear"]:
+        for name, module in model.named_modules():
+            bare = isinstance(module, torch.nn.Linear | Conv1D) and not module.weight.requires_grad
+            if bare and not name.endswith(".base_layer") and module is not model.get_output_embeddings():
+                message = f"goes on training in its own shape, which leaves {name} out. Remove lora.targetModules."
+                raise source.error(message, Reason.BAD_SPEC)
 
 
 def load_adapter_config(source: Source, lora: Lora | None) -> Any:
@@ -67,8 +80,7 @@ def _untie_if_needed(model: Any, config: Any, stored: dict[str, torch.Tensor], w
         _log.warning("model.adapter treats the embedding and the head apart, so they are no longer tied.")
         head = model.get_output_embeddings()
         head.weight = torch.nn.Parameter(weights.whole(head.weight).to(head.weight.device))
-        for it in (model.config, model.config.get_text_config()):
-            it.tie_word_embeddings = False
+        untie(model.config)
 
 
 def load_adapter(model: Any, source: Source, config: Any, base: Source, weights: Weights) -> Adapter:
@@ -87,6 +99,8 @@ def load_adapter(model: Any, source: Source, config: Any, base: Source, weights:
         raise source.error(f"{wrong} it lacks {len(missing)} tensors, such as {missing[0]}.")
     everything = adapter.wrapper.state_dict(keep_vars=True)
     for name, value in sorted(stored.items()):
+        if re.search(r"\.(modules_to_save|original_module)\.", name):
+            continue  # The inside of PEFT's wrapper, which it also saves with the embeddings, and never loads.
         # PEFT also saves the base model's embeddings where they may have changed. They stay with the adapter.
         tensor = adapter.tensors.get(name, everything.get(name))
         if tensor is None or whole_shape(tensor) != value.shape:

@@ -9,6 +9,7 @@ import torch
 from deepspeed.utils import set_z3_leaf_module
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations import HfDeepSpeedConfig
+from transformers.modeling_utils import load_state_dict
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
 from dpojob_api.failures import Reason
@@ -86,8 +87,30 @@ def _mend_generation_config(model: Any) -> None:
         config.validate(strict=True)
 
 
+def untie(config: Any) -> None:
+    for it in (config, config.get_text_config()):
+        it.tie_word_embeddings = False
+
+
+def _untie_if_stored_apart(source: Source, config: Any) -> None:
+    """Some merges leave a config that says tied beside a head of its own. Under ZeRO-3 transformers would drop it."""
+    if not any(getattr(it, "tie_word_embeddings", False) for it in (config, config.get_text_config())):
+        return
+    files = [*source.folder.glob("model*.safetensors")] or [*source.folder.glob("pytorch_model*.bin")]
+    stored = {name: it for file in files for name, it in load_state_dict(file).items()}
+    for name, head in stored.items():
+        if name.endswith(("lm_head.weight", "embed_out.weight")):
+            alike = [it for other, it in stored.items() if it.shape == head.shape and other != name]
+            if alike and not any(torch.equal(it, head) for it in alike):
+                _log.warning("%s has a head that differs from its embedding, so the two are not tied.", source.name)
+                untie(config)
+
+
 def load_model(source: Source, config: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
     source.fetch_weights()
+    with loading(source, "weights"):
+        _untie_if_stored_apart(source, config)
+    source.wait_for_all()
     # transformers and TRL look for this object, through a weak reference, to learn that ZeRO-3 is on.
     sharding = HfDeepSpeedConfig(deepspeed_config)
     with loading(source, "weights"):
@@ -103,6 +126,7 @@ def load_model(source: Source, config: Any, deepspeed_config: Json, dtype: torch
         _mend_generation_config(model)
     if missing := sorted(report["missing_keys"]):
         raise source.error(f"lacks {len(missing)} weights of a causal language model, such as {missing[0]}.")
+    source.wait_for_all()
     model._dpojob_sharding = sharding
     for block in model.modules():
         # Ranks route to different experts, and would wait for each other's gathers for ever.

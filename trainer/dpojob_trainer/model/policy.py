@@ -1,6 +1,7 @@
 """The model that trains: its source, with the adapter that it starts from or gets."""
 
-from dataclasses import dataclass, field
+import logging
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ from transformers import set_seed
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
-from dpojob_trainer.gang import Gang
-from dpojob_trainer.model.adapter import load_adapter, load_adapter_config
+from dpojob_trainer.model.adapter import check_all_linear, load_adapter, load_adapter_config
 from dpojob_trainer.model.load import load_config, load_model, load_tokenizer
 from dpojob_trainer.model.lora import Adapter, add_adapter, new_config
-from dpojob_trainer.model.source import Source
+from dpojob_trainer.model.source import Source, Sources
 from dpojob_trainer.sharded.merge import absorb_adapter
 from dpojob_trainer.sharded.weights import Weights
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,20 +27,22 @@ class Policy:
     dtype: torch.dtype
     trainable: dict[str, torch.Tensor]
     """The parameters that the run may change."""
-    weights: Weights = field(default_factory=Weights)
-    adapter: Adapter | None = None
+    weights: Weights
+    adapter: Adapter | None
+    wide: set[torch.Tensor]
+    """The parameters that a 16-bit model holds in fp32 on purpose."""
 
 
 class Start:
     """All that can be read and checked of the starting model before any weight is fetched."""
 
-    def __init__(self, job: Handoff, gang: Gang) -> None:
+    def __init__(self, job: Handoff, sources: Sources) -> None:
         self._spec = spec = job.spec
-        self.source = Source(job, gang, "model.source")
+        self.source = Source(sources, "model.source")
         self.config = load_config(self.source)
         if spec.loss.router_aux_weight and not hasattr(self.config.get_text_config(), "output_router_logits"):
             raise self.source.error("has no router, so loss.routerAuxWeight would do nothing.", Reason.BAD_SPEC)
-        self._adapter = Source(job, gang, "model.adapter") if spec.model.adapter else None
+        self._adapter = Source(sources, "model.adapter") if spec.model.adapter else None
         self._adapter_config = self._adapter and load_adapter_config(self._adapter, spec.lora)
         # A base model often has no chat template, and the adapter's folder holds the one that it learned.
         own = self._adapter if self._adapter and (self._adapter.folder / "tokenizer_config.json").exists() else None
@@ -56,6 +60,8 @@ class Start:
 
     def load(self, deepspeed_config: Json, dtype: torch.dtype) -> Policy:
         model, weights = load_model(self.source, self.config, deepspeed_config, dtype), Weights()
+        if model.config.model_type != self.config.model_type:
+            _log.warning("Only the language model of %s is trained and exported.", self.source.name)
         frozen = {it for it in model.parameters() if not it.requires_grad}
         # LoRA starts from the same weights on any layout.
         set_seed(self._spec.training.seed)
@@ -63,10 +69,15 @@ class Start:
             adapter = self._new_adapter(model)
         else:
             adapter = load_adapter(model, self._adapter, self._adapter_config, self.source, weights)
+            check_all_linear(model, self._adapter, self._spec.lora)
         if adapter and self._spec.lora is None:
             absorb_adapter(model, weights)
             model, adapter = adapter.wrapper.unload(), None
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter not in frozen)
         trainable = {name: it for name, it in model.named_parameters() if it.requires_grad}
-        return Policy(model, dtype, trainable, weights, adapter)
+        wide = {it for it in model.parameters() if it.dtype == torch.float32 != dtype}
+        for parameter in wide:
+            # Below stage 3 DeepSpeed will round them.
+            weights.keep(parameter)
+        return Policy(model, dtype, trainable, weights, adapter, wide)

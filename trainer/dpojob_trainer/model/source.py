@@ -27,11 +27,19 @@ _MODEL = _Kind("model", "config.json", ("model.safetensors", "pytorch_model.bin"
 _ADAPTER = _Kind("adapter", "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin"))
 
 
+class Sources:
+    """`commits` holds, by field, the Hub commits that the run has taken. Every pod and attempt takes the same."""
+
+    def __init__(self, job: Handoff, gang: Gang, commits: dict[str, str]) -> None:
+        self.job, self.gang, self.commits = job, gang, dict(commits)
+
+
 class Source:
     """The model or adapter that a field of the spec names. Making one fetches all but its weights, on every rank."""
 
-    def __init__(self, job: Handoff, gang: Gang, field: str) -> None:
-        self._gang, self._field, self._location = gang, field, job.spec.locations()[field]
+    def __init__(self, sources: Sources, field: str) -> None:
+        job, self._gang, self._commits = sources.job, sources.gang, sources.commits
+        self._field, self._location = field, job.spec.locations()[field]
         self._kind = _ADAPTER if field == "model.adapter" else _MODEL
         self.revision = job.spec.model.revision if field == "model.source" else None
         self.trusted = job.spec.model.trust_remote_code
@@ -39,7 +47,7 @@ class Source:
         self._hub_id = hub_id_of(self._location) if self._location.startswith("hf://") or not path.exists() else None
         self.folder = self._download(self._hub_id, weights=False) if self._hub_id else self._checked(path)
         # A claim's mount point means nothing outside the pod.
-        self.name = self._hub_id or (self._location if job.owner else str(path.resolve()))
+        self.name = self._hub_id or (self._location if job.namespace else str(path.resolve()))
 
     def error(self, problem: str, reason: Reason = Reason.BAD_MODEL) -> JobError:
         return JobError(reason, f"{self._field}: {self._location} {problem}")
@@ -47,7 +55,10 @@ class Source:
     def fetch_weights(self) -> None:
         if self._hub_id:
             self._download(self._hub_id, weights=True)
-        # Ranks arrive here at their own pace, and loading starts with a collective.
+        self.wait_for_all()
+
+    def wait_for_all(self) -> None:
+        """Ranks read at their own pace, and the next collective has a time limit."""
         self._gang.wait_for_all()
 
     def _checked(self, folder: Path) -> Path:
@@ -82,9 +93,8 @@ class Source:
             return str(folder)
 
         try:
-            # Every pod takes the commit that rank 0 saw first, even if the branch moves meanwhile.
-            commit = gang.share(f"{self._field}/commit", pin, leader=gang.rank == 0 and not weights)
-            return Path(gang.share(f"{self._field}/{gang.node}", download, leader=gang.local_rank == 0))
+            commit = self._commits[self._field] = self._commits.get(self._field) or gang.announce(pin)
+            return Path(gang.announce(download, group=gang.node))
         except Exception as error:
             raise self._explain(error) from None
 

@@ -28,8 +28,15 @@ class Average:
             self.slices[name].copy_(held)
 
     @contextmanager
-    def in_the_model(self) -> Iterator[None]:
-        """The average and the policy change places, so that neither needs a model of its own. No bit is lost."""
+    def in_the_model(self, even_after: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+        """The average and the policy change places, so that neither needs a model of its own. No bit is lost.
+
+        Changing back is collective, so it follows only an exception that every rank raises.
+        """
         self._exchange()
-        yield
+        try:
+            yield
+        except even_after:
+            self._exchange()
+            raise
         self._exchange()

@@ -1,7 +1,6 @@
 """Writes `model/` and `adapter/`, a layer at a time. Each is read back before it takes its name."""
 
 import copy
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -11,8 +10,9 @@ from typing import Any
 
 import torch
 
-from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
+from dpojob_trainer.destination import claim
+from dpojob_trainer.destination.files import flush_to_disk, publish
 from dpojob_trainer.device import DTYPES
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.model.policy import Policy
@@ -38,19 +38,11 @@ def _one_of_each_kind(layers: list[Layer]) -> list[Layer]:
     return list({tuple(re.sub(r"\.\d+\.", ".", name) for name in it): it for it in layers}.values())
 
 
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _finish(folder: Path) -> None:
     # safetensors makes files that only their owner can read, and a serving pod is seldom the same user.
     for file in folder.glob("*.safetensors"):
         shutil.copymode(folder / "tokenizer_config.json", file)
-    for path in (*folder.iterdir(), folder):
+    for path in folder.iterdir():
         flush_to_disk(path)
 
 
@@ -65,12 +57,16 @@ class Exporter:
             "adapter": {name: Entry(it) for name, it in policy.adapter.tensors.items()} if policy.adapter else {},
             "model": {name: everything[name] for name in saved_names(self._skeleton)},
         }
+        written = {it.tensor for it in contents["model"].values()}
+        if lost := [name for name in self._skeleton.all_tied_weights_keys if everything[name].tensor not in written]:
+            raise RuntimeError(f"The config says that {lost[0]} is tied, and it is not. The export would lack it")
         self._contents = {part: it for part, it in contents.items() if part in job.resolved.exports}
 
     def _dtype(self, entry: Entry) -> torch.dtype:
         """Buffers keep their type, and so does a weight that the model holds in fp32 on purpose."""
-        follows = isinstance(entry.tensor, torch.nn.Parameter) and entry.tensor.dtype == self._policy.dtype
-        return self.dtype if follows else entry.tensor.dtype
+        if not isinstance(entry.tensor, torch.nn.Parameter):
+            return entry.tensor.dtype
+        return torch.float32 if entry.tensor in self._policy.wide else self.dtype
 
     def model_dtypes(self) -> dict[str, torch.dtype]:
         return {name: self._dtype(it) for name, it in self._contents.get("model", {}).items()}
@@ -99,15 +95,18 @@ class Exporter:
 
     def _begin(self, part: str, folder: Path) -> None:
         """All but the weights. They come last, because save_pretrained deletes any that it finds."""
-        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         self._tokenizer.save_pretrained(folder)
         if part == "model":
             self._policy.base.save_pretrained(folder, state_dict={})
             # That records the type that the model trained in.
             config = copy.deepcopy(self._policy.base.config)
-            config.dtype = self.dtype
+            for it in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+                it.dtype = self.dtype
             config.save_pretrained(folder)
+            # A model that also takes images cannot be served without these.
+            for file in Path(self._policy.base.name_or_path).glob("*processor_config.json"):
+                shutil.copyfile(file, folder / file.name)
         elif self._policy.adapter:
             self._policy.adapter.config.save_pretrained(folder)
 
@@ -130,7 +129,7 @@ class Exporter:
 
     @contextmanager
     def _drafts(self, *, sample: bool) -> Iterator[dict[str, Path]]:
-        drafts = {part: self._job.destination / f".{part}.partial" for part in self._contents}
+        drafts = {part: claim.draft(self._job, self._job.destination / part) for part in self._contents}
         try:
             for part, folder in drafts.items():
                 if self._writes:
@@ -150,18 +149,12 @@ class Exporter:
 
     def rehearse(self) -> None:
         """All that `export` does, for one layer of each kind, and nothing stays."""
-        if self._writes and (free := shutil.disk_usage(self._job.destination).free) < self.size():
-            raise JobError(
-                Reason.STORAGE_FULL,
-                f"output.destination: {self._job.spec.output.destination} has {free / 1e6:,.1f} MB free, and the "
-                f"export needs {self.size() / 1e6:,.1f} MB. Free some space, or use a larger volume.",
-            )
         with self._drafts(sample=True):
             pass
 
     def export(self) -> None:
         with self._drafts(sample=False) as drafts:
             if self._writes:
+                claim.check(self._job)
                 for part, folder in drafts.items():
-                    folder.rename(self._job.destination / part)
-                flush_to_disk(self._job.destination)
+                    publish(folder, self._job.destination / part)

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dpojob_api.failures import JobError, Reason
+from dpojob_trainer.destination.files import flush_to_disk
 from dpojob_trainer.transformers_patches import as_in_memory, as_on_disk
 
 Tensors = dict[str, torch.Tensor]
@@ -67,6 +68,8 @@ class ModelFiles:
     def _flush(self) -> None:
         file = self._folder / f"part-{len(self._files)}.safetensors"
         save_file(self._pending, file, {"format": "pt"})
+        # One flush of everything at the end could take longer than a stall.
+        flush_to_disk(file)
         self._files[file] = list(self._pending)
         self._bytes += sum(it.nbytes for it in self._pending.values())
         self._pending = {}

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from dpojob_trainer import pulse
 from dpojob_trainer.sharded.masters import Master
 from dpojob_trainer.sharded.slices import is_sharded, join, on_host, slice_of, whole_shape
 
@@ -36,6 +37,7 @@ class Weights:
 
     def read(self, parameter: torch.Tensor) -> torch.Tensor:
         """This rank's slice. It may share memory with the original."""
+        pulse.tick("a read of weights")
         if master := self.masters.get(parameter):
             return master.read(master.flat)
         return self._kept[parameter] if parameter in self._kept else rounded_slice(parameter)
@@ -47,9 +49,12 @@ class Weights:
     def write(self, parameter: torch.Tensor, part: torch.Tensor) -> None:
         if master := self.masters.get(parameter):
             master.write(master.flat, part.float())
-        elif parameter.dtype != torch.float32:
+        elif parameter.dtype != torch.float32 or parameter in self._kept:
             self._kept[parameter] = on_host(part)
         write_rounded(parameter, part)
+
+    def keep(self, parameter: torch.Tensor) -> None:
+        self._kept[parameter] = on_host(self.read(parameter))
 
     def forget(self, parameter: torch.Tensor) -> None:
         self._kept.pop(parameter, None)
@@ -65,5 +70,5 @@ class Weights:
         """From an optimizer that is about to go."""
         for parameter in self.masters:
             if parameter.dtype != torch.float32:
-                self._kept[parameter] = on_host(self.read(parameter))
+                self.keep(parameter)
         self.masters = {}

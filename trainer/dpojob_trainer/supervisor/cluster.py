@@ -7,8 +7,8 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from dpojob_api import API_VERSION, PLURAL
-from dpojob_api.handoff import Owner
+from dpojob_api import API_VERSION, ATTEMPT_ANNOTATION, PLURAL
+from dpojob_api.handoff import Handoff
 from dpojob_api.status import TrainingStatus
 
 
@@ -19,19 +19,27 @@ def _readable(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
-def patch_training_status(account: Path, name: str, owner: Owner, progress: TrainingStatus) -> None:
+def patch_training_status(account: Path, job: Handoff, progress: TrainingStatus) -> None:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
     server = f"https://{f'[{host}]' if ':' in host else host}:{port}"
-    # The uid keeps a late pod from writing to a new DPOJob of the same name. A null clears its field.
-    training = _readable(progress.model_dump(mode="json", by_alias=True))
+    # The tests keep a late pod from writing over a later attempt, or to a new DPOJob of the same name.
+    patch = [
+        {"op": "test", "path": "/metadata/uid", "value": job.history.uid},
+        {
+            "op": "test",
+            "path": f"/metadata/annotations/{ATTEMPT_ANNOTATION.replace('/', '~1')}",
+            "value": str(job.attempt),
+        },
+        {"op": "add", "path": "/status/training", "value": _readable(progress.to_json())},
+    ]
     request = urllib.request.Request(
-        f"{server}/apis/{API_VERSION}/namespaces/{owner.namespace}/{PLURAL}/{name}/status",
-        data=json.dumps({"metadata": {"uid": owner.uid}, "status": {"training": training}}).encode(),
+        f"{server}/apis/{API_VERSION}/namespaces/{job.namespace}/{PLURAL}/{job.name}/status",
+        data=json.dumps(patch).encode(),
         method="PATCH",
         headers={
             # The kubelet rotates the token, so it is read each time.
             "Authorization": f"Bearer {(account / 'token').read_text().strip()}",
-            "Content-Type": "application/merge-patch+json",
+            "Content-Type": "application/json-patch+json",
         },
     )
     trust = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=account / "ca.crt"))

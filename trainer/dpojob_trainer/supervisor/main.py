@@ -1,95 +1,124 @@
-"""Starts torchrun, publishes progress, and leaves the cause of a failure where the operator reads it."""
+"""Starts the ranks, publishes progress, and leaves the cause of a failure where the operator reads it."""
 
 import argparse
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from dpojob_api.failures import Failure, JobError, Reason
+from dpojob_api.failures import Failure, JobError
 from dpojob_api.handoff import Handoff, read_handoff
-from dpojob_api.history import Attempt, History
+from dpojob_api.restart import end_attempt, fail_job
 from dpojob_api.status import TrainingStatus, now
-from dpojob_trainer.diagnosis import diagnose, diagnose_exit
-from dpojob_trainer.supervisor import torchrun
+from dpojob_trainer.destination.guard import Guard, write_status
+from dpojob_trainer.destination.logs import if_storage_allows, keep_log
+from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.supervisor.cluster import patch_training_status
-from dpojob_trainer.supervisor.destination import Destination
+from dpojob_trainer.supervisor.health import serve_health
 from dpojob_trainer.supervisor.publisher import Publisher
+from dpojob_trainer.supervisor.ranks import Ranks
 from dpojob_trainer.workdir import Workdir
 
-_STOPPED = Failure(
-    reason=Reason.PREEMPTED, message="The trainer was told to stop before it finished. Run the job again."
-)
+_LINGER_SECONDS = 3
 
 
-def _run_ranks(job: Handoff, config: Path, workdir: Workdir, index: int, stop: threading.Event) -> Failure | None:
-    parent = os.getppid()
-    agent = subprocess.Popen(torchrun.command(job, config, workdir, index), env=torchrun.environment(job, os.environ))
-    while agent.poll() is None:
-        # A new parent means that `dpojob run` was killed, and nobody else would end the ranks.
-        if stop.wait(0.1) or os.getppid() != parent:
-            earlier = workdir.failure()
-            agent.terminate()
-            agent.wait()
-            return earlier if earlier and not earlier.is_echo else _STOPPED
-    if agent.returncode == 0:
-        return None
-    return workdir.failure() or diagnose_exit("torchrun", agent.returncode)
+class _Stop(threading.Event):
+    """Set by SIGTERM, or when `dpojob run` has been killed and nobody else would end the ranks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._parent = os.getppid()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            # A handler that takes the event's lock could interrupt the thread that holds it.
+            signal.signal(number, lambda *_: threading.Thread(target=self.set).start())
+        threading.Thread(target=self._follow_the_parent, daemon=True).start()
+
+    @property
+    def is_orphan(self) -> bool:
+        return os.getppid() != self._parent
+
+    def _follow_the_parent(self) -> None:
+        while not self.is_orphan:
+            time.sleep(0.2)
+        self.set()
 
 
-def _lead(job: Handoff, config: Path, account: Path, workdir: Workdir, stop: threading.Event) -> Failure | None:
+def _verdict(failure: Failure) -> str:
+    return f"Attempt ended ({failure.reason}): {failure.message}"
+
+
+def _run_ranks(job: Handoff, config: Path, workdir: Workdir, index: int, stop: _Stop) -> Failure | None:
+    ranks = Ranks(job, config, workdir, index)
+    if failure := ranks.wait(stop):
+        keep_log(job, f"pod-{index}.log", f"{b''.join(ranks.last_lines).decode(errors='replace')}{_verdict(failure)}\n")
+    return failure
+
+
+def _lead(job: Handoff, config: Path, account: Path, workdir: Workdir, stop: _Stop) -> Failure | None:
     """Pod 0 also guards the destination and publishes the status."""
-    destination = Destination(job)
-    start = now()
-    history = History(resolved=job.resolved, attempts=[Attempt(start_time=start, running_time=start)])
+    guard, history = Guard(job, stop), job.history.noting(running_time=now())
 
     def write_file(progress: TrainingStatus | None) -> None:
-        destination.write_status(history.status().model_copy(update={"training": progress}))
+        write_status(job, history.status().model_copy(update={"training": progress}))
+
+    def write_last_file() -> None:
+        file.stop()
+        write_file(workdir.progress())
 
     write_file(None)
     file = Publisher("status.json", workdir.progress, write_file)
-    api = job.owner and Publisher(
-        "the DPOJob's status", workdir.progress, partial(patch_training_status, account, job.name, job.owner)
-    )
+    patch = partial(patch_training_status, account, job)
+    api = Publisher("the DPOJob's status", workdir.progress, patch) if job.namespace else None
     failure = _run_ranks(job, config, workdir, 0, stop)
-    file.stop()
-    history = history.noting(end_time=now(), failure=failure)
-    try:
-        write_file(workdir.progress())
-    except OSError as error:
-        print(f"Warning: cannot write status.json ({error}).", flush=True)
+    if failure and stop.is_orphan:
+        history = fail_job(history, failure, now())
+    else:
+        history = end_attempt(history, job.spec.run_policy, failure, now())
+    if_storage_allows(write_last_file)
     if api:
-        # After a failure, hurry: the Job controller deletes the pods that are still running, and their logs.
+        # After a failure, hurry: the pod may have little time left, and the next attempt waits for it.
         api.finish(patience=1 if failure else 60)
+    guard.close()
     return failure
+
+
+def _let_the_cause_go_first(job: Handoff, failure: Failure, index: int, stop: _Stop) -> None:
+    """Kubernetes keeps the pod that fails first, and deletes the rest. That should be the one with the cause."""
+    elsewhere = failure.rank is not None and failure.rank // job.resolved.processes_per_replica != index
+    if job.spec.workers.replicas > 1 and (failure.is_echo or elsewhere):
+        stop.wait(_LINGER_SECONDS)
 
 
 @contextlib.contextmanager
 def _workdir(path: Path | None) -> Iterator[Workdir]:
-    with contextlib.nullcontext(path) if path else tempfile.TemporaryDirectory(prefix="dpojob-") as folder:
+    temporary = partial(tempfile.TemporaryDirectory, prefix="dpojob-", ignore_cleanup_errors=True)
+    with contextlib.nullcontext(path) if path else temporary() as folder:
         yield Workdir(Path(folder))
 
 
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Supervise one pod of a DPOJob.")
     parser.add_argument("config", type=Path, help="the folder that holds job.json and deepspeed.json")
     parser.add_argument("--index", type=int, default=os.environ.get("JOB_COMPLETION_INDEX", "0"))
     parser.add_argument("--workdir", type=Path, help="an empty folder for progress; default: a temporary one")
     parser.add_argument("--termination-log", type=Path, default=Path("/dev/termination-log"))
     parser.add_argument("--service-account", type=Path, default=Path("/var/run/secrets/kubernetes.io/serviceaccount"))
+    parser.add_argument("--health-port", type=int, help="answer a readiness probe here")
     parser.add_argument("--quiet", action="store_true", help="do not print the failure")
-    options = parser.parse_args()
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
+    return parser
 
+
+def main() -> int:
+    options, stop, job = _parser().parse_args(), _Stop(), None
     try:
+        if options.health_port:
+            serve_health(options.health_port)
         job = read_handoff(options.config)
         with _workdir(options.workdir) as workdir:
             if options.index == 0:
@@ -102,5 +131,7 @@ def main() -> int:
         return 0
     options.termination_log.write_text(failure.brief().model_dump_json(exclude_none=True), encoding="utf-8")
     if not options.quiet:
-        print(f"Failed ({failure.reason}): {failure.message}", file=sys.stderr, flush=True)
+        print(_verdict(failure), file=sys.stderr, flush=True)
+    if job:
+        _let_the_cause_go_first(job, failure, options.index, stop)
     return 1

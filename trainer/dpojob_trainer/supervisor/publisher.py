@@ -42,7 +42,8 @@ class Publisher:
                 written, failing = latest, False
                 if finishing:
                     return
-            self._stopped.wait(self._interval)
+            # The last word does not wait its turn, unless the reader is failing.
+            (self._stopped if failing else self._finishing).wait(self._interval)
 
     def finish(self, patience: float) -> None:
         """Waits up to `patience` seconds for the last progress to be written."""
@@ -52,4 +53,5 @@ class Publisher:
     def stop(self) -> None:
         """Returns once nothing more will be written."""
         self._stopped.set()
+        self._finishing.set()
         self._thread.join()

@@ -1,4 +1,4 @@
-"""The command and the environment that start a pod's ranks."""
+"""The arguments and the environment that start a pod's ranks."""
 
 import os
 import sys
@@ -17,23 +17,21 @@ _ON_CPUS = {
 }
 
 
-def command(job: Handoff, config: Path, workdir: Workdir, index: int) -> list[str]:
+def arguments(job: Handoff, config: Path, workdir: Workdir, index: int) -> list[str]:
     timeouts = job.spec.timeouts
     options = {
         "nnodes": job.spec.workers.replicas,
         "nproc-per-node": job.resolved.processes_per_replica,
         "node-rank": index,
-        # Pod 0 holds the store, and need not wait for its own name to reach the cluster's DNS.
-        "master-addr": job.master_host if index else "127.0.0.1",
+        "master-addr": job.master_for(index),
         "master-port": job.master_port,
         "rdzv-backend": "static",
         "rdzv-conf": f"timeout={timeouts.startup_seconds}",
-        "shutdown-timeout": timeouts.shutdown_seconds,
+        "shutdown-timeout": timeouts.kill_seconds,
         "max-restarts": 0,
         "log-dir": workdir.path / "torchrun",
     }
     return [
-        *(sys.executable, "-m", "dpojob_trainer.agent", str(workdir.path)),
         *(f"--{name}={value}" for name, value in options.items()),
         *("--module", "dpojob_trainer.rank", str(config), str(workdir.path)),
     ]
@@ -42,6 +40,7 @@ def command(job: Handoff, config: Path, workdir: Workdir, index: int) -> list[st
 def environment(job: Handoff, inherited: Mapping[str, str]) -> dict[str, str]:
     """What is already set wins, so `workers.env` can change any of these."""
     cores = int(inherited.get("DPOJOB_CPUS", 0))
+    record = job.destination / f"nccl-attempt-{job.attempt}-rank-"
     defaults = {
         "DS_ACCELERATOR": "cuda" if job.on_gpus else "cpu",
         "OMP_NUM_THREADS": str(max(1, cores // job.resolved.processes_per_replica)),
@@ -49,7 +48,7 @@ def environment(job: Handoff, inherited: Mapping[str, str]) -> dict[str, str]:
         "PYTHONSAFEPATH": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
-        **(job.spec.timeouts.nccl_env() if job.on_gpus else _ON_CPUS),
+        **(job.spec.timeouts.nccl_env() | {"TORCH_FR_DUMP_TEMP_FILE": str(record)} if job.on_gpus else _ON_CPUS),
     }
     # DeepSpeed compiles with the ninja that pip installed, whether or not that environment is activated.
     path = os.pathsep.join([inherited.get("PATH", os.defpath), str(Path(sys.executable).parent)])

@@ -1,0 +1,88 @@
+"""One attempt of `dpojob run`: the supervisors of a job's pods, as processes on this machine."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from dpojob_api.failures import Failure, Reason, root_cause
+from dpojob_api.handoff import Handoff
+from dpojob_api.status import TrainingStatus
+from dpojob_api.workers import Workers
+from dpojob_cli.console import Console
+from dpojob_trainer.diagnosis import diagnose_exit
+from dpojob_trainer.supervisor.ranks import kill_family
+from dpojob_trainer.workdir import Workdir
+
+
+def _environment(workers: Workers, index: int) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
+    env["DPOJOB_CPUS"] = str(cores // workers.replicas)
+    if count := workers.gpus_per_replica:
+        everything = ",".join(map(str, range(count * workers.replicas)))
+        visible = env.get("CUDA_VISIBLE_DEVICES", everything).split(",")
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index * count : (index + 1) * count])
+    return env | {it.name: it.value or "" for it in workers.env or () if it.value_from is None}
+
+
+class _Replica:
+    def __init__(self, workers: Workers, config: Path, index: int, output: int) -> None:
+        self.workdir = Workdir(config / str(index))
+        self.workdir.path.mkdir()
+        self._report = self.workdir.path / "termination-log"
+        options = [f"--index={index}", f"--workdir={self.workdir.path}", f"--termination-log={self._report}", "--quiet"]
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "dpojob_trainer.supervisor", str(config), *options],
+            env=_environment(workers, index),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            # Ctrl-C comes here first, and goes down the chain as one SIGTERM.
+            start_new_session=True,
+        )
+
+    def failure(self) -> Failure | None:
+        if self._report.exists():
+            return Failure.model_validate_json(self._report.read_bytes())
+        return diagnose_exit("A supervisor", self.process.returncode) if self.process.returncode else None
+
+
+def _wait(replicas: list[_Replica], console: Console, grace: int, should_stop: Callable[[], bool]) -> list[_Replica]:
+    """As in a Job, one's failure stops the rest. Returns those that did not have to be killed, as they ended."""
+    ended: list[_Replica] = []
+    kill_at: float | None = None
+    while running := [it for it in replicas if it not in ended]:
+        console.show(replicas[0].workdir.progress())
+        if kill_at is None and (should_stop() or any(it.process.returncode for it in ended)):
+            kill_at = time.monotonic() + grace
+            for replica in running:
+                replica.process.terminate()
+        if kill_at and time.monotonic() > kill_at:
+            for replica in running:
+                kill_family(replica.process.pid)
+                replica.process.wait()
+            break
+        time.sleep(0.1)
+        ended += [it for it in running if it.process.poll() is not None]
+    console.show(replicas[0].workdir.progress())
+    return ended
+
+
+def run_attempt(
+    job: Handoff, console: Console, should_stop: Callable[[], bool]
+) -> tuple[Failure | None, TrainingStatus | None]:
+    workers = job.spec.workers
+    with tempfile.TemporaryDirectory(prefix="dpojob-", ignore_cleanup_errors=True) as folder:
+        for name, text in job.files().items():
+            Path(folder, name).write_text(text)
+        replicas = [_Replica(workers, Path(folder), it, console.input) for it in range(workers.replicas)]
+        ended = _wait(replicas, console, job.spec.timeouts.grace_seconds, should_stop)
+        failures = [it.failure() for it in ended]
+        if len(ended) < len(replicas):
+            failures.append(Failure(reason=Reason.PREEMPTED, message="A supervisor did not stop, and was killed."))
+        return root_cause(filter(None, failures)), replicas[0].workdir.progress()

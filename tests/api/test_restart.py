@@ -1,0 +1,58 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from dpojob_api import restart
+from dpojob_api.failures import Failure, Reason
+from dpojob_api.manifest import parse
+from tests.manifests import manifest
+
+START = datetime(2030, 1, 1, tzinfo=UTC)
+RETRIED = {"Crashed", "PeerLost", "Stalled", "OutOfMemory", "Evicted", "DownloadFailed", "StartupTimeout", "JobDeleted"}
+
+
+def after(*failures, **changes):
+    """The history once each attempt in turn has failed, after a minute."""
+    spec, time = parse(manifest(**changes)).spec, START
+    history = restart.new_history(spec, time, default_image="first")
+    for failure in failures:
+        assert history.end_time is None
+        history, time = restart.begin_attempt(history, spec, time), time + timedelta(minutes=1)
+        cause = failure if isinstance(failure, Failure) else Failure(reason=failure, message="Why.")
+        history = restart.end_attempt(history, spec.run_policy, cause, time)
+    return history
+
+
+@pytest.mark.parametrize("reason", Reason)
+def test_only_what_may_pass_is_tried_again_and_a_preemption_is_free(reason):
+    status = after(reason).status()
+    assert status.phase == ("Restarting" if reason in {*RETRIED, "Preempted"} else "Failed")
+    assert (status.restarts, status.last_failure.reason) == (reason in RETRIED, reason)
+
+
+def test_restarts_back_off_and_run_out_however_many_preemptions_come_between():
+    many = {"runPolicy": {"maxRestarts": 50}}
+    assert [restart.backoff_seconds(after(*["Crashed"] * it, **many)) for it in (1, 2, 3, 40)] == [5, 10, 20, 300]
+    history = after("Crashed", *["Preempted"] * 500, "Stalled", "Evicted", "Preempted")
+    assert (history.restarts, restart.backoff_seconds(history), history.attempt.number) == (3, 0, 504)
+    assert len(history.model_dump_json()) < 10_000 and history.seconds_active == 504 * 60
+    assert after(*["Crashed"] * 4).status().phase == "Failed"
+
+
+def test_nodes_that_were_there_once_are_waited_for_again():
+    assert after("Preempted", "Unschedulable").status().phase == "Restarting"
+
+
+@pytest.mark.parametrize(("tokens", "budget"), [(None, 512), (5000, 512), (300, 150), (0, None)])
+def test_out_of_memory_halves_what_was_really_used_unless_that_was_one_pair(tokens, budget):
+    history = after(Failure(reason="OutOfMemory", message="Full.", tokens=tokens))
+    assert history.failed == (budget is None)
+    assert history.resolved.micro_batch_tokens == (budget or 1024)
+    assert (f"microBatchTokens {budget}" in history.last_failure.message) == bool(budget)
+
+
+def test_change_of_workers_resolves_the_layout_afresh_and_keeps_the_image():
+    history, same = after("OutOfMemory"), parse(manifest(runPolicy={"maxRestarts": 9})).spec
+    assert restart.begin_attempt(history, same, START).resolved.micro_batch_tokens == 512
+    resolved = restart.begin_attempt(history, parse(manifest(workers={"gpusPerReplica": 4})).spec, START).resolved
+    assert (resolved.processes_per_replica, resolved.micro_batch_tokens, resolved.image) == (4, 4096, "first")

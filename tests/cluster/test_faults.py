@@ -1,0 +1,107 @@
+"""Real pods meet one fault after another, and the job ends with the undisturbed run's weights."""
+
+import json
+
+import pytest
+
+from tests.faults import fault_env
+from tests.manifests import manifest, overlay
+from tests.trainer.compare import METHODS, assert_undisturbed
+from tests.trainer.ranks import train
+from tests.waiting import eventually
+
+
+class Troubled:
+    """A two-pod job. Each fault waits, at its step, for the test to act from outside."""
+
+    def __init__(self, kube, name, method, faults, **changes):
+        self.kube, self.name, self.attempt = kube, name, 0
+        # A container's first process cannot be sent SIGSTOP from inside, unless the pod shares its processes.
+        template = {"spec": {"shareProcessNamespace": True}}
+        workers = {"replicas": 2, "env": fault_env(*faults, folder="/mnt/pvc/work/faults"), "podTemplate": template}
+        timeouts = {"stallSeconds": 20, "shutdownSeconds": 20}
+        spec = overlay(METHODS[method], {"workers": workers, "timeouts": timeouts, "checkpoint": {"everySteps": 2}})
+        kube.apply(manifest(name, **overlay(spec, changes)))
+
+    def logs(self):
+        labels = f"dpojob.dev/name={self.name},dpojob.dev/attempt={self.attempt}"
+        return self.kube.attempt("logs", "-l", labels, "--tail=-1").stdout
+
+    def next_fault(self, resumed_from=None):
+        """Returns the attempt's pods."""
+        self.attempt += 1
+        eventually(lambda: "Fault at" in self.logs(), 300, what=lambda: f"{self.kube.status(self.name)} {self.logs()}")
+        assert resumed_from is None or f"Resuming from step {resumed_from}," in self.logs()
+        return [it["metadata"]["name"] for it in self.kube.pods(self.name, self.attempt)]
+
+    def ends(self, reason, restarts):
+        def failure():
+            history = json.loads(self.kube.get("dpojob", self.name)["metadata"]["annotations"]["dpojob.dev/history"])
+            found = history["attempts"][self.attempt - 1].get("failure")
+            return found and found == self.kube.status(self.name).get("lastFailure") and found
+
+        found = eventually(failure, 180)
+        assert (found["reason"], self.kube.status(self.name)["restarts"]) == (reason, restarts), found
+        return found
+
+    def freeze(self, pod):
+        self.kube("exec", pod, "--", "python", "-c", "import os, signal; os.kill(-1, signal.SIGSTOP)")
+
+
+@pytest.mark.one_method("tr-dpo")
+def test_deleted_drained_and_frozen_pods_and_an_operator_restart(kube, volume, work, tmp_path, method):
+    job = Troubled(kube, f"taken-{method}", method, [["hold", step, 1] for step in (1, 2, 3, 5)])
+
+    kube("delete", "pod", job.next_fault()[1], "--wait=false")
+    job.ends("Preempted", restarts=0)
+
+    first, _ = job.next_fault(resumed_from=1)
+    kube("delete", "pod", "-l", "app.kubernetes.io/name=dpojob", "--wait=false")
+    kube("delete", "pod", first, "--wait=false")
+    job.ends("Preempted", restarts=0)
+
+    _, second = job.next_fault(resumed_from=2)
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": second}}
+    kube(
+        "create",
+        f"--raw=/api/v1/namespaces/{kube.namespace}/pods/{second}/eviction",
+        "-f",
+        "-",
+        stdin=json.dumps(eviction),
+    )
+    assert job.ends("Preempted", restarts=0)["pod"] == second
+
+    first, _ = job.next_fault(resumed_from=3)
+    job.freeze(first)
+    assert first.startswith(job.ends("Stalled", restarts=1)["pod"])
+
+    assert kube.await_phase(job.name, "Succeeded", 300)["training"]["attempt"] == 5
+    out = volume.download(f"out/{job.name}", tmp_path)
+    assert "step 1/6" in (out / "logs" / "attempt-1-pod-0.log").read_text()
+    assert_undisturbed(out, train(work, tmp_path / "calm", **METHODS[method]))
+
+
+@pytest.mark.one_method("lisa")
+def test_pods_over_their_limits_a_resize_and_a_lone_pod_that_freezes(kube, volume, work, tmp_path, method):
+    faults = [["eat_memory", 3, 1], ["fill_the_home", 3, 1], ["hold", 5, 0], ["hold", 6, 0]]
+    limits = {"resources": {"limits": {"memory": "1500Mi", "ephemeral-storage": "32Mi"}}}
+    job = Troubled(kube, f"tight-{method}", method, faults, workers=limits)
+
+    job.attempt += 1
+    assert "The next attempt has microBatchTokens 2" in job.ends("OutOfMemory", restarts=1)["message"]
+
+    _, second = job.next_fault(resumed_from=2)
+    assert job.ends("Evicted", restarts=2)["pod"] == second
+
+    job.next_fault()
+    kube.change(job.name, runPolicy={"suspend": True})
+    assert kube.await_phase(job.name, "Suspended", 120)["training"]["checkpoint"].endswith("step-00000005")
+    kube.change(job.name, runPolicy={"suspend": False}, workers={"replicas": 1})
+
+    (only,) = job.next_fault(resumed_from=5)
+    job.freeze(only)
+    assert job.ends("Stalled", restarts=3)["pod"] == only
+
+    kube.await_phase(job.name, "Succeeded", 300)
+    out = volume.download(f"out/{job.name}", tmp_path)
+    assert_undisturbed(out, train(work, tmp_path / "calm", **METHODS[method]), tolerance=1e-5)

@@ -1,0 +1,86 @@
+"""Makes one rank misbehave, once, at one step. It stands alone, so that a pod can load it from a volume."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def hang():
+    time.sleep(3600)
+
+
+def run_out_of_memory():
+    import torch
+
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def eat_memory():
+    held = []
+    while len(held) < 64:
+        held.append(b"x" * 2**27)
+
+
+def fill_the_home():
+    Path("~/ballast").expanduser().write_bytes(os.urandom(2**26))
+    hold()
+
+
+def hold():
+    """Stays busy until the test has done something from outside: stopped the pod, or made the file `go`."""
+    from dpojob_trainer import pulse
+
+    config, workdir = map(Path, sys.orig_argv[-2:])
+    while not ((workdir / "stop").exists() or (config / "go").exists()):
+        pulse.tick()
+        time.sleep(0.1)
+
+
+def dawdle():
+    """Writes slowly, and tells nobody, as a download does."""
+    with Path(os.devnull).open("wb", buffering=0) as sink:
+        for _ in range(60):
+            sink.write(bytes(2**17))
+            time.sleep(0.25)
+
+
+def before(owner, method, step, fault):
+    """Runs `fault` as `method` is first called after `step - 1` steps have finished."""
+    from dpojob_trainer import pulse
+
+    original, pending = getattr(owner, method), [fault]
+
+    def faulty(*arguments, **options):
+        if pending and pulse.current().step == step - 1:
+            print(f"Fault at {time.time()}: {fault.__name__}", flush=True)
+            pending.pop()()
+        return original(*arguments, **options)
+
+    setattr(owner, method, faulty)
+
+
+def _install(faults):
+    attempt = json.loads(Path(sys.orig_argv[-2], "job.json").read_text())["history"]["attempts"][-1]["number"]
+    for name, step, rank in filter(None, faults[attempt - 1 : attempt]):
+        if rank == int(os.environ["RANK"]):
+            import deepspeed
+
+            from dpojob_trainer.model.policy import Start
+
+            place = (Start, "load") if name == "dawdle" else (deepspeed.DeepSpeedEngine, "backward")
+            before(*place, step, globals()[name])
+
+
+if __name__ == "sitecustomize" and "TEST_FAULTS" in os.environ and "dpojob_trainer.rank" in sys.orig_argv:
+    _install(json.loads(os.environ["TEST_FAULTS"]))

@@ -1,0 +1,123 @@
+"""Restarts, suspension, deadlines and queueing, against a real API server and Job controller."""
+
+import json
+import time
+
+from tests.manifests import manifest, overlay
+from tests.operator import kubelet
+from tests.waiting import eventually
+
+TWO = {"replicas": 2}
+IN_A_QUEUE = {"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "team", "kueue.x-k8s.io/priority-class": "low"}}}
+
+
+def jobs(kube):
+    return [it["metadata"]["name"] for it in kube.get("jobs")["items"]]
+
+
+def job_file(kube, attempt):
+    return json.loads(kube.get("configmap", f"job-{attempt}")["data"]["job.json"])
+
+
+def test_gang_restarts_whole_once_its_pods_are_gone_until_the_restarts_run_out(kube, operator):
+    kube.apply(manifest(workers=TWO, runPolicy={"maxRestarts": 1}))
+    first, second = kubelet.start_all(kube, "job", 2)
+    kubelet.end(kube, second, 137, reason="OOMKilled")
+    status = kube.await_phase("job", "Restarting")
+    assert (status["restarts"], status["lastFailure"]["pod"]) == (1, second)
+    assert "microBatchTokens 512" in status["message"]
+
+    operator.kill()
+    kube.patch("dpojob/job", {"status": {"restarts": 0, "phase": "Pending"}}, "--subresource=status")
+    operator.start()
+    kube.await_status("job", lambda it: it == status)
+    assert jobs(kube) == ["job-1"]
+    kubelet.remove(kube, first)
+
+    pods = kubelet.start_all(kube, "job", 2, attempt=2)
+    assert job_file(kube, 2)["masterHost"] == "job-2-0.job-trainer"
+    assert job_file(kube, 2)["history"]["resolved"]["microBatchTokens"] == 512
+    assert kube.get("pod", second)["status"]["phase"] == "Failed", "its logs are gone"
+    kubelet.end(kube, pods[0], 1)
+    status = kube.await_phase("job", "Failed")
+    assert (status["restarts"], status["lastFailure"]["reason"]) == (1, "Crashed")
+    assert ("Warning", "OutOfMemory") in kube.events("job")
+
+
+def test_deleted_pod_stops_its_siblings_and_uses_no_restart(kube):
+    kube.apply(manifest(workers=TWO, runPolicy={"maxRestarts": 0}))
+    pods = kubelet.start_all(kube, "job", 2)
+    kube("delete", "pod", pods[1], "--wait=false")
+    kubelet.remove(kube, *pods)
+
+    kubelet.start_all(kube, "job", 2, attempt=2)
+    status = kube.status("job")
+    assert (status["restarts"], status["lastFailure"]["reason"]) == (0, "Preempted")
+    assert jobs(kube) == ["job-2"] and "configmap/job-1" not in kube.objects()
+
+
+def test_suspended_job_lets_its_pods_go_and_resumes_with_other_workers(kube):
+    kube.apply(manifest(workers=TWO, runPolicy={"suspend": True}))
+    kube("wait", "--for=condition=Suspended", "dpojob/job")
+    assert jobs(kube) == []
+    kube.change("job", runPolicy={"suspend": False})
+    pods = kubelet.start_all(kube, "job", 2)
+
+    kube.change("job", runPolicy={"suspend": True})
+    kubelet.await_deletion(kube, *pods)
+    assert "checkpoint and stop" in kube.await_phase("job", "Running")["message"]
+    kubelet.remove(kube, *pods)
+    kube.await_phase("job", "Suspended")
+    kube("create", "serviceaccount", "cloud")
+    kube.change("job", runPolicy={"suspend": False}, workers={"replicas": 3, "serviceAccountName": "cloud"})
+
+    kubelet.start_all(kube, "job", 3, attempt=2)
+    assert kube.get("rolebinding", "job-trainer")["subjects"][0]["name"] == "cloud"
+    assert kube.status("job")["restarts"] == 0 and "lastFailure" not in kube.status("job")
+
+
+def test_change_behind_a_suspension_that_the_operator_never_saw_takes_effect(kube, operator):
+    kube.apply(manifest())
+    pods = kubelet.start_all(kube, "job", 1)
+    operator.kill()
+    try:
+        kube.change("job", runPolicy={"suspend": True})
+        kube.change("job", runPolicy={"suspend": False}, training={"microBatchTokens": 77})
+    finally:
+        operator.start()
+    kubelet.remove(kube, *pods)
+    kubelet.await_pods(kube, "job", 1, attempt=2)
+    assert job_file(kube, 2)["history"]["resolved"]["microBatchTokens"] == 77
+
+
+def test_deadline_stops_the_pods_and_the_finished_job_expires(kube):
+    kube.apply(manifest())
+    pods = kubelet.start_all(kube, "job", 1)
+    kube.change("job", runPolicy={"activeDeadlineSeconds": 3})
+    assert kube.await_phase("job", "Failed")["lastFailure"]["reason"] == "DeadlineExceeded"
+    kubelet.remove(kube, *pods)
+
+    kube.change("job", runPolicy={"activeDeadlineSeconds": None, "ttlSecondsAfterFinished": 3})
+    eventually(lambda: kube.get("dpojobs")["items"] == [])
+
+
+def test_queue_owns_the_jobs_suspension_and_its_time_counts_for_nothing(kube):
+    """The test plays Kueue: it admits a Job by unsuspending it with a node selector, and preempts by suspending it."""
+    limits = {"timeouts": {"startupSeconds": 8}, "runPolicy": {"maxRestarts": 0, "activeDeadlineSeconds": 8}}
+    kube.apply(overlay(manifest(**limits), IN_A_QUEUE))
+    kube.await_phase("job", "Queued")
+    assert IN_A_QUEUE["metadata"]["labels"].items() < kube.get("job", "job-1")["metadata"]["labels"].items()
+    time.sleep(9)
+    assert kube.status("job")["phase"] == "Queued"
+
+    kube.change("job", runPolicy={"activeDeadlineSeconds": None})
+    flavour = {"nodeSelector": {"pool": "spot"}}
+    assert kube.patch("job/job-1", {"spec": {"suspend": False, "template": {"spec": flavour}}}).returncode == 0
+    pods = kubelet.start_all(kube, "job", 1)
+    assert kube.pods("job")[0]["spec"]["nodeSelector"] == flavour["nodeSelector"]
+
+    kube.patch("job/job-1", {"spec": {"suspend": True}})
+    kubelet.remove(kube, *pods)
+    status = kube.await_phase("job", "Queued")
+    assert (status["restarts"], jobs(kube)) == (0, ["job-2"])
+    assert "suspended from outside" in status["lastFailure"]["message"]

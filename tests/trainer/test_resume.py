@@ -1,0 +1,187 @@
+"""However an attempt ends, the next goes on to the weights of a run that was never disturbed."""
+
+import functools
+import json
+import shutil
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dpojob_trainer import rank as rank_module
+from dpojob_trainer.checkpoints import parts, store
+from dpojob_trainer.engine import Engine
+from dpojob_trainer.passes import Passes
+from dpojob_trainer.sharded.tensorfiles import ModelFiles
+from tests.faults.sitecustomize import before, kill
+from tests.manifests import overlay
+from tests.trainer.compare import METHODS, SYNC, assert_undisturbed
+from tests.trainer.ranks import attempt, train
+from tests.trainer.test_precision import start_at_a_scale_that_overflows
+
+EACH_STEP = {"checkpoint": {"everySteps": 1}, "training": {"evalEverySteps": 2}}
+
+
+def checkpoints(run):
+    return sorted(int(it.name[5:]) for it in (run.out / "checkpoints").glob("step-*"))
+
+
+def fault(owner, method, step, on_rank, what, rank):
+    parts.PART_BYTES = 20_000
+    if rank == on_rank:
+        before(owner, method, step, what)
+
+
+def _in_part_writer(*arguments):
+    fault(parts, *arguments)
+
+
+def _in_store(*arguments):
+    fault(store, *arguments)
+
+
+def fill_the_disk():
+    Path("/dev/full").write_text("a")
+
+
+def stop_at(owner, method, step, rank):
+    """What the supervisor does on SIGTERM, in the pod of the last rank only."""
+    main = rank_module.main
+
+    def stoppable(config, workdir):
+        if rank == 1:
+            before(owner, method, step, workdir.ask_to_stop)
+        main(config, workdir)
+
+    rank_module.main = stoppable
+
+
+@pytest.fixture(scope="module")
+def undisturbed(work, tmp_path_factory):
+    return functools.cache(lambda it: train(work, tmp_path_factory.mktemp("calm"), **overlay(METHODS[it], EACH_STEP)))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_run_that_meets_every_fault_in_turn_ends_bit_for_bit_the_same(work, tmp_path, undisturbed, method):
+    def go(tamper):
+        return attempt(work, tmp_path, tamper=tamper, **overlay(METHODS[method], EACH_STEP))
+
+    mid_step = go(partial(fault, Engine, "step", 3, 1, kill))
+    assert any(mid_step.killed) and checkpoints(mid_step) == [1, 2]
+
+    mid_checkpoint = go(partial(_in_part_writer, "checksum", 5, 1, kill))
+    assert "Resuming from step 2" in mid_checkpoint.log() and checkpoints(mid_checkpoint) == [2, 3]
+
+    cut = max((mid_checkpoint.out / "checkpoints" / "step-00000003").glob("rank-00001-*"))
+    cut.write_bytes(cut.read_bytes()[:-9])
+    full = go(partial(_in_part_writer, "save_file", 6, 1, fill_the_disk))
+    assert f"Warning: Skipped checkpoints/step-00000003: {cut.name} is cut short" in full.log()
+    assert "Resuming from step 2" in full.log()
+    assert [it.reason for it in full.failures] == ["StorageFull"] * 2 and checkpoints(full) == [3, 4]
+
+    before_it_counts = go(partial(_in_store, "publish", 6, 0, kill))
+    assert checkpoints(before_it_counts) == [3, 4]
+
+    mid_export = go(partial(fault, ModelFiles, "close", 7, 0, kill))
+    assert checkpoints(mid_export) == [5, 6] and not (mid_export.out / "model").exists()
+
+    last = go(None)
+    assert last.failures == [None, None] and "\nstep " not in last.log()
+    assert_undisturbed(last.out, undisturbed(method))
+    assert not list(last.out.rglob(".*.partial")) and len(list((last.out / "checkpoints").iterdir())) == 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_stop_on_one_rank_saves_that_step_and_other_numbers_of_ranks_go_on(work, tmp_path, undisturbed, method):
+    spec = overlay(METHODS[method], EACH_STEP) | {"checkpoint": {}}
+    stopped = attempt(work, tmp_path / "2", tamper=partial(stop_at, Engine, "backward", 3), **spec)
+    assert [it.reason for it in stopped.failures] == ["Preempted"] * 2 and checkpoints(stopped) == [3]
+
+    for ranks in (1, 3):
+        shutil.copytree(stopped.out, tmp_path / str(ranks) / "out")
+        resized = train(work, tmp_path / str(ranks), ranks, **overlay(spec, {"training": {"microBatchTokens": 90}}))
+        assert "Resuming from step 3" in resized.log()
+        assert_undisturbed(resized.out, undisturbed(method), tolerance=1e-5)
+
+
+def test_stop_while_the_reference_is_in_the_model_saves_the_policy_and_syncs_only_once(work, tmp_path, undisturbed):
+    spec = overlay(METHODS["tr-dpo"], EACH_STEP) | {"checkpoint": {}}
+    stopped = attempt(work, tmp_path, tamper=partial(stop_at, Passes, "score", 3), **spec)
+    assert checkpoints(stopped) == [2] and [it["step"] for it in stopped.metrics("eval")] == [0]
+    assert_undisturbed(train(work, tmp_path, **spec).out, undisturbed("tr-dpo"))
+
+
+def overflow_and_stop(rank):
+    start_at_a_scale_that_overflows(rank)
+    stop_at(Engine, "backward", 3, rank)
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        ("lisa", SYNC | {"training": {"precision": "bf16"}, "zero": {"stage": 2, "offloadOptimizer": True}}),
+        ("lisa", {"training": {"precision": "bf16"}, "zero": {"offloadParameters": True, "overrides": None}}),
+        ("lora", {"training": {"precision": "fp16"}, "lora": {"dropout": 0.2}, "zero": {"stage": 0}}),
+        (
+            "all-weights",
+            {"training": {"optimizer": "rmsprop"}, "zero": {"stage": 1}, "reference": {"source": "pvc://work/deep"}},
+        ),
+    ],
+    ids=["bf16-stage-2", "bf16-persistent", "fp16-dropout-stage-0", "rmsprop-separate-stage-1"],
+)
+def test_resume_is_exact_in_each_precision_and_stage(work, tmp_path, method, changes):
+    spec = overlay(METHODS[method], changes | {"output": {"dtype": "fp32"}})
+    calm = train(work, tmp_path / "calm", tamper=start_at_a_scale_that_overflows, **spec)
+    assert checkpoints(attempt(work, tmp_path, tamper=overflow_and_stop, **spec)) == [3]
+    assert_undisturbed(train(work, tmp_path, tamper=start_at_a_scale_that_overflows, **spec).out, calm)
+
+
+def test_checkpoint_holds_what_changed_and_no_more(work, tmp_path, undisturbed):
+    def names(run, step):
+        manifest = json.loads((run.out / "checkpoints" / f"step-{step:08}" / "checkpoint.json").read_text())
+        return [name for part in manifest["parts"] for name in part]
+
+    assert all(".lora_" in it for it in names(undisturbed("tr-dpo-lora"), 6))
+    changes = {"lisa": {"activeLayers": 1}, "training": {"seed": 1}}
+    run = train(work, tmp_path, **overlay(METHODS["lisa"], changes))
+    drawn = [line[-1] for line in run.log().splitlines() if line.startswith("Layers that train")]
+    for kind, layers in (("weight/", set(drawn)), ("exp_avg/", {drawn[-1]})):
+        assert {it.split(".")[2] for it in names(run, 6) if it.startswith(f"{kind}model.layers")} == layers
+
+
+def test_with_every_checkpoint_damaged_the_run_starts_over(work, tmp_path, undisturbed):
+    shutil.copytree(undisturbed("lora").out, tmp_path / "out", ignore=shutil.ignore_patterns("model", "adapter"))
+    (tmp_path / "out/checkpoints/step-00000006/checkpoint.json").write_text("{")
+    (tmp_path / "out/checkpoints/step-00000005/reference.safetensors").unlink()
+    run = train(work, tmp_path, **overlay(METHODS["lora"], EACH_STEP))
+    assert len(run.progress().warnings) == 2 and "step 1/6" in run.log()
+    assert_undisturbed(run.out, undisturbed("lora"))
+
+
+def nap():
+    time.sleep(2)
+
+
+def test_checkpoints_come_by_the_clock_too(work, tmp_path):
+    run = train(
+        work,
+        tmp_path,
+        tamper=partial(fault, Engine, "step", 2, 0, nap),
+        checkpoint={"everySeconds": 2, "keep": 9},
+        training={"globalBatchSize": 4},
+    )
+    assert {2, 6} <= set(checkpoints(run))
+
+
+FORMAT_1 = Path(__file__).with_name("stored") / "format-1"
+
+
+def test_checkpoint_of_format_1_still_resumes(tmp_path):
+    """The folder is a job that was stopped after step 2 of 4, beside the export of the same job undisturbed."""
+    work = shutil.copytree(FORMAT_1, tmp_path / "work")
+    run = train(work, work, ranks=1, **json.loads((work / "spec.json").read_text()))
+    assert "Resuming from step 2" in run.log()
+    torch.testing.assert_close(run.weights("adapter"), load_file(work / "undisturbed.safetensors"), atol=1e-5, rtol=0)

@@ -1,0 +1,41 @@
+import pytest
+
+from dpojob_trainer.pulse import Pulse
+from dpojob_trainer.stall import StallJudge
+
+
+def watch(seconds, *ranks):
+    """Each rank is a function from the time to its pulse. Returns when the judge first speaks, and what it says."""
+    judge = StallJudge(len(ranks), stall_seconds=10)
+    for time in range(1, seconds):
+        pulses = [Pulse(rank=rank, pod=f"pod-{rank}", **{"beats": time} | it(time)) for rank, it in enumerate(ranks)]
+        if verdict := judge.see(pulses, 1):
+            return time, verdict
+    return None
+
+
+def until(end, **facts):
+    return lambda time: {"collectives": min(time, end), **facts}
+
+
+def test_ranks_may_wait_for_as_long_as_one_of_them_gets_on():
+    assert watch(1000, until(3), lambda time: {"collectives": 2, "ticks": time // 9}) is None
+
+
+@pytest.mark.parametrize(
+    ("second", "rank", "words"),
+    [
+        (until(4, activity="Training", step=6, task="a backward pass"), 1, "in pod pod-1 is behind"),
+        # Its Python ran ahead of its GPU, and counts more work than the others'.
+        (
+            until(4, ticks=999, activity="Training", step=6, task="a forward pass"),
+            1,
+            "Training step 7, in a forward pass",
+        ),
+        (lambda time: {"collectives": min(time, 5), "beats": min(time, 5)}, 1, "has no heartbeat"),
+        (until(5), None, "suspect the network"),
+    ],
+)
+def test_stall_names_the_rank_that_the_others_wait_for(second, rank, words):
+    time, verdict = watch(100, until(5), second, until(5))
+    assert (time, verdict.reason, verdict.rank) == (15, "Stalled", rank) and words in verdict.message

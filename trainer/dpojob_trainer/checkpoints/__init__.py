@@ -1,0 +1,1 @@
+"""Checkpoints: when they are made, what they hold, and how they lie on disk."""

@@ -1,0 +1,67 @@
+"""Decides, alike on every rank, when to checkpoint and when to stop."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from dpojob_api.failures import JobError, Reason
+from dpojob_api.handoff import Handoff
+from dpojob_api.status import Activity
+from dpojob_trainer.checkpoints.state import TrainingState
+from dpojob_trainer.checkpoints.store import Store
+from dpojob_trainer.gang import Gang
+from dpojob_trainer.progress import Progress
+
+
+class Interrupted(Exception):
+    """Every rank raises it at the same point of a long pass."""
+
+
+class Keeper:
+    def __init__(self, job: Handoff, gang: Gang, store: Store, state: TrainingState, progress: Progress) -> None:
+        self._job, self._gang, self._store, self._state, self._progress = job, gang, store, state, progress
+        self._saved_step, self._saved_at = state.step, time.monotonic()
+
+    def _on_any_rank(self, *flags: bool) -> list[bool]:
+        votes = torch.tensor(flags, dtype=torch.float32, device=self._state.engine.device.where)
+        dist.all_reduce(votes)
+        return [it > 0 for it in votes.tolist()]
+
+    def _save(self) -> None:
+        state = self._state
+        if state.step > self._saved_step:
+            self._progress.doing(Activity.CHECKPOINTING)
+            self._progress.flush()
+            start = time.monotonic()
+            folder = self._store.save(state.facts(), state.slices(), state.scores())
+            self._saved_step, self._saved_at = state.step, time.monotonic()
+            self._progress.checkpointed(folder, self._saved_at - start)
+
+    def stop(self) -> NoReturn:
+        self._save()
+        raise JobError(
+            Reason.PREEMPTED, f"The trainer was told to stop, and has a checkpoint of step {self._saved_step}."
+        )
+
+    def before_step(self) -> None:
+        self._gang.has_unsaved_work = True
+
+    def after_step(self, *, last: bool) -> None:
+        seconds, steps = self._job.resolved.checkpoint_every_seconds, self._job.spec.checkpoint.every_steps
+        late = bool(seconds and time.monotonic() - self._saved_at >= seconds)
+        told_to_stop, late = self._on_any_rank(self._gang.is_told_to_stop(), late)
+        if told_to_stop:
+            self.stop()
+        if last or late or (steps and self._state.step % steps == 0):
+            self._save()
+            self._gang.has_unsaved_work = False
+
+    def unless_stopped(self, chunks: Iterable[list[int]]) -> Iterator[list[int]]:
+        """An evaluation may take longer than a pod has left."""
+        for chunk in chunks:
+            if self._state.step > self._saved_step and self._on_any_rank(self._gang.is_told_to_stop())[0]:
+                raise Interrupted
+            yield chunk

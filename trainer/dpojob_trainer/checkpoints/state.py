@@ -1,0 +1,82 @@
+"""All that training changes, as named slices: what a checkpoint saves and restores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import load_file
+
+from dpojob_trainer.checkpoints.manifest import SCORES, Progressed
+from dpojob_trainer.checkpoints.parts import PartReader
+from dpojob_trainer.checkpoints.store import Stored
+from dpojob_trainer.engine import Engine
+from dpojob_trainer.lisa import Layers
+from dpojob_trainer.optimizer import State
+from dpojob_trainer.reference import Scores
+from dpojob_trainer.sharded.average import Average
+from dpojob_trainer.sharded.slices import whole_shape
+
+
+@dataclass
+class TrainingState:
+    engine: Engine
+    trainable: dict[str, torch.Tensor]
+    layers: Layers | None
+    average: Average | None
+    reference: Scores
+    step: int = 0
+    synced: bool = False
+
+    def _changed(self, step: int) -> dict[str, torch.Tensor]:
+        """The weights that differ from the source."""
+        untouched = self.layers.untouched(step) if self.layers else set()
+        return {name: it for name, it in self.trainable.items() if it not in untouched}
+
+    def _training(self) -> dict[str, torch.Tensor]:
+        return {name: it for name, it in self.trainable.items() if it in self.engine.weights.masters}
+
+    def size(self, step: int) -> int:
+        """About the bytes of a checkpoint at that step."""
+        moments = [self._training()] * len(self.engine.optimizer.moments)
+        everything = (self._changed(step), *moments, self.trainable if self.average else {})
+        return 4 * sum(whole_shape(it).numel() for group in everything for it in group.values())
+
+    def facts(self) -> Progressed:
+        engine = self.engine
+        return Progressed(
+            step=self.step,
+            synced=self.synced,
+            optimizer_steps={
+                name: engine.optimizer.steps(engine.weights.masters[it]) for name, it in self._training().items()
+            },
+            loss_scale=(engine.scale.value, engine.scale.calm) if engine.scale else None,
+        )
+
+    def slices(self) -> Iterator[tuple[str, torch.Tensor]]:
+        weights = self.engine.weights
+        for name, parameter in self._changed(self.step).items():
+            yield f"weight/{name}", weights.read(parameter)
+        for name, parameter in self._training().items():
+            for moment, part in self.engine.optimizer.read(weights.masters[parameter]).moments.items():
+                yield f"{moment}/{name}", part
+        for name, part in self.average.slices.items() if self.average else ():
+            yield f"reference/{name}", part
+
+    def scores(self) -> dict[str, torch.Tensor]:
+        return {"train": self.reference.train, "eval": self.reference.eval}
+
+    def restore(self, stored: Stored) -> None:
+        """The engine must be training what it trained at the checkpoint's step."""
+        engine, facts, files = self.engine, stored.manifest.state, PartReader(stored.folder, stored.manifest)
+        self.step, self.synced = facts.step, facts.synced
+        self.reference = Scores(**{name: it.clone() for name, it in load_file(stored.folder / SCORES).items()})
+        engine.release()
+        for name, parameter in self._changed(self.step).items():
+            engine.weights.write(parameter, files.read(f"weight/{name}", whole_shape(parameter)))
+        for name, parameter in self._training().items():
+            moments = {it: files.read(f"{it}/{name}", whole_shape(parameter)) for it in engine.optimizer.moments}
+            engine.optimizer.write(engine.weights.masters[parameter], State(facts.optimizer_steps[name], moments))
+        for name, part in self.average.slices.items() if self.average else ():
+            part.copy_(files.read(f"reference/{name}", whole_shape(self.trainable[name])))
+        if engine.scale and facts.loss_scale:
+            engine.scale.value, engine.scale.calm = facts.loss_scale

@@ -1,0 +1,1 @@
+"""Who may write to `output.destination`, and which run it holds. Nothing here loads torch."""

@@ -1,0 +1,38 @@
+"""Writes that a crash cannot leave half done."""
+
+import os
+import shutil
+from pathlib import Path
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_text(path: Path, text: str, *, durable: bool = False) -> None:
+    """A reader sees the old text or the new, never a part."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        if durable:
+            flush_to_disk(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def discard(folder: Path) -> None:
+    """It loses its name first, so that what a crash leaves of it is never taken for the whole."""
+    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.partial")), ignore_errors=True)
+
+
+def publish(draft: Path, folder: Path) -> None:
+    flush_to_disk(draft)
+    if folder.exists():
+        discard(folder)
+    draft.rename(folder)
+    flush_to_disk(folder.parent)

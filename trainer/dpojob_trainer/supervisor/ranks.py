@@ -1,0 +1,89 @@
+"""Runs a pod's ranks, and sees to it that they end."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+import psutil
+
+from dpojob_api.failures import Failure, Reason
+from dpojob_api.handoff import Handoff
+from dpojob_trainer.diagnosis import diagnose_exit
+from dpojob_trainer.supervisor import torchrun
+from dpojob_trainer.workdir import Workdir
+
+_LINES_KEPT = 300
+_STOPPED = Failure(reason=Reason.PREEMPTED, message="The trainer was told to stop before it finished.")
+_OUT_OF_TIME = Failure(
+    reason=Reason.PREEMPTED,
+    message="The trainer was told to stop, and could not checkpoint in time, so the last checkpoint stands. "
+    "Raise timeouts.shutdownSeconds.",
+)
+
+
+def kill_family(pid: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        for process in (*psutil.Process(pid).children(recursive=True), psutil.Process(pid)):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+class Ranks:
+    def __init__(self, job: Handoff, config: Path, workdir: Workdir, index: int) -> None:
+        self._timeouts, self._workdir = job.spec.timeouts, workdir
+        self.last_lines: deque[bytes] = deque(maxlen=_LINES_KEPT)
+        self._agent = subprocess.Popen(
+            [sys.executable, "-m", "dpojob_trainer.agent", str(config), str(workdir.path), str(index)],
+            env=torchrun.environment(job, os.environ),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        self._relay = threading.Thread(target=self._print_lines, daemon=True)
+        self._relay.start()
+
+    def _print_lines(self) -> None:
+        for line in self._agent.stdout or ():
+            self.last_lines.append(line)
+            with contextlib.suppress(OSError):
+                os.write(sys.stdout.fileno(), line)
+
+    def _have_joined_and_run(self) -> bool:
+        return any(psutil.pid_exists(it.pid) for it in self._workdir.pulses())
+
+    def _end(self) -> None:
+        self._agent.terminate()
+        try:
+            self._agent.wait(self._timeouts.kill_seconds + 1)
+        except subprocess.TimeoutExpired:
+            kill_family(self._agent.pid)
+
+    def wait(self, stop: threading.Event) -> Failure | None:
+        end_at, fallback = float("inf"), None
+        while self._agent.poll() is None:
+            now = time.monotonic()
+            if stop.is_set() and fallback is None:
+                self._workdir.ask_to_stop()
+                # Ranks that have not joined have nothing to save.
+                joined = self._have_joined_and_run()
+                end_at, fallback = (
+                    (min(end_at, now + self._timeouts.shutdown_seconds), _OUT_OF_TIME) if joined else (now, _STOPPED)
+                )
+            # torchrun waits for a rank that the kernel cannot kill, and at the end for pods that will never come.
+            if self._workdir.failure() or (fallback and not self._have_joined_and_run()):
+                end_at, fallback = min(end_at, now + 2 * self._timeouts.kill_seconds), fallback and _STOPPED
+            if now >= end_at:
+                self._end()
+                break
+            time.sleep(0.1)
+        self._relay.join(1)
+        if self._agent.returncode == 0:
+            return None
+        known = self._workdir.failure()
+        if fallback and (known is None or known.reason == Reason.PEER_LOST):
+            return fallback
+        return known or diagnose_exit("torchrun", self._agent.returncode or 1)
