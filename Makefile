@@ -3,14 +3,14 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .tools/.installed
 
-.PHONY: demo test test-cluster bench-memory lint generate
+.PHONY: demo test test-cluster bench-memory bench-recovery lint generate
 
 demo: $(INSTALLED)
 	rm -rf output/quickstart
 	$(BIN)/dpojob run examples/quickstart.yaml
 
 test: $(TOOLS)
-	$(BIN)/python -m pytest --ignore=tests/cluster $(ARGS)
+	$(BIN)/python -m pytest --ignore=tests/cluster --numprocesses=2 --dist=loadscope $(ARGS)
 
 # With no CLUSTER, this builds the images and starts a private cluster. See docs/contributing.md.
 test-cluster: $(TOOLS)
@@ -23,6 +23,9 @@ endif
 
 bench-memory: $(INSTALLED)
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-recovery: $(TOOLS)
+	$(BIN)/python -m benchmarks.recovery $(ARGS)
 
 lint: $(TOOLS)
 	$(BIN)/ruff check .

@@ -1138,8 +1138,8 @@ spec:
                     description: The pod that failed first.
                   tokens:
                     type: integer
-                    description: 'For OutOfMemory: the tokens in the largest micro-batch, or 0 if that is one pair and cannot
-                      be smaller.'
+                    description: 'For OutOfMemory: the tokens in the largest micro-batch, or 0 where a smaller one would not
+                      help.'
                 required:
                 - reason
                 - message

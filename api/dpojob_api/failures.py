@@ -13,6 +13,8 @@ class Reason(StrEnum):
     DOWNLOAD_FAILED = "DownloadFailed"
     DESTINATION_IN_USE = "DestinationInUse"
     STORAGE_FULL = "StorageFull"
+    STORAGE_ERROR = "StorageError"
+    DEVICE_ERROR = "DeviceError"
     OUT_OF_MEMORY = "OutOfMemory"
     NON_FINITE_LOSS = "NonFiniteLoss"
     STALLED = "Stalled"
@@ -48,7 +50,7 @@ class Failure(Record):
     pod: str | None = None
     """The pod that failed first."""
     tokens: int | None = None
-    """For OutOfMemory: the tokens in the largest micro-batch, or 0 if that is one pair and cannot be smaller."""
+    """For OutOfMemory: the tokens in the largest micro-batch, or 0 where a smaller one would not help."""
 
     @property
     def is_echo(self) -> bool:

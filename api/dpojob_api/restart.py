@@ -3,6 +3,7 @@
 import hashlib
 import json
 from datetime import datetime
+from itertools import takewhile
 
 from dpojob_api.failures import Failure, Reason
 from dpojob_api.history import Attempt, History
@@ -16,6 +17,7 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 5, 300
 # Another attempt might get past these. The rest would only happen again.
 _PASSING = {
     Reason.CRASHED,
+    Reason.DEVICE_ERROR,
     Reason.DOWNLOAD_FAILED,
     Reason.EVICTED,
     Reason.JOB_DELETED,
@@ -23,16 +25,20 @@ _PASSING = {
     Reason.PEER_LOST,
     Reason.STALLED,
     Reason.STARTUP_TIMEOUT,
+    Reason.STORAGE_ERROR,
 }
 
 
 def shape_of(spec: Spec) -> str:
-    """Defaults are left out, so that a release that adds a field restarts no job."""
-    sections = (
+    """Two digests: of what decides the need for memory, and of the rest that can change.
+
+    Defaults are left out, so that a release that adds a field restarts no job.
+    """
+    workers, *rest = (
         it.model_dump(mode="json", exclude_defaults=True) for it in (spec.workers, spec.timeouts, spec.checkpoint)
     )
-    text = json.dumps([*sections, spec.training.micro_batch_tokens], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    parts = ([workers, spec.training.micro_batch_tokens], rest)
+    return "/".join(hashlib.sha256(json.dumps(it, sort_keys=True).encode()).hexdigest()[:12] for it in parts)
 
 
 def new_history(spec: Spec, now: datetime, uid: str | None = None, default_image: str | None = None) -> History:
@@ -44,6 +50,8 @@ def begin_attempt(history: History, spec: Spec, now: datetime) -> History:
     if last is None or last.shape != shape_of(spec):
         # What decides the result stays as the first attempt had it.
         pinned = {name: getattr(resolved, name) for name in ("learning_rate", "epochs", "lora", "merge_adapter")}
+        if last and last.shape.partition("/")[0] == shape_of(spec).partition("/")[0]:
+            pinned["micro_batch_tokens"] = resolved.micro_batch_tokens
         resolved = resolve(spec, history.default_image).model_copy(update=pinned)
     attempt = Attempt(number=last.number + 1 if last else 1, shape=shape_of(spec), start_time=now)
     return history.with_(resolved=resolved, attempts=[*history.attempts, attempt][-_REMEMBERED:])
@@ -62,9 +70,8 @@ def should_restart(failure: Failure, history: History, policy: RunPolicy) -> boo
     if failure.reason == Reason.OUT_OF_MEMORY and not _smaller_budget(history, failure):
         return False
     # Nodes that were there for an earlier attempt may come back.
-    passing = failure.reason in _PASSING or (
-        failure.reason == Reason.UNSCHEDULABLE and history.last_failure is not None
-    )
+    ran = history.last_failure is not None or any(it.running_time for it in history.attempts)
+    passing = failure.reason in _PASSING or (failure.reason == Reason.UNSCHEDULABLE and ran)
     return passing and history.restarts < policy.max_restarts
 
 
@@ -99,9 +106,13 @@ def end_attempt(history: History, policy: RunPolicy, failure: Failure | None, no
 def backoff_seconds(history: History) -> int:
     """From the end of the last attempt to the start of the next."""
     failure = history.attempt.failure if history.attempts else None
-    if failure is None or failure.reason == Reason.PREEMPTED:
+    if failure is None:
         return 0
-    return min(_FIRST_BACKOFF << (history.restarts - 1), _LONGEST_BACKOFF)
+    count = history.restarts
+    if failure.reason == Reason.PREEMPTED:
+        # Something that takes away every pod before it runs must not set the operator spinning.
+        count = len(list(takewhile(lambda it: it.failure and not it.running_time, reversed(history.attempts)))) - 1
+    return min(_FIRST_BACKOFF << (count - 1), _LONGEST_BACKOFF) if count > 0 else 0
 
 
 def seconds_to_deadline(history: History, policy: RunPolicy, now: datetime) -> float | None:

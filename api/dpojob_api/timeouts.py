@@ -5,6 +5,7 @@ from pydantic import Field
 from dpojob_api.schema import Section
 
 _WEEK = 7 * 24 * 3600
+KUBELET_SECONDS = 30
 
 
 class Timeouts(Section):
@@ -15,6 +16,11 @@ class Timeouts(Section):
     shutdown_seconds: int = Field(default=120, ge=1, le=_WEEK)
     """How long the ranks have after SIGTERM to finish their step and checkpoint. If it runs out, the last checkpoint
     stands."""
+
+    @property
+    def join_seconds(self) -> int:
+        """The supervisor's own limit, which backs up torchrun's rendezvous timeout."""
+        return self.startup_seconds + 15
 
     @property
     def silence_seconds(self) -> int:
@@ -39,7 +45,7 @@ class Timeouts(Section):
     @property
     def dead_node_seconds(self) -> int:
         """A pod that is still there this long after it was told to stop is on a node that will not answer."""
-        return self.grace_seconds + 30
+        return self.grace_seconds + KUBELET_SECONDS
 
     def nccl_env(self) -> dict[str, str]:
         return {

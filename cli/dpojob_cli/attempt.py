@@ -14,7 +14,7 @@ from dpojob_api.status import TrainingStatus
 from dpojob_api.workers import Workers
 from dpojob_cli.console import Console
 from dpojob_trainer.diagnosis import diagnose_exit
-from dpojob_trainer.supervisor.ranks import kill_family
+from dpojob_trainer.supervisor.ranks import kill_children
 from dpojob_trainer.workdir import Workdir
 
 
@@ -64,7 +64,8 @@ def _wait(replicas: list[_Replica], console: Console, grace: int, should_stop: C
                 replica.process.terminate()
         if kill_at and time.monotonic() > kill_at:
             for replica in running:
-                kill_family(replica.process.pid)
+                kill_children(replica.process.pid)
+                replica.process.kill()
                 replica.process.wait()
             break
         time.sleep(0.1)

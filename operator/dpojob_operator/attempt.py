@@ -71,17 +71,17 @@ def ending(spec: Spec, attempt: Attempt, observed: Observed, now: datetime) -> E
         return Ending(Failure(reason=Reason.JOB_DELETED, message=message), abandoned=True) if attempt.job_uid else None
     if pods.condition(job, "Complete"):
         return Ending(None)
-    cause = root_cause(filter(None, map(pods.failure, observed.pods)))
-    if cause and not cause.is_echo:
-        return Ending(cause)
-    if taken := next(filter(None, map(pods.failure, filter(pods.was_taken, observed.pods))), None):
-        return Ending(taken, abandoned=True)
+    failed = [(pod, it) for pod in sorted(observed.pods, key=pods.ending_order) if (it := pods.failure(pod))]
+    for pod, failure in failed:
+        if not failure.is_echo or pods.was_taken(pod):
+            return Ending(failure, abandoned=failure.is_echo)
+    cause = root_cause(it for _, it in failed)
     if job["spec"].get("suspend") and (attempt.queued is False or observed.pods):
         return Ending(_preempted("The Job was suspended from outside, as Kueue does to preempt it."), abandoned=True)
-    if not any(pods.failure(it) and not pods.is_deleted(it) for it in observed.pods):
+    if all(pods.is_deleted(pod) for pod, _ in failed):
         if deleted := min(filter(pods.is_deleted, observed.pods), key=pods.deletion_order, default=None):
             return Ending(_preempted("A pod was deleted, as by a drain or a preemption.", deleted), abandoned=True)
-        if attempt.running_time and len(observed.pods) < spec.workers.replicas:
+        if attempt.running_time and len(observed.pods) < job["spec"]["completions"]:
             return Ending(_preempted("A pod was deleted or lost before it finished."), abandoned=True)
     # After an echo, a pod that is still ending may yet give the cause.
     if (cause and all(map(pods.has_ended, observed.pods))) or patience(spec, job, now) == 0:

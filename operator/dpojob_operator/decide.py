@@ -43,7 +43,8 @@ def _stopping(history: History) -> Waiting | None:
 def _between_attempts(spec: Spec, history: History, observed: Observed, now: datetime) -> Decision:
     ended = history.attempt.end_time if history.attempts else None
     since = (now - ended).total_seconds() if ended else 0
-    if not all(map(pods.has_ended, observed.pods)) and ended and since < spec.timeouts.dead_node_seconds:
+    gone = all(pods.has_ended(it) or pods.is_given_up(it, now) for it in observed.pods)
+    if not gone and ended and since < spec.timeouts.dead_node_seconds:
         return Decision(history, _stopping(history), spec.timeouts.dead_node_seconds - since)
     if history.suspended != spec.run_policy.suspend:
         history = history.with_(suspended=spec.run_policy.suspend, suspension_time=now)

@@ -9,6 +9,7 @@ from dpojob_api.failures import OUT_OF_MEMORY_REMEDY, Failure, Reason
 from dpojob_api.history import Waiting
 from dpojob_api.schema import Json
 from dpojob_api.status import Phase
+from dpojob_api.timeouts import KUBELET_SECONDS
 from dpojob_operator.names import CONTAINER
 
 _WAITING_REASONS = {
@@ -60,6 +61,18 @@ def was_taken(pod: Json) -> bool:
     return bool(pod.get("status", {}).get("reason") or condition(pod, "DisruptionTarget"))
 
 
+def ending_order(pod: Json) -> tuple[str, bool]:
+    """Times are in whole seconds. Within one, what the cluster did comes first."""
+    times = [it["state"].get("terminated", {}).get("finishedAt") for it in _containers(pod)]
+    return min(filter(None, times), default=""), not was_taken(pod)
+
+
+def is_given_up(pod: Json, now: datetime) -> bool:
+    """Its grace period is long over, so its node will not answer."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    return deadline is not None and (now - datetime.fromisoformat(deadline)).total_seconds() >= KUBELET_SECONDS
+
+
 def deletion_order(pod: Json) -> tuple[bool, str]:
     """The cluster marks the pod that it takes. The Job controller then deletes the others."""
     return not was_taken(pod), pod["metadata"]["deletionTimestamp"]
@@ -109,7 +122,10 @@ def _cause(pod: Json) -> Failure:
         message = f"The node ended the pod ({status['reason']}): {status.get('message', 'it gave no detail.')}"
         if status["reason"] in _NOT_ITS_FAULT:
             return Failure(reason=Reason.PREEMPTED, message=message)
-        return Failure(reason=Reason.EVICTED, message=f"{message} Request what the pod uses in workers.resources.")
+        remedy = (
+            "Request what the pod uses in workers.resources." if status["reason"] == "Evicted" else "Check the node."
+        )
+        return Failure(reason=Reason.EVICTED, message=f"{message} {remedy}")
     if disruption := condition(pod, "DisruptionTarget"):
         message = f"The cluster took the pod away: {disruption.get('message', disruption.get('reason'))}"
         return Failure(reason=Reason.PREEMPTED, message=message)

@@ -8,16 +8,28 @@ from dpojob_api.manifest import parse
 from tests.manifests import manifest
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
-RETRIED = {"Crashed", "PeerLost", "Stalled", "OutOfMemory", "Evicted", "DownloadFailed", "StartupTimeout", "JobDeleted"}
+RETRIED = {
+    "Crashed",
+    "PeerLost",
+    "Stalled",
+    "OutOfMemory",
+    "Evicted",
+    "DownloadFailed",
+    "StartupTimeout",
+    "JobDeleted",
+    "StorageError",
+    "DeviceError",
+}
 
 
-def after(*failures, **changes):
+def after(*failures, ran=True, **changes):
     """The history once each attempt in turn has failed, after a minute."""
     spec, time = parse(manifest(**changes)).spec, START
     history = restart.new_history(spec, time, default_image="first")
     for failure in failures:
         assert history.end_time is None
         history, time = restart.begin_attempt(history, spec, time), time + timedelta(minutes=1)
+        history = history.noting(running_time=time if ran else None)
         cause = failure if isinstance(failure, Failure) else Failure(reason=failure, message="Why.")
         history = restart.end_attempt(history, spec.run_policy, cause, time)
     return history
@@ -25,7 +37,7 @@ def after(*failures, **changes):
 
 @pytest.mark.parametrize("reason", Reason)
 def test_only_what_may_pass_is_tried_again_and_a_preemption_is_free(reason):
-    status = after(reason).status()
+    status = after(reason, ran=False).status()
     assert status.phase == ("Restarting" if reason in {*RETRIED, "Preempted"} else "Failed")
     assert (status.restarts, status.last_failure.reason) == (reason in RETRIED, reason)
 
@@ -37,6 +49,10 @@ def test_restarts_back_off_and_run_out_however_many_preemptions_come_between():
     assert (history.restarts, restart.backoff_seconds(history), history.attempt.number) == (3, 0, 504)
     assert len(history.model_dump_json()) < 10_000 and history.seconds_active == 504 * 60
     assert after(*["Crashed"] * 4).status().phase == "Failed"
+
+
+def test_preemptions_back_off_only_if_no_pod_gets_to_run():
+    assert [restart.backoff_seconds(after(*["Preempted"] * it, ran=False)) for it in (1, 2, 3, 50)] == [0, 5, 10, 300]
 
 
 def test_nodes_that_were_there_once_are_waited_for_again():
@@ -52,7 +68,7 @@ def test_out_of_memory_halves_what_was_really_used_unless_that_was_one_pair(toke
 
 
 def test_change_of_workers_resolves_the_layout_afresh_and_keeps_the_image():
-    history, same = after("OutOfMemory"), parse(manifest(runPolicy={"maxRestarts": 9})).spec
+    history, same = after("OutOfMemory"), parse(manifest(timeouts={"stallSeconds": 9})).spec
     assert restart.begin_attempt(history, same, START).resolved.micro_batch_tokens == 512
     resolved = restart.begin_attempt(history, parse(manifest(workers={"gpusPerReplica": 4})).spec, START).resolved
     assert (resolved.processes_per_replica, resolved.micro_batch_tokens, resolved.image) == (4, 4096, "first")

@@ -49,6 +49,7 @@ def test_overrides_reach_into_the_deepspeed_config_and_leave_the_rest():
 def test_each_timer_fires_after_the_one_that_it_backs_up(stall, shutdown):
     timeouts = Timeouts.model_validate({"stallSeconds": stall, "shutdownSeconds": shutdown})
     monitor = int(timeouts.nccl_env()["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"])
+    assert timeouts.startup_seconds < timeouts.join_seconds
     assert stall < timeouts.silence_seconds < timeouts.collective_seconds < monitor
     assert shutdown < shutdown + timeouts.kill_seconds < timeouts.grace_seconds < timeouts.dead_node_seconds
 

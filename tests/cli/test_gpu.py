@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests import tiny
+from tests.faults import fault_env
 from tests.manifests import overlay, read_metrics
 from tests.trainer.compare import METHODS, assert_same, oracle
 from tests.trainer.ranks import Run, handoff
@@ -22,7 +23,7 @@ CASES = {
 
 
 def train_on_gpus(job, spec):
-    result = job.write(**spec, workers=WORKERS).run()
+    result = job.write(**overlay({"workers": WORKERS, "runPolicy": {"maxRestarts": 0}}, spec)).run()
     assert result.returncode == 0
     assert torch.cuda.get_device_name() in result.stdout
     assert ("; packed pairs" in result.stdout) == spec["training"].get("packing", True)
@@ -47,13 +48,44 @@ def test_windows_soft_caps_and_experts_match_trl(job, tmp_path, architecture):
     assert_matches_trl_on_a_cpu(job, overlay(METHODS["lora"], {"model": model}), tmp_path)
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("case", CASES)
-def test_default_precision_is_bf16_and_follows_trl_in_fp32(job, tmp_path, case, method):
-    spec = overlay(METHODS[method], CASES[case])
+def test_adapter_and_separate_reference_with_a_sorting_loss_and_offloaded_rmsprop(job, tmp_path):
+    changes = {
+        "model": {"adapter": str(tiny.save_adapter(tmp_path / "sft", job.work / "model"))},
+        "reference": {"source": "pvc://work/deep"},
+        "loss": {"type": "aot", "sftWeight": 0.5},
+        "training": {"optimizer": "rmsprop", "learningRate": 1e-5},
+    }
+    assert_matches_trl_on_a_cpu(job, overlay(overlay(METHODS["all-weights"], CASES["offload"]), changes), tmp_path)
+
+
+@pytest.mark.parametrize(("method", "precision"), [("tr-dpo-lora", "auto"), ("lisa", "auto"), ("tr-dpo", "fp16")])
+@pytest.mark.parametrize("case", [it for it in CASES if it != "plain-rows"])
+def test_16_bits_follow_fp32_and_the_default_is_bf16(job, tmp_path, case, method, precision):
+    spec = overlay(overlay(METHODS[method], CASES[case]), {"training": {"precision": precision}})
     train_on_gpus(job, spec)
     expected = oracle(handoff(job.work, tmp_path, **spec), tmp_path / "trl").steps
     for ours, theirs in (("loss", "loss"), ("gradNorm", "grad_norm")):
         found = [it[ours] for it in read_metrics(job.out, "train")]
         assert found == pytest.approx([it[theirs] for it in expected], rel=0.1)
-    assert AutoModelForCausalLM.from_pretrained(job.out / "model").dtype == torch.bfloat16
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    assert AutoModelForCausalLM.from_pretrained(job.out / "model").dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "method", "case"),
+    [
+        ("kill", "Crashed", "lisa", "offload"),
+        ("kill", "Crashed", "tr-dpo", "stage-2"),
+        ("hang", "Stalled", "tr-dpo-lora", "stage-3"),
+        ("run_out_of_memory", "OutOfMemory", "all-weights", "stage-0"),
+    ],
+)
+def test_run_resumes_after_a_fault_and_still_matches(job, tmp_path, fault, reason, method, case):
+    changes = {
+        "workers": {"env": WORKERS["env"] + fault_env([fault, 4, 0])},
+        "checkpoint": {"everySteps": 3},
+        "timeouts": {"stallSeconds": 20},
+        "runPolicy": {"maxRestarts": 1},
+    }
+    assert_matches_trl_on_a_cpu(job, overlay(METHODS[method], CASES[case] | changes), tmp_path)
+    assert (job.status()["restarts"], job.status()["lastFailure"]["reason"]) == (1, reason)

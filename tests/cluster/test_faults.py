@@ -50,17 +50,19 @@ class Troubled:
 
 @pytest.mark.one_method("tr-dpo")
 def test_deleted_drained_and_frozen_pods_and_an_operator_restart(kube, volume, work, tmp_path, method):
-    job = Troubled(kube, f"taken-{method}", method, [["hold", step, 1] for step in (1, 2, 3, 5)])
+    job = Troubled(
+        kube, f"taken-{method}", method, [["hold", step, 1] for step in (2, 3, 4, 6)], checkpoint={"everySteps": 9}
+    )
 
     kube("delete", "pod", job.next_fault()[1], "--wait=false")
     job.ends("Preempted", restarts=0)
 
-    first, _ = job.next_fault(resumed_from=1)
+    first, _ = job.next_fault(resumed_from=2)
     kube("delete", "pod", "-l", "app.kubernetes.io/name=dpojob", "--wait=false")
     kube("delete", "pod", first, "--wait=false")
     job.ends("Preempted", restarts=0)
 
-    _, second = job.next_fault(resumed_from=2)
+    _, second = job.next_fault(resumed_from=3)
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": second}}
     kube(
         "create",
@@ -71,7 +73,7 @@ def test_deleted_drained_and_frozen_pods_and_an_operator_restart(kube, volume, w
     )
     assert job.ends("Preempted", restarts=0)["pod"] == second
 
-    first, _ = job.next_fault(resumed_from=3)
+    first, _ = job.next_fault(resumed_from=4)
     job.freeze(first)
     assert first.startswith(job.ends("Stalled", restarts=1)["pod"])
 

@@ -23,7 +23,7 @@ def hang():
 def run_out_of_memory():
     import torch
 
-    torch.empty(2**60, dtype=torch.uint8)
+    torch.empty(2**50, dtype=torch.uint8, device="cuda" if torch.cuda.is_available() else "cpu")
 
 
 def eat_memory():

@@ -14,17 +14,17 @@ from tests.manifests import manifest
 START = datetime(2030, 1, 1, tzinfo=UTC)
 SPEC = parse(manifest(timeouts={"shutdownSeconds": 55, "stallSeconds": 100}, workers={"replicas": 2})).spec
 RUNNING = begin_attempt(new_history(SPEC, START), SPEC, START).noting(running_time=START, job_uid="a", queued=False)
-JOB = {"metadata": {"uid": "a"}, "spec": {}}
+JOB = {"metadata": {"uid": "a"}, "spec": {"completions": 2}}
 
 
 def at(seconds):
     return START + timedelta(seconds=seconds)
 
 
-def pod(name, phase="Running", says=None, deleted=False, **status):
+def pod(name, phase="Running", says=None, deleted=False, ended=0, **status):
     report = json.dumps({"reason": says, "message": "So."}) if says else ""
     state = (
-        {"terminated": {"exitCode": 1, "message": report}}
+        {"terminated": {"exitCode": 1, "message": report, "finishedAt": at(ended).isoformat()}}
         if phase == "Failed"
         else {"running": {"startedAt": at(0).isoformat()}}
     )
@@ -48,6 +48,8 @@ TAKEN = [{"type": "DisruptionTarget", "status": "True", "reason": "TerminationBy
         ([pod("b", "Failed", "PeerLost")], "PeerLost", 1),
         ([pod("a", "Failed", "Preempted", reason="Evicted", conditions=TAKEN), pod("b", deleted=True)], "Evicted", 1),
         ([pod("a", "Failed", reason="Terminated", conditions=TAKEN), pod("b", "Failed", "PeerLost")], "Preempted", 0),
+        ([pod("a", "Failed", "Crashed", ended=9), pod("b", "Failed", "OutOfMemory", ended=1)], "OutOfMemory", 1),
+        ([pod("a", "Failed", "Crashed", ended=9), pod("b", "Failed", reason="Terminated")], "Preempted", 0),
         ([pod("a", "Succeeded"), pod("b", "Failed", "Preempted")], "Preempted", 0),
     ],
 )
@@ -62,6 +64,14 @@ def test_next_attempt_waits_for_a_pod_on_a_dead_node_only_until_its_deadline():
     early = decide(SPEC, ended, observed, at(70))
     late = decide(SPEC, ended, observed, at(70 + early.look_again))
     assert (early.history.attempt.number, early.look_again, late.history.attempt.number) == (1, 30, 2)
+
+
+def test_pod_on_a_dead_node_that_was_waited_for_once_is_not_waited_for_again():
+    doomed = {"conditions": [{"type": "FailureTarget", "status": "True", "lastTransitionTime": at(0).isoformat()}]}
+    observed = Observed(JOB | {"status": doomed}, [pod("a", deleted=True), pod("b", "Failed", "PeerLost")])
+    assert decide(SPEC, RUNNING, observed, at(99)).history == RUNNING
+    ended = decide(SPEC, RUNNING, observed, at(100)).history
+    assert decide(SPEC, ended, observed, at(105)).history.attempt.number == 2
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """However an attempt ends, the next goes on to the weights of a run that was never disturbed."""
 
 import functools
+import itertools
 import json
 import shutil
 import time
@@ -11,8 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from dpojob_trainer import pulse
 from dpojob_trainer import rank as rank_module
-from dpojob_trainer.checkpoints import parts, store
+from dpojob_trainer.checkpoints import first_scores, parts, store
 from dpojob_trainer.engine import Engine
 from dpojob_trainer.passes import Passes
 from dpojob_trainer.sharded.tensorfiles import ModelFiles
@@ -112,6 +114,28 @@ def test_stop_while_the_reference_is_in_the_model_saves_the_policy_and_syncs_onl
     stopped = attempt(work, tmp_path, tamper=partial(stop_at, Passes, "score", 3), **spec)
     assert checkpoints(stopped) == [2] and [it["step"] for it in stopped.metrics("eval")] == [0]
     assert_undisturbed(train(work, tmp_path, **spec).out, undisturbed("tr-dpo"))
+
+
+def count_the_first_pass(kill_at, rank):
+    first_scores.SECONDS, run, calls = 0, Passes.run, itertools.count(1)
+
+    def counted(passes, pairs, objective=None):
+        if pulse.current().step == 0 and objective is None:
+            print("A chunk", flush=True)
+            if next(calls) == kill_at and rank == 0:
+                kill()
+        return run(passes, pairs, objective)
+
+    Passes.run = counted
+
+
+def test_first_pass_of_the_reference_goes_on_where_it_was_cut_off(work, tmp_path, undisturbed):
+    spec = overlay(METHODS["lora"], EACH_STEP)
+    assert any(attempt(work, tmp_path, tamper=partial(count_the_first_pass, 4), **spec).killed)
+    run = train(work, tmp_path, tamper=partial(count_the_first_pass, None), **spec)
+    # Of four chunks to train on and one held out, three were done.
+    assert run.log().count("A chunk") == 2
+    assert_undisturbed(run.out, undisturbed("lora"))
 
 
 def overflow_and_stop(rank):

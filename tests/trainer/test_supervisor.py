@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from dpojob_trainer.data.files import read_rows
+from dpojob_trainer.destination.identity import identify
 from dpojob_trainer.diagnosis import diagnose
 from tests.kube.controlplane import free_ports
 from tests.trainer.ranks import handoff
@@ -24,6 +27,25 @@ def test_pod_whose_sibling_never_comes_gives_up_after_startup_seconds(work, tmp_
 
     assert json.loads((tmp_path / "end").read_text())["reason"] == "StartupTimeout"
     assert (result.returncode, len((result.stdout + result.stderr).splitlines())) == (1, 1)
+
+
+def test_pod_whose_volume_hangs_before_any_rank_starts_gives_up_too(work, tmp_path):
+    os.mkfifo(tmp_path / "pairs.jsonl")
+    data = {"train": {"source": str(tmp_path / "pairs.jsonl")}}
+    for name, text in handoff(work, tmp_path / "out", data=data, timeouts={"startupSeconds": 1}).files().items():
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, "-m", "dpojob_trainer.supervisor", tmp_path, f"--termination-log={tmp_path / 'end'}"]
+    assert subprocess.run(command, timeout=120).returncode == 1
+    assert "volumes answer" in json.loads((tmp_path / "end").read_text())["message"]
+
+
+def test_storage_that_falters_is_no_fault_of_the_data(work, tmp_path):
+    """Reading this file gives EIO."""
+    job = handoff(work, tmp_path, data={"train": {"source": "/proc/self/mem"}})
+    for read in (lambda: identify(job), lambda: list(read_rows(Path("/proc/self/mem"), "pairs"))):
+        with pytest.raises(OSError) as error:
+            read()
+        assert diagnose(error.value).reason == "StorageError"
 
 
 def test_real_shortages_are_recognised():

@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 
 from dpojob_api.failures import OUT_OF_MEMORY_REMEDY, Failure, Reason
-from dpojob_api.handoff import read_handoff
+from dpojob_api.handoff import Handoff, read_handoff
 from dpojob_trainer.diagnosis import diagnose, diagnose_exit
 from dpojob_trainer.supervisor import torchrun
 from dpojob_trainer.workdir import Workdir
@@ -28,8 +28,8 @@ def _out_of_memory_kills() -> int:
     return 0
 
 
-def _death(workdir: Workdir, rank: int, code: int, kills_before: int) -> Failure:
-    failure = diagnose_exit(f"Rank {rank}", code)
+def _death(job: Handoff, workdir: Workdir, rank: int, code: int, kills_before: int) -> Failure:
+    failure = diagnose_exit(f"Rank {rank}", code, uses_nccl=job.on_gpus and job.spec.workers.replicas > 1)
     if code == -signal.SIGKILL and _out_of_memory_kills() > kills_before:
         message = f"The kernel killed rank {rank} for lack of memory. {OUT_OF_MEMORY_REMEDY}"
         tokens = next((it.tokens for it in workdir.pulses() if it.rank == rank), None)
@@ -62,7 +62,7 @@ def main(config: Path, workdir: Workdir, index: int) -> int:
         known = workdir.failure()
         # A rank that exits with 1 has left its own account. torchrun then ends the rest, which says nothing new.
         if watch.verdict is None and (known is None or (known.is_echo and first.exitcode not in (1, -signal.SIGTERM))):
-            workdir.write_failure(_death(workdir, rank, first.exitcode, kills))
+            workdir.write_failure(_death(job, workdir, rank, first.exitcode, kills))
     except (DistNetworkError, DistStoreError) as error:
         if "time" not in str(error).lower():
             raise

@@ -29,6 +29,16 @@ _SIGNS = (
         r"gloo.*(closed|reset) by peer|gloo.*Broken pipe|^DistNetworkError|ncclRemoteError",
         "Another rank died or cannot be reached. Look at the other pods and their nodes.",
     ),
+    (
+        Reason.STORAGE_ERROR,
+        r"Input/output error|Stale file handle|Transport endpoint is not connected|Host is down",
+        "Check the volume and its server.",
+    ),
+    (
+        Reason.DEVICE_ERROR,
+        r"CUDA error|CUBLAS_STATUS|NCCL error|nccl[A-Z]\w+Error",
+        "Check the node's GPUs and network. NCCL_DEBUG=INFO in workers.env shows more.",
+    ),
 )
 
 
@@ -42,13 +52,18 @@ def diagnose(error: BaseException) -> Failure:
     return Failure(reason=Reason.CRASHED, message=f"{text[:1200].rstrip('.')}. {_SEE_LOGS}")
 
 
-def diagnose_exit(process: str, code: int) -> Failure:
+def is_about_the_file(error: OSError) -> bool:
+    """And not about its storage, which is no fault of the spec."""
+    return diagnose(error).reason == Reason.CRASHED
+
+
+def diagnose_exit(process: str, code: int, *, uses_nccl: bool = False) -> Failure:
     """For a process that ended without saying why."""
     if code == -signal.SIGKILL:
         hint = "If nobody sent it, look at the node's memory."
         return Failure(reason=Reason.CRASHED, message=f"{process} was killed by SIGKILL. {hint}")
-    if code == -signal.SIGABRT:
-        hint = "NCCL does this on an error or a timeout. The logs have its last words."
-        return Failure(reason=Reason.CRASHED, message=f"{process} aborted. {hint}")
+    if code == -signal.SIGABRT and uses_nccl:
+        hint = "NCCL does this when it loses another rank. Look at the logs, the other pods and their nodes."
+        return Failure(reason=Reason.PEER_LOST, message=f"{process} aborted. {hint}")
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
     return Failure(reason=Reason.CRASHED, message=f"{process} {how}. The logs have its last words.")

@@ -22,7 +22,7 @@ from dpojob_trainer.loss import Batch, couples_pairs, finite, mean_loss, measure
 from dpojob_trainer.optimizer import learning_rates
 from dpojob_trainer.passes import Passes
 from dpojob_trainer.progress import Progress
-from dpojob_trainer.reference import score_ahead
+from dpojob_trainer.reference import Lookahead
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Loop:
     data: Dataset
     schedule: Schedule
     progress: Progress
+    ahead: Lookahead
     state: TrainingState
     keeper: Keeper
 
@@ -112,11 +113,10 @@ class Loop:
         return self.keeper.unless_stopped(self.progress.scoring(what, chunks))
 
     def _score_reference(self) -> None:
-        state, sync = self.state, self.job.spec.sync
+        state = self.state
         self.progress.doing(Activity.EVALUATING)
-        period = sync.every_steps if sync else None
         with state.average.in_the_model(even_after=Interrupted) if state.average else contextlib.nullcontext():
-            state.reference = score_ahead(self.passes, self.data, self.schedule, self._paced, state.step, period)
+            state.reference = self.ahead.score(self.passes, self._paced, state.step)
 
     def _evaluate(self, policy: torch.Tensor | None = None) -> None:
         if pairs := self.data.eval:

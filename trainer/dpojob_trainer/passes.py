@@ -23,9 +23,11 @@ class Passes:
     budget: int
     router_weight: float = 0
 
-    def score(self, pairs: Sequence[Pair], chunks: Iterable[list[int]]) -> torch.Tensor:
-        """Without gradients or dropout, for the rows in `chunks`. Other rows are zero."""
-        scores = torch.zeros(len(pairs), 2)
+    def score(
+        self, pairs: Sequence[Pair], chunks: Iterable[list[int]], into: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Without gradients or dropout, for the rows in `chunks`."""
+        scores = torch.zeros(len(pairs), 2) if into is None else into
         with self.engine.evaluating():
             for rows in chunks:
                 scores[rows] = self.run([pairs[row] for row in rows])

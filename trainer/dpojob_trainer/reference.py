@@ -8,6 +8,7 @@ import torch
 
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
+from dpojob_trainer.checkpoints.first_scores import FirstScores
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.schedule import Schedule, in_chunks
 from dpojob_trainer.device import Device
@@ -18,36 +19,44 @@ from dpojob_trainer.model.source import Source, Sources
 from dpojob_trainer.passes import Passes
 from dpojob_trainer.progress import Progress
 from dpojob_trainer.scoring.choice import choose_scorer
+from dpojob_trainer.scoring.scores import Scores
 from dpojob_trainer.sharded.slices import on_host, whole_shape
 from dpojob_trainer.sharded.weights import Weights, rounded_slice
 
-
-@dataclass(frozen=True)
-class Scores:
-    """By row. Those that will not be needed are zero."""
-
-    train: torch.Tensor
-    eval: torch.Tensor
-
-
-NO_SCORES = Scores(torch.zeros(0, 2), torch.zeros(0, 2))
 Pace = Callable[[str, list[list[int]]], Iterator[list[int]]]
 
 
-def score_ahead(passes: Passes, data: Dataset, schedule: Schedule, pace: Pace, done: int, period: int | None) -> Scores:
-    """All that is needed from step `done` until the reference next changes, which is `period` steps later or never.
+@dataclass(frozen=True)
+class Lookahead:
+    """Scores what the loop will need of the reference."""
 
-    The batches are those of the steps: against its own scores, a first step has margins of exactly zero.
-    """
-    change = min(done + period, schedule.steps + 1) if period else schedule.steps + 1
-    steps = range(done + 1, min(change, schedule.steps) + 1)
-    # As in TRL, an evaluation comes after its step's sync.
-    evaluates = any(map(schedule.evaluates, range(done, change)))
-    held_out = in_chunks(range(len(data.eval) if evaluates else 0), schedule.batch_size)
-    return Scores(
-        passes.score(data.train, pace("training pairs with the reference", schedule.once(steps))),
-        passes.score(data.eval, pace("held-out pairs with the reference", held_out)),
-    )
+    data: Dataset
+    schedule: Schedule
+    period: int | None
+    """The steps between changes of the reference, if it changes."""
+    first: FirstScores
+
+    def score(self, passes: Passes, pace: Pace, done: int) -> Scores:
+        """All that is needed from step `done` until the reference next changes.
+
+        The batches are those of the steps: against its own scores, a first step has margins of exactly zero.
+        """
+        data, schedule = self.data, self.schedule
+        change = min(done + self.period, schedule.steps + 1) if self.period else schedule.steps + 1
+        steps = range(done + 1, min(change, schedule.steps) + 1)
+        # As in TRL, an evaluation comes after its step's sync.
+        evaluates = any(map(schedule.evaluates, range(done, change)))
+        held_out = in_chunks(range(len(data.eval) if evaluates else 0), schedule.batch_size)
+        scores = Scores.none(len(data.train), len(data.eval))
+        if done == 0:
+            self.first.fill(scores)
+        for what, pairs, into, chunks in (
+            ("training", data.train, scores.train, schedule.once(steps)),
+            ("held-out", data.eval, scores.eval, held_out),
+        ):
+            left = pace(f"{what} pairs with the reference", [it for it in chunks if not into[it].any()])
+            passes.score(pairs, self.first.keeping(scores, left) if done == 0 else left, into)
+        return scores
 
 
 class Separate:
@@ -66,18 +75,16 @@ class Separate:
         self._shapes: dict[str, torch.Size] = {}
         self._slices: dict[str, torch.Tensor] = {}
 
-    def prepare(self, config: Json, device: Device, data: Dataset, schedule: Schedule, progress: Progress) -> Scores:
+    def prepare(self, config: Json, device: Device, ahead: Lookahead, progress: Progress) -> Scores:
         """The scores of a reference that stays as it is. Of one that will be averaged, the weights are kept instead."""
         job = self._job
         if job.spec.sync:
             self._keep_weights(config, device)
-            return NO_SCORES
+            return Scores.none()
         engine = Engine(job, load_model(self._source, self._config, config, device.dtype), Weights(), config, device)
         engine.start([])
-        scorer, _ = choose_scorer(engine, data.train, packing=job.spec.training.packing)
-        scores = score_ahead(
-            Passes(engine, scorer, job.resolved.micro_batch_tokens), data, schedule, progress.scoring, 0, None
-        )
+        scorer, _ = choose_scorer(engine, ahead.data.train, packing=job.spec.training.packing)
+        scores = ahead.score(Passes(engine, scorer, job.resolved.micro_batch_tokens), progress.scoring, 0)
         engine.stop()
         del engine
         gc.collect()

@@ -3,6 +3,8 @@
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
 from dpojob_api.status import Activity
+from dpojob_trainer import pulse
+from dpojob_trainer.checkpoints.first_scores import FirstScores
 from dpojob_trainer.checkpoints.keeper import Keeper
 from dpojob_trainer.checkpoints.state import TrainingState
 from dpojob_trainer.checkpoints.store import Store
@@ -20,10 +22,11 @@ from dpojob_trainer.model.source import Sources
 from dpojob_trainer.optimizer import compile_optimizer
 from dpojob_trainer.passes import Passes
 from dpojob_trainer.progress import Progress
-from dpojob_trainer.reference import NO_SCORES, Separate
+from dpojob_trainer.reference import Lookahead, Separate
 from dpojob_trainer.rehearsal import check_free_space, rehearse
 from dpojob_trainer.rounding import RoundingCheck
 from dpojob_trainer.scoring.choice import choose_scorer
+from dpojob_trainer.scoring.scores import Scores
 from dpojob_trainer.sharded.average import Average
 from dpojob_trainer.sharded.export import Exporter
 from dpojob_trainer.workdir import Workdir
@@ -67,9 +70,10 @@ def _train(job: Handoff, zero_config: Json, gang: Gang, progress: Progress, iden
     step = stored.manifest.state.step if stored else 0
     progress.starting_from(step, stored.folder if stored else None)
 
-    scores = NO_SCORES
-    if separate and not stored:
-        scores = separate.prepare(config, device, data, schedule, progress)
+    ahead = Lookahead(data, schedule, spec.sync.every_steps if spec.sync else None, FirstScores(job, identity))
+    scores = separate.prepare(config, device, ahead, progress) if separate and not stored else Scores.none()
+    # No smaller micro-batch makes room for weights that have never fitted.
+    pulse.note(tokens=None if stored else 0)
     compile_optimizer(job)
     policy = start.load(config, device.dtype)
     first_average = separate.weights_for(policy) if separate and spec.sync and not stored else {}
@@ -91,7 +95,7 @@ def _train(job: Handoff, zero_config: Json, gang: Gang, progress: Progress, iden
         state.restore(stored)
         gang.wait_for_all()
 
-    Loop(job, passes, data, schedule, progress, state, Keeper(job, gang, store, state, progress)).run()
+    Loop(job, passes, data, schedule, progress, ahead, state, Keeper(job, gang, store, state, progress)).run()
 
     progress.doing(Activity.EXPORTING)
     exporter.export()

@@ -12,6 +12,7 @@ from dpojob_trainer.destination.identity import Run, refuse_newer
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
 SCORES = "reference.safetensors"
+FIRST_SCORES = ".first-scores.safetensors"
 FORMAT_VERSION = 1
 
 

@@ -12,7 +12,7 @@ from dpojob_trainer.checkpoints.store import Stored
 from dpojob_trainer.engine import Engine
 from dpojob_trainer.lisa import Layers
 from dpojob_trainer.optimizer import State
-from dpojob_trainer.reference import Scores
+from dpojob_trainer.scoring.scores import Scores
 from dpojob_trainer.sharded.average import Average
 from dpojob_trainer.sharded.slices import whole_shape
 

@@ -37,8 +37,15 @@ class Store:
         for name, expected in sorted(found.checksums.items())[self._gang.rank :: self._gang.size]:
             if not (folder / name).exists():
                 return f"{name} is missing"
-            if manifest.checksum(folder / name) != expected:
-                return f"{name} is cut short or changed"
+            try:
+                if manifest.checksum(folder / name) != expected:
+                    return f"{name} is cut short or changed"
+            except OSError as error:
+                # Once, the storage may only have faltered, and the checkpoint is worth another attempt.
+                earlier = self._job.history.last_failure
+                if earlier is None or earlier.reason != Reason.STORAGE_ERROR:
+                    raise
+                return f"{name} cannot be read ({error.strerror})"
         return ""
 
     def _open(self, folder: Path) -> Stored:
@@ -105,5 +112,6 @@ class Store:
             older = manifest.stored_checkpoints(self._job.destination)[self._job.spec.checkpoint.keep :]
             for old in (*older, *self._root.glob(f"{_DAMAGED}step-*")):
                 discard(old)
+            (self._root / manifest.FIRST_SCORES).unlink(missing_ok=True)
         self._gang.wait_for_all()
         return folder

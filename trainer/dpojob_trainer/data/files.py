@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from dpojob_api.failures import JobError, Reason
+from dpojob_trainer.diagnosis import is_about_the_file
 
 _BOM = b"\xef\xbb\xbf"
 
@@ -47,4 +48,6 @@ def read_rows(path: Path, name: str) -> Iterator[tuple[str, Any]]:
         with path.open("rb") as file:
             yield from _rows(file, name)
     except OSError as error:
+        if not is_about_the_file(error):
+            raise
         raise bad_data(name, f"{error.strerror} ({path}). The source must be a JSON or JSON Lines file.") from None

@@ -13,16 +13,20 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_text(path: Path, text: str, *, durable: bool = False) -> None:
-    """A reader sees the old text or the new, never a part."""
+def replace_bytes(path: Path, content: bytes, *, durable: bool = False) -> None:
+    """A reader sees the old content or the new, never a part."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content)
         if durable:
             flush_to_disk(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def replace_text(path: Path, text: str, *, durable: bool = False) -> None:
+    replace_bytes(path, text.encode(), durable=durable)
 
 
 def discard(folder: Path) -> None:

@@ -15,7 +15,7 @@ from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.claim import DRAFTS, LOCK, Claim
 from dpojob_trainer.destination.files import replace_text
 from dpojob_trainer.destination.identity import RUN_FILE, Run, identify, read_run, write_run
-from dpojob_trainer.diagnosis import diagnose
+from dpojob_trainer.diagnosis import is_about_the_file
 
 
 def write_status(job: Handoff, status: Status) -> None:
@@ -38,7 +38,7 @@ class Guard:
             earlier = self._run_to_continue(ours)
             self._sign_the_lock()
         except OSError as error:
-            if diagnose(error).reason == Reason.STORAGE_FULL:
+            if not is_about_the_file(error):
                 raise
             raise self._refusal(f"cannot be written: {error.strerror}.", Reason.BAD_SPEC) from None
         for leftover in (*self._path.glob(DRAFTS), *(self._path / CHECKPOINTS).glob(DRAFTS)):
@@ -104,8 +104,10 @@ class Guard:
                 return
             # A DPOJob that was deleted and applied again waits for its old pod to checkpoint.
             namesake = other and other.job == ours.job and self._job.namespace
-            if not namesake or time.monotonic() > deadline or self._stop.wait(0.5):
+            if not namesake or time.monotonic() > deadline:
                 raise self._refusal("is being written by another job.")
+            if self._stop.wait(0.5):
+                raise JobError(Reason.PREEMPTED, "The trainer was told to stop before it began.")
 
     def _sign_the_lock(self) -> None:
         """With a new file, because an earlier attempt may hold the old one for ever."""

@@ -14,6 +14,7 @@ from dpojob_api.schema import Record
 from dpojob_api.status import TrainingStatus
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.files import replace_text
+from dpojob_trainer.diagnosis import is_about_the_file
 
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
@@ -86,7 +87,9 @@ def _contents(job: Handoff, location: str) -> str:
             )
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
-    except OSError:
+    except OSError as error:
+        if not is_about_the_file(error):
+            raise
         # It is on the Hub, or the ranks will say what is wrong with it.
         return hub_id_of(location) or "unreadable"
 

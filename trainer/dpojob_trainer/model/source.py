@@ -99,7 +99,7 @@ class Source:
             raise self._explain(error) from None
 
     def _explain(self, error: Exception) -> Exception:
-        if diagnose(error).is_echo or diagnose(error).reason == Reason.STORAGE_FULL:
+        if diagnose(error).is_echo or diagnose(error).reason in (Reason.STORAGE_FULL, Reason.STORAGE_ERROR):
             return error
         cause: BaseException | None = error
         while cause and not isinstance(cause, HfHubHTTPError | HFValidationError | RemoteEntryNotFoundError):

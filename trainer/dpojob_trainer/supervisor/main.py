@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from dpojob_api.failures import Failure, JobError
+from dpojob_api.failures import Failure, JobError, Reason
 from dpojob_api.handoff import Handoff, read_handoff
 from dpojob_api.restart import end_attempt, fail_job
 from dpojob_api.status import TrainingStatus, now
@@ -22,7 +22,7 @@ from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.supervisor.cluster import patch_training_status
 from dpojob_trainer.supervisor.health import serve_health
 from dpojob_trainer.supervisor.publisher import Publisher
-from dpojob_trainer.supervisor.ranks import Ranks
+from dpojob_trainer.supervisor.ranks import Ranks, kill_children
 from dpojob_trainer.workdir import Workdir
 
 _LINGER_SECONDS = 3
@@ -114,6 +114,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _report(failure: Failure, options: argparse.Namespace) -> None:
+    options.termination_log.write_text(failure.brief().model_dump_json(exclude_none=True), encoding="utf-8")
+    if not options.quiet:
+        print(_verdict(failure), file=sys.stderr, flush=True)
+
+
+def _bound_the_start(job: Handoff, workdir: Workdir, options: argparse.Namespace) -> None:
+    """Until the ranks have joined, no stall watch runs, and a volume that hangs would hold this process for ever."""
+    time.sleep(job.spec.timeouts.join_seconds)
+    if workdir.path.exists() and not workdir.pulses():
+        message = "The ranks had not begun after timeouts.startupSeconds. Check that the pod's volumes answer."
+        _report(Failure(reason=Reason.STARTUP_TIMEOUT, message=message), options)
+        kill_children(os.getpid())
+        os._exit(1)
+
+
 def main() -> int:
     options, stop, job = _parser().parse_args(), _Stop(), None
     try:
@@ -121,6 +137,7 @@ def main() -> int:
             serve_health(options.health_port)
         job = read_handoff(options.config)
         with _workdir(options.workdir) as workdir:
+            threading.Thread(target=_bound_the_start, args=(job, workdir, options), daemon=True).start()
             if options.index == 0:
                 failure = _lead(job, options.config, options.service_account, workdir, stop)
             else:
@@ -129,9 +146,7 @@ def main() -> int:
         failure = diagnose(error)
     if failure is None:
         return 0
-    options.termination_log.write_text(failure.brief().model_dump_json(exclude_none=True), encoding="utf-8")
-    if not options.quiet:
-        print(_verdict(failure), file=sys.stderr, flush=True)
+    _report(failure, options)
     if job:
         _let_the_cause_go_first(job, failure, options.index, stop)
     return 1

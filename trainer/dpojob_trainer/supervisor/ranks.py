@@ -26,9 +26,9 @@ _OUT_OF_TIME = Failure(
 )
 
 
-def kill_family(pid: int) -> None:
+def kill_children(pid: int) -> None:
     with contextlib.suppress(psutil.Error):
-        for process in (*psutil.Process(pid).children(recursive=True), psutil.Process(pid)):
+        for process in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
@@ -60,7 +60,7 @@ class Ranks:
         try:
             self._agent.wait(self._timeouts.kill_seconds + 1)
         except subprocess.TimeoutExpired:
-            kill_family(self._agent.pid)
+            kill_children(os.getpid())
 
     def wait(self, stop: threading.Event) -> Failure | None:
         end_at, fallback = float("inf"), None

@@ -1,0 +1,52 @@
+"""Keeps the reference's first pass as it goes. It can take hours, and there is no checkpoint until it is over."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator
+
+import torch.distributed as dist
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from dpojob_api.handoff import Handoff
+from dpojob_trainer.checkpoints.manifest import CHECKPOINTS, FIRST_SCORES
+from dpojob_trainer.destination import claim
+from dpojob_trainer.destination.files import replace_bytes
+from dpojob_trainer.destination.identity import Run
+from dpojob_trainer.scoring.scores import Scores
+
+SECONDS = 60
+
+
+class FirstScores:
+    def __init__(self, job: Handoff, run: Run) -> None:
+        self._job, self._path = job, job.destination / CHECKPOINTS / FIRST_SCORES
+        self._label = {"run": json.dumps(run.to_json(), sort_keys=True)}
+        self._saved_at = time.monotonic()
+
+    def _read(self) -> Scores | None:
+        """What is missing, damaged or another run's is only scored again."""
+        try:
+            with safe_open(self._path, "pt") as file:
+                found = Scores(file.get_tensor("train").clone(), file.get_tensor("eval").clone())
+                return found if file.metadata() == self._label else None
+        except (FileNotFoundError, SafetensorError):
+            return None
+
+    def fill(self, scores: Scores) -> None:
+        """With what an earlier attempt had scored. Collective."""
+        found = [self._read() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(found)
+        if found[0] and (found[0].train.shape, found[0].eval.shape) == (scores.train.shape, scores.eval.shape):
+            scores.train.copy_(found[0].train)
+            scores.eval.copy_(found[0].eval)
+        self._saved_at = time.monotonic()
+
+    def keeping(self, scores: Scores, chunks: Iterable[list[int]]) -> Iterator[list[int]]:
+        for chunk in chunks:
+            yield chunk
+            if dist.get_rank() == 0 and time.monotonic() - self._saved_at >= SECONDS:
+                claim.check(self._job)
+                self._path.parent.mkdir(exist_ok=True)
+                replace_bytes(self._path, save({"train": scores.train, "eval": scores.eval}, self._label), durable=True)
+                self._saved_at = time.monotonic()

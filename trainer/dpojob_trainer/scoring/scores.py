@@ -1,0 +1,17 @@
+"""A model's log-probabilities for a run's pairs."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Scores:
+    """[rows, 2] on the host. A row that has not been scored is zero."""
+
+    train: torch.Tensor
+    eval: torch.Tensor
+
+    @classmethod
+    def none(cls, train: int = 0, held_out: int = 0) -> "Scores":
+        return cls(torch.zeros(train, 2), torch.zeros(held_out, 2))
