@@ -146,5 +146,5 @@ def test_its_work_grows_with_neither_the_data_nor_the_steps_nor_the_layers(work,
     for name, changes in (("small", {}), ("large", large)):
         run = train(work, tmp_path / name, tamper=count_the_rehearsals_work, **overlay(METHODS["all-weights"], changes))
         # The embedding, the nine tensors of a layer, and the last norm.
-        assert "Work: {'passes': 2, 'tensors': 11}" in run.log()
+        assert "Work: {'tensors': 11, 'passes': 2}" in run.log()
         assert run.contents() == ["checkpoints", "metrics.jsonl"] and not any((run.out / "checkpoints").iterdir())
