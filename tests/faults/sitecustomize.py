@@ -56,13 +56,13 @@ def dawdle():
 
 
 def before(owner, method, step, fault):
-    """Runs `fault` as `method` is first called after `step - 1` steps have finished."""
+    """Runs `fault` as `method` is first called after `step - 1` steps have finished, outside the rehearsal."""
     from dpojob_trainer import pulse
 
     original, pending = getattr(owner, method), [fault]
 
     def faulty(*arguments, **options):
-        if pending and pulse.current().step == step - 1:
+        if pending and pulse.current().step == step - 1 and pulse.current().activity != "Rehearsing":
             print(f"Fault at {time.time()}: {fault.__name__}", flush=True)
             pending.pop()()
         return original(*arguments, **options)
