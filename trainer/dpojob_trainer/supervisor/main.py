@@ -21,7 +21,7 @@ from dpojob_trainer.destination.logs import if_storage_allows, keep_log
 from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.supervisor.cluster import patch_training_status
 from dpojob_trainer.supervisor.health import serve_health
-from dpojob_trainer.supervisor.publisher import Publisher
+from dpojob_trainer.supervisor.publisher import INTERVAL_SECONDS, Publisher
 from dpojob_trainer.supervisor.ranks import Ranks, kill_children
 from dpojob_trainer.workdir import Workdir
 
@@ -82,8 +82,9 @@ def _lead(job: Handoff, config: Path, account: Path, workdir: Workdir, stop: _St
         history = end_attempt(history, job.spec.run_policy, failure, now())
     if_storage_allows(write_last_file)
     if api:
-        # After a failure, hurry: the pod may have little time left, and the next attempt waits for it.
-        api.finish(patience=1 if failure else 60)
+        # After a failure, hurry: the next attempt waits for this pod. A stop waits one turn, to show its checkpoint.
+        stopped = failure and failure.reason == Reason.PREEMPTED
+        api.finish(patience=INTERVAL_SECONDS + 1 if stopped else 1 if failure else 60)
     guard.close()
     return failure
 

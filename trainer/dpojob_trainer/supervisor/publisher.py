@@ -42,8 +42,7 @@ class Publisher:
                 written, failing = latest, False
                 if finishing:
                     return
-            # The last word does not wait its turn, unless the reader is failing.
-            (self._stopped if failing else self._finishing).wait(self._interval)
+            self._stopped.wait(self._interval)
 
     def finish(self, patience: float) -> None:
         """Waits up to `patience` seconds for the last progress to be written."""
@@ -53,5 +52,4 @@ class Publisher:
     def stop(self) -> None:
         """Returns once nothing more will be written."""
         self._stopped.set()
-        self._finishing.set()
         self._thread.join()
