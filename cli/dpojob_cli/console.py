@@ -33,7 +33,7 @@ class Console:
         if self._bar is None:
             return
         if progress:
-            self._bar.desc, self._bar.n, self._bar.total = progress.activity, progress.step, progress.total_steps
+            self._bar.desc, self._bar.n, self._bar.total = progress.activity, progress.step or 0, progress.total_steps
             if progress.eta_seconds:
                 self._bar.postfix = f"ETA {self._bar.format_interval(progress.eta_seconds)}"
         self._bar.refresh()
