@@ -40,7 +40,7 @@ class Troubled:
             found = history["attempts"][self.attempt - 1].get("failure")
             return found and found == self.kube.status(self.name).get("lastFailure") and found
 
-        found = eventually(failure, 180)
+        found = eventually(failure, 300)
         assert (found["reason"], self.kube.status(self.name)["restarts"]) == (reason, restarts), found
         return found
 
@@ -87,7 +87,8 @@ def test_deleted_drained_and_frozen_pods_and_an_operator_restart(kube, volume, w
 def test_pods_over_their_limits_a_resize_and_a_lone_pod_that_freezes(kube, volume, work, tmp_path, method):
     faults = [["eat_memory", 3, 1], ["fill_the_home", 3, 1], ["hold", 5, 0], ["hold", 6, 0]]
     limits = {"resources": {"limits": {"memory": "1500Mi", "ephemeral-storage": "32Mi"}}}
-    job = Troubled(kube, f"tight-{method}", method, faults, workers=limits)
+    # The kubelet measures a pod's disk about once a minute, and the other rank waits in a collective meanwhile.
+    job = Troubled(kube, f"tight-{method}", method, faults, workers=limits, timeouts={"stallSeconds": 300})
 
     job.attempt += 1
     assert "The next attempt has microBatchTokens 2" in job.ends("OutOfMemory", restarts=1)["message"]
@@ -98,7 +99,7 @@ def test_pods_over_their_limits_a_resize_and_a_lone_pod_that_freezes(kube, volum
     job.next_fault()
     kube.change(job.name, runPolicy={"suspend": True})
     assert kube.await_phase(job.name, "Suspended", 120)["training"]["checkpoint"].endswith("step-00000005")
-    kube.change(job.name, runPolicy={"suspend": False}, workers={"replicas": 1})
+    kube.change(job.name, runPolicy={"suspend": False}, workers={"replicas": 1}, timeouts={"stallSeconds": 20})
 
     (only,) = job.next_fault(resumed_from=5)
     job.freeze(only)
