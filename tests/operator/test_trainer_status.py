@@ -35,8 +35,11 @@ def test_token_may_patch_its_own_status_and_nothing_else(kube, plane):
     assert not any(may(*it) for it in (("patch", "dpojobs/job"), ("get", "secrets"), ("list", "pods")))
 
 
-def test_api_outage_does_not_disturb_training_and_progress_reaches_the_status_after_it(kube, plane, work, tmp_path):
-    spec = overlay(METHODS["lora"], {"output": {"destination": "pvc://out/run"}, "workers": {"processesPerReplica": 2}})
+@pytest.mark.one_method("lora")
+def test_api_outage_does_not_disturb_training_and_progress_reaches_the_status_after_it(
+    kube, plane, work, tmp_path, method
+):
+    spec = overlay(METHODS[method], {"output": {"destination": "pvc://out/run"}, "workers": {"processesPerReplica": 2}})
     kube.apply(manifest(**spec))
     kubelet.start_all(kube, "job", 1)
     files = kube.get("configmap", "job-1")["data"]
@@ -74,7 +77,7 @@ def test_api_outage_does_not_disturb_training_and_progress_reaches_the_status_af
     assert status["metrics"]["loss"] == float(f"{read_metrics(tmp_path / 'run', 'train')[-1]['loss']:.4g}")
     assert status["data"] == {"rows": 29, "train": 22, "eval": 7, "truncated": 0, "dropped": {}}
     assert log.read_text().count("Training goes on") == 1
-    assert_undisturbed(tmp_path / "run", train(work, tmp_path / "calm", **METHODS["lora"]))
+    assert_undisturbed(tmp_path / "run", train(work, tmp_path / "calm", **METHODS[method]))
 
     # The operator is back too. Once it has begun another attempt, this one's token can write no more.
     kube("delete", "job", "job-1")
