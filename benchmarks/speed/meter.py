@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from dpojob_trainer.products import linear
+
 
 class Meter:
     """The clock and the count run between `start` and `stop`. Each step takes what has gathered since the last."""
@@ -55,12 +57,12 @@ def results(folder, ranks):
 
 
 def multiply_rate(device, dtype):
-    """The best of thirty products of large matrices, in operations a second, while the other ranks do the same."""
+    """The best of forty products of large matrices, in operations a second, while the other ranks do the same."""
     size = 8192 if device.type == "cuda" else 1536
-    matrix, times = torch.ones(size, size, device=device, dtype=dtype), []
+    matrix, times = torch.randn(size, size, device=device, dtype=dtype), []
     dist.barrier()
-    for _ in range(30):
+    for product in (torch.nn.functional.linear, linear) * 20:
         start = time.monotonic()
-        float((matrix @ matrix.T)[0, 0])
+        float(product(matrix, matrix)[0, 0])
         times.append(time.monotonic() - start)
     return 2 * size**3 / min(times)

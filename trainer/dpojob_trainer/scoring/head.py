@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer import utils
 
+from dpojob_trainer.products import linear
+
 _TOKENS, _WORDS = 1024, 1024
 
 
@@ -22,13 +24,13 @@ def _others(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, me
     highest, total = hidden.new_full((len(hidden), 1), -torch.inf), hidden.new_zeros(len(hidden), 1)
     tiles, columns = labels // _WORDS, labels % _WORDS
     for index, words in enumerate(weight.split(_WORDS)):
-        tile, here = hidden @ words.T, tiles == index
+        tile, here = linear(hidden, words), tiles == index
         tile[here, columns[here]] = -torch.inf
         before, highest = highest, torch.maximum(highest, tile.amax(1, keepdim=True))
         shrink = (before - highest).exp_()
         total.mul_(shrink).add_(tile.sub_(highest).exp_().sum(1, keepdim=True))
         if mean is not None:
-            mean.mul_(shrink).addmm_(tile, words)
+            mean.mul_(shrink).add_(linear(tile, words.T))
     if mean is not None:
         mean /= total
     return (highest + total.log()).squeeze(1)

@@ -16,6 +16,9 @@ ON_CPUS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "THP_MEM_ALLOC_ENABLE": "1",
+    # oneDNN and torch each keep 1,024 kernels of about 1 MiB, and every micro-batch has new shapes.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
 }
 
 

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dpojob_trainer import products
+
+STORED = {
+    "by rows": lambda it: it,
+    "by columns": lambda it: it.T.contiguous().T,
+    "unaligned, as in ZeRO's flat buffers": lambda it: torch.cat([it.new_zeros(1), it.flatten()])[1:].view_as(it),
+    "with gaps": lambda it: it.repeat(1, 2)[:, : it.shape[1]],
+    "one row repeated": lambda it: it[:1].expand_as(it),
+}
+SIZES, WAYS = st.sampled_from([1, 2, 8, 17, 64, 131]), st.sampled_from(list(STORED))
+
+
+@given(SIZES, SIZES, SIZES, WAYS, WAYS, st.booleans())
+def test_product_is_fp64s_for_any_shape_and_strides(count, inputs, outputs, rows_way, weight_way, biased):
+    torch.manual_seed(0)
+    rows, weight = STORED[rows_way](torch.randn(count, inputs)), STORED[weight_way](torch.randn(outputs, inputs))
+    bias = torch.randn(outputs) * biased
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(products, "_MULTIPLICATIONS", 1)
+        found = products.linear(rows, weight, bias if biased else None)
+
+    assert found.is_contiguous()
+    torch.testing.assert_close(found.double(), rows.double() @ weight.double().T + bias, atol=5e-5, rtol=0)
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86")
+@pytest.mark.parametrize(
+    ("count", "dtype", "taken"), [(64, torch.float32, True), (4, torch.float32, False), (64, torch.float64, False)]
+)
+def test_onednn_takes_only_large_products_in_fp32(count, dtype, taken):
+    with torch.profiler.profile() as profile:
+        products.linear(torch.ones(count, 256, dtype=dtype), torch.ones(256, 256, dtype=dtype))
+
+    assert any(it.name.startswith("mkldnn::") for it in profile.events()) == taken

@@ -1,0 +1,21 @@
+"""Matrix products through oneDNN where that is quicker than torch's own choice.
+
+On x86 torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors. Only a private operator
+reaches oneDNN without copies. `test_products.py` fails when it moves.
+"""
+
+import torch
+import torch.nn.functional as F
+
+_ON_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
+# oneDNN compiles a kernel for each new shape, which a smaller product does not repay.
+_MULTIPLICATIONS = 2**20
+
+
+def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """As `F.linear` for two matrices, but with no gradient."""
+    suits = _ON_X86 and rows.is_cpu and rows.dtype == torch.float32 and len(rows) * weight.numel() >= _MULTIPLICATIONS
+    if suits and (weight.is_contiguous() or weight.T.is_contiguous()):
+        product: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+        return product
+    return F.linear(rows, weight, bias)
