@@ -21,36 +21,69 @@ _log = logging.getLogger(__name__)
 class _Sequences(NamedTuple):
     keys: torch.Tensor
     """Where in the row each key comes from."""
-    query_bounds: torch.Tensor
-    key_bounds: torch.Tensor
-    longest_query: int
-    longest_key: int
+    firsts: torch.Tensor
+    """Of the keys, each token's first copy."""
+    seconds: torch.Tensor
+    """The prompts' other copies."""
+    prompts: torch.Tensor
+    """Where in the row those come from."""
+    leads: torch.Tensor
+    """[sequences, lead]: all the copies of the lead."""
+    bounds: tuple[torch.Tensor, torch.Tensor, int, int]
+    """Of the queries and of the keys, and then the longest of each."""
 
 
 @functools.lru_cache(maxsize=1)
 def _sequences(layout: Layout, device: torch.device) -> _Sequences:
-    """Every layer of a pass asks for the same, so only the first waits for a copy to the device."""
-    keys, asking, seen, lead = [], [], [], layout.lead
+    """Every layer of a pass asks for the same, so only the first waits for the copies to the device."""
+    keys, asking, seen, lead = list[int](), [], [0], layout.lead
+    firsts, seconds = list(range(lead)), list[int]()
     for start, chosen, rejected, end in layout.bounds():
-        keys += [*range(lead), *range(start, rejected), *range(lead), *range(start, chosen), *range(rejected, end)]
+        keys += (*range(lead), *range(start, rejected))
+        middle = len(keys)
+        keys += (*range(lead), *range(start, chosen), *range(rejected, end))
+        fork = len(keys) - (end - rejected)
+        firsts += (*range(seen[-1] + lead, middle), *range(fork, len(keys)))
+        seconds += range(middle + lead, fork)
         asking += [rejected - start, end - rejected]
-        seen += [lead + rejected - start, lead + chosen - start + end - rejected]
+        seen += [middle, len(keys)]
     # The lead asks together with the first pair.
     asking[0] += lead
-    bounds = (torch.tensor([0, *itertools.accumulate(it)], dtype=torch.int32, device=device) for it in (asking, seen))
+    leads = [list(range(it, it + lead)) for it in seen[:-1]]
+    places = (keys, firsts, seconds, [keys[it] for it in seconds], leads)
+    ends = (torch.tensor(it, dtype=torch.int32, device=device) for it in ([0, *itertools.accumulate(asking)], seen))
     # With a longest query of 1, the kernel would take its path for decoding.
-    return _Sequences(torch.tensor(keys, device=device), next(bounds), next(bounds), max(2, *asking), max(seen))
+    bounds = next(ends), next(ends), max(2, *asking), max(end - start for start, end in itertools.pairwise(seen))
+    return _Sequences._make((*(torch.tensor(it, dtype=torch.long, device=device) for it in places), bounds))
+
+
+class _Repeated(torch.autograd.Function):
+    """The gradient of a plain `index_select` would add up the lead's many copies in 16 bits."""
+
+    @staticmethod
+    def forward(ctx: Any, given: torch.Tensor, sequences: _Sequences) -> torch.Tensor:
+        ctx.sequences = sequences
+        return given.index_select(0, sequences.keys)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        copies, sequences = gradients[0], ctx.sequences
+        total = copies.index_select(0, sequences.firsts)
+        total.index_add_(0, sequences.prompts, copies.index_select(0, sequences.seconds))
+        if lead := sequences.leads.shape[1]:
+            torch.sum(copies[sequences.leads], 0, out=total[:lead])
+        return total, None
 
 
 def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float, window: int | None
 ) -> torch.Tensor:
-    keys, *bounds = _sequences(layout, query.device)
+    sequences = _sequences(layout, query.device)
     query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, value))
-    # Through fp32, so that the gradients of a key's many copies add up in it.
-    inputs = query.contiguous(), *(it.float().index_select(0, keys).to(it.dtype) for it in (key, value))
+    repeated = (_Repeated.apply(it, sequences) for it in (key, value))  # type: ignore[no-untyped-call]
+    inputs = query.contiguous(), *repeated, *sequences.bounds
     kernel: Any = varlen_attn
-    output: torch.Tensor = kernel(*inputs, *bounds, scale=scale, window_size=((window or 0) - 1, 0), enable_gqa=True)
+    output: torch.Tensor = kernel(*inputs, scale=scale, window_size=((window or 0) - 1, 0), enable_gqa=True)
     return output.unsqueeze(0)
 
 
