@@ -29,6 +29,9 @@ class _Norm(torch.autograd.Function):
 def _forward(norm: Any, given: torch.Tensor) -> Any:
     if given.dtype != norm.weight.dtype or norm.weight.dim() > 1:
         return type(norm).forward(norm, given)
+    if given.is_cuda:
+        # One kernel there. On CPUs it is many, and keeps what they make.
+        return torch.rms_norm(given, norm.weight.shape, norm.weight, norm.variance_epsilon)
     return _Norm.apply(given, norm.weight, norm.variance_epsilon)  # type: ignore[no-untyped-call]
 
 
