@@ -15,18 +15,19 @@ STORED = {
 SIZES, WAYS = st.sampled_from([1, 2, 8, 17, 64, 131]), st.sampled_from(list(STORED))
 
 
-@given(SIZES, SIZES, SIZES, WAYS, WAYS, st.booleans())
-def test_product_is_fp64s_for_any_shape_and_strides(count, inputs, outputs, rows_way, weight_way, biased):
+@given(SIZES, SIZES, SIZES, WAYS, WAYS, st.sampled_from([None, 1, 2]))
+def test_product_is_fp64s_for_any_shape_and_strides(count, inputs, outputs, rows_way, weight_way, bias_stride):
     torch.manual_seed(0)
     rows, weight = STORED[rows_way](torch.randn(count, inputs)), STORED[weight_way](torch.randn(outputs, inputs))
-    bias = torch.randn(outputs) * biased
+    bias = bias_stride and torch.randn(outputs * bias_stride)[::bias_stride]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(products, "_MULTIPLICATIONS", 1)
-        found = products.linear(rows, weight, bias if biased else None)
+        found = products.linear(rows, weight, bias)
 
     assert found.is_contiguous()
-    torch.testing.assert_close(found.double(), rows.double() @ weight.double().T + bias, atol=5e-5, rtol=0)
+    expected = rows.double() @ weight.double().T + (bias if bias_stride else 0)
+    torch.testing.assert_close(found.double(), expected, atol=5e-5, rtol=0)
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86")
@@ -38,3 +39,8 @@ def test_onednn_takes_only_large_products_in_fp32(count, dtype, taken):
         products.linear(torch.ones(count, 256, dtype=dtype), torch.ones(256, 256, dtype=dtype))
 
     assert any(it.name.startswith("mkldnn::") for it in profile.events()) == taken
+
+
+def test_autocast_reaches_large_products_too():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert products.linear(torch.ones(64, 256), torch.ones(256, 256)).dtype == torch.bfloat16

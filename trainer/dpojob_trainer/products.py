@@ -12,10 +12,22 @@ _ON_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torc
 _MULTIPLICATIONS = 2**20
 
 
+def _suits(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    return (
+        _ON_X86
+        and rows.is_cpu
+        and rows.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and len(rows) * weight.numel() >= _MULTIPLICATIONS
+        and (weight.is_contiguous() or weight.T.is_contiguous())
+        # The operator would ignore its stride.
+        and (bias is None or bias.is_contiguous())
+    )
+
+
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """As `F.linear` for two matrices, but with no gradient."""
-    suits = _ON_X86 and rows.is_cpu and rows.dtype == torch.float32 and len(rows) * weight.numel() >= _MULTIPLICATIONS
-    if suits and (weight.is_contiguous() or weight.T.is_contiguous()):
+    if _suits(rows, weight, bias):
         product: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
         return product
     return F.linear(rows, weight, bias)
