@@ -46,3 +46,16 @@ def record(folder, rank):
         (folder / f"peak-{rank}").write_text(str(max(total for _, total in _totals(events))))
 
     module.run = recorded
+
+
+def record_on_gpu(folder, rank):
+    """CUDA's allocator keeps its own peak."""
+    from dpojob_trainer import run as module
+
+    run = module.run
+
+    def recorded(*arguments):
+        run(*arguments)
+        (folder / f"peak-{rank}").write_text(str(torch.cuda.max_memory_allocated()))
+
+    module.run = recorded

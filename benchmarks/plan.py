@@ -1,4 +1,4 @@
-"""The memory that `dpojob plan` estimates, beside the peak tensor memory of the real trainer on CPU ranks."""
+"""The memory that `dpojob plan` estimates, beside the peak tensor memory of the real trainer."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import ON_GPUS
 from tests import tiny
 from tests.manifests import overlay
 
@@ -32,6 +33,9 @@ MODELS = {
     "qwen3": ("qwen3", _shape(192, 5, 6000), 256),
     "mixtral": ("mixtral", _shape(128, 4, 2048), 256),
     "bloom": ("bloom", {"hidden_size": 128, "n_layer": 4, "vocab_size": 4096, "initializer_range": 0.02}, 256),
+    "120M": ("llama", _shape(768, 14, 32_000), 8192),
+    "360M": ("llama", _shape(1280, 16, 49_152), 4096),
+    "910M": ("llama", _shape(2048, 13, 128_256), 16_384),
 }
 LORA = {"lora": {}}
 GRID = [
@@ -51,6 +55,14 @@ OTHERS = [
     ("small", 2, 3, LORA | {"online": {"maxNewTokens": 8, "judge": {"similarity": {"column": "best"}}}}),
     ("medium", 2, 2, {"lisa": {"activeLayers": 2}, "reference": {"sync": {}}}),
 ]
+KEEPING = {"training": {"gradientCheckpointing": False}}
+# On one GPU, with the default buckets.
+GPU_CASES = [
+    *((model, 1, stage, it) for model in ("120M", "360M", "910M") for it in (LORA, {}) for stage in (1, 2, 3)),
+    ("120M", 1, 0, KEEPING),
+    ("360M", 1, 3, KEEPING),
+    ("910M", 1, 0, LORA | KEEPING),
+]
 
 
 def _write_pairs(file, count, prompt, answer):
@@ -68,11 +80,11 @@ def _write_pairs(file, count, prompt, answer):
     tiny.write_rows(file.with_stem(f"{file.stem}-prompts"), [{"prompt": it["prompt"], "best": words(8)} for it in rows])
 
 
-def _spec(work, model, ranks, stage, changes):
+def _spec(work, model, ranks, stage, changes, gpus):
     """One step of two full micro-batches on each rank, each of two pairs."""
     architecture, shape, tokens = MODELS[model]
     if not (work / model).exists():
-        tiny.save_model(work / model, architecture, **shape)
+        tiny.save_model(work / model, architecture, **shape, **{"max_position_embeddings": tokens} if gpus else {})
         _write_pairs(work / f"{model}.jsonl", 12, tokens // 4, tokens // 8)
     # Buckets as small beside these models as the defaults are beside real ones, or they would hide all else.
     buckets = {"reduce_bucket_size": 500_000, "stage3_prefetch_bucket_size": 200_000}
@@ -82,6 +94,9 @@ def _spec(work, model, ranks, stage, changes):
         "training": {"globalBatchSize": 4 * ranks, "maxSteps": 1, "microBatchTokens": tokens},
         "zero": {"stage": stage, "overrides": {"zero_optimization": buckets} if model != "large" else {}},
     }
+    if gpus:
+        spec |= {"zero": {"stage": stage}, "workers": {"gpusPerReplica": ranks}}
+        spec["data"]["maxLength"] = tokens
     return overlay(spec, changes)
 
 
@@ -100,7 +115,8 @@ def estimated(work, ranks, spec):
 
     job = handoff(work, work / "unused", **spec)
     training = job.spec.training
-    device = Device(torch.device("cpu"), training.precision.replace("auto", "fp32"))
+    where, best = ("cuda", "bf16") if job.on_gpus else ("cpu", "fp32")
+    device = Device(torch.device(where), training.precision.replace("auto", best))
     pairs = longest_pairs(job, (load_prompts if job.spec.online else load_dataset)(job, tiny.make_tokenizer()))
     estimator = Estimator(job, Configs(Sources(job, Alone(), {})), device, pairs)
     return estimator.at(Layout(job.spec.zero, ranks, training.micro_batch_tokens, device.total_bytes(ranks)))
@@ -108,11 +124,12 @@ def estimated(work, ranks, spec):
 
 def measured(work, ranks, spec):
     """Of the rank that needs most."""
-    from benchmarks.allocations import record
+    from benchmarks.allocations import record, record_on_gpu
     from tests.trainer.ranks import attempt
 
     with tempfile.TemporaryDirectory(dir=work) as name, contextlib.redirect_stdout(io.StringIO()) as log:
-        run = attempt(work, Path(name), ranks, functools.partial(record, Path(name)), **spec)
+        recording = functools.partial(record_on_gpu if "workers" in spec else record, Path(name))
+        run = attempt(work, Path(name), ranks, recording, **spec)
         if any(run.failures):
             sys.exit(log.getvalue())
         return max(int(Path(name, f"peak-{it}").read_text()) for it in range(ranks))
@@ -124,6 +141,7 @@ def _name(changes):
             if name in ("training", "zero"):
                 yield from settings(it)
             else:
+                name = f"no {name}" if it is False else name
                 yield it if isinstance(it, str) else "TR-DPO" if name == "reference" else name
 
     return ", ".join(["all weights"] * changes.keys().isdisjoint({"lora", "lisa"}) + list(settings(changes)))
@@ -132,22 +150,26 @@ def _name(changes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, help="only the cases of this model")
+    parser.add_argument("--gpu", action="store_true", help="larger models in bf16 on one GPU, in place of CPU ranks")
     options = parser.parse_args()
+    cases = [it for it in (GPU_CASES if options.gpu else GRID + OTHERS) if options.model in (None, it[0])]
+    if not cases:
+        parser.error(f"{options.model} is measured {'without' if options.gpu else 'with'} --gpu")
     os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    os.environ |= ON_GPUS if options.gpu else {}
 
     errors = []
     print("| Model | Ranks | Stage | Training | Estimated MiB | Measured MiB | Error |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory(prefix="dpojob-") as name:
         work = Path(name)
         os.environ["DPOJOB_CACHE"] = str(work / "cache")
-        for model, ranks, stage, changes in GRID + OTHERS:
-            if options.model in (None, model):
-                spec = _spec(work, model, ranks, stage, changes)
-                ours, real = estimated(work, ranks, spec).peak, measured(work, ranks, spec)
-                errors.append(ours / real - 1)
-                figures = f"{ours / MIB:.1f} | {real / MIB:.1f} | {errors[-1]:+.1%}"
-                print(f"| {model} | {ranks} | {stage} | {_name(changes)} | {figures} |", flush=True)
+        for model, ranks, stage, changes in cases:
+            spec = _spec(work, model, ranks, stage, changes, options.gpu)
+            ours, real = estimated(work, ranks, spec).peak, measured(work, ranks, spec)
+            errors.append(ours / real - 1)
+            figures = f"{ours / MIB:.1f} | {real / MIB:.1f} | {errors[-1]:+.1%}"
+            print(f"| {model} | {ranks} | {stage} | {_name(changes)} | {figures} |", flush=True)
     print(f"\nErrors from {min(errors):+.1%} to {max(errors):+.1%}.")
     if missed := sum(abs(it) > TOLERANCE for it in errors):
         sys.exit(f"{missed} of {len(errors)} cases are off by more than {TOLERANCE:.0%}.")

@@ -139,6 +139,8 @@ class Contest:
                 if self.trial(other := best._replace(batch=size)) >= self.trial(best):
                     break
                 best = other
+        if self.options.gpus:
+            best = min(best, best._replace(cudnn=True), key=self.trial)
         for sharding, precompute in itertools.product(shardings, (True, False)) if self.options.every_setting else ():
             self.trial(best._replace(sharding=sharding, precompute=precompute))
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import multiprocessing
 import os
 import sys
 import time
@@ -46,15 +45,14 @@ def _measure(threads, folder, rated, _rank):
     Loop.run = measured_run
 
 
-def prepare_processes(count, gpus):
+def prepare_processes(count):
     """Call it before each launch. Ranks share the machine's cores."""
     ranks.PATIENCE_SECONDS = None
-    ranks.PROCESSES = multiprocessing.get_context("spawn" if gpus else "forkserver")
     return max(1, len(os.sched_getaffinity(0)) // count)
 
 
 def run(folder, count, spec, *, rated=False):
-    threads = prepare_processes(count, spec.get("workers", {}).get("gpusPerReplica"))
+    threads = prepare_processes(count)
     folder.mkdir()
     with contextlib.redirect_stdout(io.StringIO()) as log:
         done = ranks.attempt(folder, folder, count, functools.partial(_measure, threads, folder, rated), **spec)

@@ -34,10 +34,12 @@ class Settings(NamedTuple):
     batch: int
     precompute: bool
     sharding: str | None
+    cudnn: bool = False
+    """On GPUs, TRL's default: cuDNN's attention where there is one, with rows padded to suit it."""
 
     def __str__(self):
         reference = "reference precomputed" if self.precompute else "reference in each step"
-        return ", ".join(filter(None, (f"batch {self.batch}", reference, self.sharding)))
+        return ", ".join(filter(None, (f"batch {self.batch}", reference, self.sharding, "cuDNN" * self.cudnn)))
 
 
 def _arguments(folder, job, settings, steps):
@@ -59,6 +61,7 @@ def _arguments(folder, job, settings, steps):
         precompute_ref_log_probs=settings.precompute,
         max_steps=steps,
         max_length=None,
+        pad_to_multiple_of="auto" if settings.cudnn else None,
         learning_rate=job.resolved.learning_rate,
         lr_scheduler_type="constant",
         ddp_find_unused_parameters=False,
@@ -146,7 +149,7 @@ def _train(folder, job, settings, rows, steps, worth_going_on):
     trainer.train()
 
 
-def _rank(rank, count, port, threads, folder, job, *rest):
+def _rank(rank, count, port, threads, folder, job, settings, *rest):
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -155,12 +158,13 @@ def _rank(rank, count, port, threads, folder, job, *rest):
     torch.set_num_threads(threads)
     if job.on_gpus:
         torch.cuda.set_device(rank)
+        torch.backends.cuda.enable_cudnn_sdp(settings.cudnn)
     else:
         keep_openmp_for_this_thread()
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("nccl" if job.on_gpus else "gloo", store=store, rank=rank, world_size=count)
     deepspeed_patches.apply(timedelta(minutes=30))
-    _train(folder, job, *rest)
+    _train(folder, job, settings, *rest)
 
 
 def run(folder, count, job, settings, pairs, steps, worth_going_on):
@@ -174,7 +178,7 @@ def run(folder, count, job, settings, pairs, steps, worth_going_on):
     Dataset.from_dict(columns).save_to_disk(folder / "pairs")
     places = {row: place for place, row in enumerate(rows)}
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    arguments = (count, store.port, prepare_processes(count, job.on_gpus), folder, job, settings, rows)
+    arguments = (count, store.port, prepare_processes(count), folder, job, settings, rows)
     arguments += ([[places[row] for row in it] for it in steps], worth_going_on)
     running = processes = [ranks.PROCESSES.Process(target=_rank, args=(it, *arguments)) for it in range(count)]
     for process in processes:

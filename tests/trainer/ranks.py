@@ -28,7 +28,7 @@ from tests.manifests import manifest, overlay, read_metrics
 
 SHARD_EVERYTHING = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
 
-# A benchmark changes these two.
+# A benchmark changes this.
 PATIENCE_SECONDS = 240
 PROCESSES = multiprocessing.get_context("forkserver")
 _PRELOADED = [
