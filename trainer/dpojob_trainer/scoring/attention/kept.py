@@ -52,9 +52,10 @@ class _Attention(torch.autograd.Function):
         of_keys, of_values = torch.zeros_like(keys), torch.zeros_like(values)
         for block, weights in zip(plan.blocks, kept, strict=True):
             own = _batch(incoming[block.queries], plan)
-            of_values[:, block.keys].add_(torch.bmm(weights.mT, own))
             of_scores = torch.bmm(own, values[:, block.keys].mT)
             torch.ops.aten._softmax_backward_data.out(of_scores, weights, -1, weights.dtype, grad_input=of_scores)
+            # Only now, when the weights are back in the cache.
+            of_values[:, block.keys].add_(torch.bmm(weights.mT, own))
             of_keys[:, block.keys].add_(torch.bmm(of_scores.mT, _batch(queries[block.queries], plan)))
             # From here on, those rows of `incoming` hold the queries' gradient.
             own.baddbmm_(of_scores, keys[:, block.keys], beta=0, alpha=ctx.scale)
