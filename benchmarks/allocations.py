@@ -1,4 +1,4 @@
-"""A rank's peak tensor memory, from the allocator's events in torch's profiler. It knows nothing of the estimate."""
+"""A rank's peak tensor memory, as torch's allocator reports it. It knows nothing of the estimate."""
 
 import ctypes
 from pathlib import Path
@@ -26,36 +26,32 @@ def _totals(events):
         yield time, allocated + sum(mapped.values())
 
 
-def record(folder, rank):
-    """Call it in a rank as it starts. The whole run counts, from loading to the export."""
-    from dpojob_trainer import run as module
-
-    run = module.run
+def _peak_on_cpus(run):
     # The profiler does not see what gloo's threads free. With this flag the allocator's own total does.
     library = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("libc10.*"))))
     ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage").value = True
-
-    def recorded(*arguments):
-        profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-        config, activities = profile.config(), profile.kineto_activities
-        torch.autograd._prepare_profiler(config, activities)
-        # Without the operators, whose records would take longer than the run.
-        torch.autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})
-        run(*arguments)
-        events = _events(torch.autograd._disable_profiler().experimental_event_tree())
-        (folder / f"peak-{rank}").write_text(str(max(total for _, total in _totals(events))))
-
-    module.run = recorded
+    profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+    config, activities = profile.config(), profile.kineto_activities
+    torch.autograd._prepare_profiler(config, activities)
+    # Without the operators, whose records would take longer than the run.
+    torch.autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})
+    run()
+    events = _events(torch.autograd._disable_profiler().experimental_event_tree())
+    return max(total for _, total in _totals(events))
 
 
-def record_on_gpu(folder, rank):
-    """CUDA's allocator keeps its own peak."""
+def _peak_on_gpus(run):
+    run()
+    return torch.cuda.max_memory_allocated()
+
+
+def record(folder, gpus, rank):
+    """Call it in a rank as it starts. The whole run counts, from loading to the export."""
     from dpojob_trainer import run as module
 
-    run = module.run
+    run, peak_of = module.run, _peak_on_gpus if gpus else _peak_on_cpus
 
     def recorded(*arguments):
-        run(*arguments)
-        (folder / f"peak-{rank}").write_text(str(torch.cuda.max_memory_allocated()))
+        (folder / f"peak-{rank}").write_text(str(peak_of(lambda: run(*arguments))))
 
     module.run = recorded

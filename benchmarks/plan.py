@@ -101,35 +101,31 @@ def _spec(work, model, ranks, stage, changes, gpus):
 
 
 def estimated(work, ranks, spec):
-    import torch
-
     from dpojob_trainer.data.dataset import load_dataset
     from dpojob_trainer.data.prompts import load_prompts
-    from dpojob_trainer.device import Device
     from dpojob_trainer.model.source import Sources
     from dpojob_trainer.plan.budget import longest_pairs
     from dpojob_trainer.plan.estimate import Estimator, Layout
+    from dpojob_trainer.plan.report import hardware
     from dpojob_trainer.plan.skeleton import Configs
     from dpojob_trainer.validate import Alone
     from tests.trainer.ranks import handoff
 
     job = handoff(work, work / "unused", **spec)
     training = job.spec.training
-    where, best = ("cuda", "bf16") if job.on_gpus else ("cpu", "fp32")
-    device = Device(torch.device(where), training.precision.replace("auto", best))
+    device, *_ = hardware(job, None)
     pairs = longest_pairs(job, (load_prompts if job.spec.online else load_dataset)(job, tiny.make_tokenizer()))
     estimator = Estimator(job, Configs(Sources(job, Alone(), {})), device, pairs)
     return estimator.at(Layout(job.spec.zero, ranks, training.micro_batch_tokens, device.total_bytes(ranks)))
 
 
-def measured(work, ranks, spec):
+def measured(work, ranks, spec, gpus):
     """Of the rank that needs most."""
-    from benchmarks.allocations import record, record_on_gpu
+    from benchmarks.allocations import record
     from tests.trainer.ranks import attempt
 
     with tempfile.TemporaryDirectory(dir=work) as name, contextlib.redirect_stdout(io.StringIO()) as log:
-        recording = functools.partial(record_on_gpu if "workers" in spec else record, Path(name))
-        run = attempt(work, Path(name), ranks, recording, **spec)
+        run = attempt(work, Path(name), ranks, functools.partial(record, Path(name), gpus), **spec)
         if any(run.failures):
             sys.exit(log.getvalue())
         return max(int(Path(name, f"peak-{it}").read_text()) for it in range(ranks))
@@ -166,7 +162,7 @@ def main():
         os.environ["DPOJOB_CACHE"] = str(work / "cache")
         for model, ranks, stage, changes in cases:
             spec = _spec(work, model, ranks, stage, changes, options.gpu)
-            ours, real = estimated(work, ranks, spec).peak, measured(work, ranks, spec)
+            ours, real = estimated(work, ranks, spec).peak, measured(work, ranks, spec, options.gpu)
             errors.append(ours / real - 1)
             figures = f"{ours / MIB:.1f} | {real / MIB:.1f} | {errors[-1]:+.1%}"
             print(f"| {model} | {ranks} | {stage} | {_name(changes)} | {figures} |", flush=True)

@@ -29,7 +29,7 @@ def _longest_pair(spec: Spec, positions: int | None) -> Pair:
     return Pair(range(prompt), range(answer), range(answer))
 
 
-def _hardware(job: Handoff, gpu_memory: int | None) -> tuple[Device, int | None, str | None]:
+def hardware(job: Handoff, gpu_memory: int | None) -> tuple[Device, int | None, str | None]:
     """The device, a rank's memory, and where that figure is from."""
     asked, here = job.spec.training.precision, job.resolved.processes_per_replica
     if not job.on_gpus:
@@ -65,7 +65,7 @@ def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Json:
 
 
 def report(job: Handoff, gpu_memory: int | None) -> Json:
-    spec, (device, memory, origin) = job.spec, _hardware(job, gpu_memory)
+    spec, (device, memory, origin) = job.spec, hardware(job, gpu_memory)
     configs = Configs(Sources(job, Alone(), {}, only_configs=True))  # type: ignore[arg-type]
     pair = _longest_pair(spec, configs.most_positions())
     estimator = Estimator(job, configs, device, [pair] * min(spec.training.global_batch_size, _MOST_PAIRS))
