@@ -1,7 +1,8 @@
 # From the repository's root: docker build -f image/trainer.Dockerfile .
 # For CPUs, add: --build-arg BASE=debian:bookworm-slim
-# The default is a devel image because DeepSpeed looks for nvcc of torch's CUDA version to build its GPU operations.
-ARG BASE=nvidia/cuda:13.0.2-devel-ubuntu24.04
+# torch's wheels bring CUDA's libraries, and nothing here needs nvcc. The base image only adds the variables through
+# which a node's driver is mounted and found: GKE relies on its LD_LIBRARY_PATH.
+ARG BASE=nvidia/cuda:13.0.2-base-ubuntu24.04
 FROM ${BASE} AS system
 
 # g++ and Python's headers are for DeepSpeed's offload optimizer, and for Triton's kernels.
@@ -25,6 +26,12 @@ COPY --from=needs /src/requirements.txt /src/
 COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt --requirement /src/requirements.txt \
       ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"}
+
+# NCCL loads EFA's plugin by name, and a pod's env cannot add to LD_LIBRARY_PATH. These are the folders where
+# AWS's installer puts it, in a BASE that has it.
+RUN printf '%s\n' /opt/amazon/efa/lib /opt/amazon/ofi-nccl/lib /opt/amazon/ofi-nccl/lib/x86_64-linux-gnu \
+      > /etc/ld.so.conf.d/efa.conf \
+ && ldconfig
 
 COPY . /src
 RUN pip install --no-cache-dir --no-deps /src

@@ -79,6 +79,7 @@ def _env(job: DPOJob, defaults: Defaults) -> list[Json]:
     ours: list[Json] = [
         *({"name": name, "value": value} for name, value in plain.items()),
         {"name": "DPOJOB_POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        {"name": "DPOJOB_NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         {"name": "DPOJOB_CPUS", "valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}},
     ]
     http = job.spec.online.judge.http if job.spec.online else None

@@ -32,7 +32,6 @@ def arguments(job: Handoff, config: Path, workdir: Workdir, index: int) -> list[
         "master-port": job.master_port,
         "rdzv-backend": "static",
         "rdzv-conf": f"timeout={timeouts.startup_seconds}",
-        "shutdown-timeout": timeouts.kill_seconds,
         "max-restarts": 0,
         "log-dir": workdir.path / "torchrun",
     }
@@ -52,6 +51,8 @@ def environment(job: Handoff, inherited: Mapping[str, str]) -> dict[str, str]:
         "OMP_NUM_THREADS": str(max(1, cores // job.resolved.processes_per_replica)),
         # A folder in the user's working directory must not stand in for a library.
         "PYTHONSAFEPATH": "1",
+        # A variable, because torch 2.11 refuses the flag. There torchrun waits longer, and the supervisor ends it.
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.spec.timeouts.kill_seconds),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
         **(job.spec.timeouts.nccl_env() | {"TORCH_FR_DUMP_TEMP_FILE": str(record)} if job.on_gpus else ON_CPUS),
