@@ -91,8 +91,12 @@ def _use_cpu(job: Handoff) -> Device:
     return Device(torch.device("cpu"), "fp32" if precision == "auto" else precision)
 
 
+def claim_device(job: Handoff, local_rank: int) -> Device:
+    return _claim_gpu(job, local_rank) if job.on_gpus else _use_cpu(job)
+
+
 def join_process_group(job: Handoff, gang: Gang) -> Device:
-    device = _claim_gpu(job, gang.local_rank) if job.on_gpus else _use_cpu(job)
+    device = claim_device(job, gang.local_rank)
     backend = "nccl" if device.is_gpu else "gloo"
     timeout = timedelta(seconds=job.spec.timeouts.collective_seconds)
     dist.init_process_group(
