@@ -55,13 +55,13 @@ OTHERS = [
     ("small", 2, 3, LORA | {"online": {"maxNewTokens": 8, "judge": {"similarity": {"column": "best"}}}}),
     ("medium", 2, 2, {"lisa": {"activeLayers": 2}, "reference": {"sync": {}}}),
 ]
-KEEPING = {"training": {"gradientCheckpointing": False}}
+RECOMPUTING = {"training": {"gradientCheckpointing": True}}
 # On one GPU, with the default buckets.
 GPU_CASES = [
     *((model, 1, stage, it) for model in ("120M", "360M", "910M") for it in (LORA, {}) for stage in (1, 2, 3)),
-    ("120M", 1, 0, KEEPING),
-    ("360M", 1, 3, KEEPING),
-    ("910M", 1, 0, LORA | KEEPING),
+    ("120M", 1, 0, RECOMPUTING),
+    ("360M", 1, 3, RECOMPUTING),
+    ("910M", 1, 0, LORA | RECOMPUTING),
 ]
 
 
@@ -104,19 +104,19 @@ def estimated(work, ranks, spec):
     from dpojob_trainer.data.dataset import load_dataset
     from dpojob_trainer.data.prompts import load_prompts
     from dpojob_trainer.model.source import Sources
-    from dpojob_trainer.plan.budget import longest_pairs
-    from dpojob_trainer.plan.estimate import Estimator, Layout
+    from dpojob_trainer.plan.advice import Advisor
+    from dpojob_trainer.plan.budget import first_layout, longest_pairs
+    from dpojob_trainer.plan.estimate import Estimator
     from dpojob_trainer.plan.report import hardware
     from dpojob_trainer.plan.skeleton import Configs
     from dpojob_trainer.validate import Alone
     from tests.trainer.ranks import handoff
 
     job = handoff(work, work / "unused", **spec)
-    training = job.spec.training
     device, *_ = hardware(job, None)
     pairs = longest_pairs(job, (load_prompts if job.spec.online else load_dataset)(job, tiny.make_tokenizer()))
     estimator = Estimator(job, Configs(Sources(job, Alone(), {})), device, pairs)
-    return estimator.at(Layout(job.spec.zero, ranks, training.micro_batch_tokens, device.total_bytes(ranks)))
+    return Advisor(job, estimator).best(first_layout(job, estimator, ranks, device.total_bytes(ranks)))
 
 
 def measured(work, ranks, spec, gpus):
@@ -146,14 +146,16 @@ def _name(changes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, help="only the cases of this model")
-    parser.add_argument("--gpu", action="store_true", help="larger models in bf16 on one GPU, in place of CPU ranks")
+    parser.add_argument(
+        "--gpus", "--gpu", action="store_true", help="larger models in bf16 on one GPU, in place of CPU ranks"
+    )
     options = parser.parse_args()
-    cases = [it for it in (GPU_CASES if options.gpu else GRID + OTHERS) if options.model in (None, it[0])]
+    cases = [it for it in (GPU_CASES if options.gpus else GRID + OTHERS) if options.model in (None, it[0])]
     if not cases:
-        parser.error(f"{options.model} is measured {'without' if options.gpu else 'with'} --gpu")
+        parser.error(f"{options.model} is measured {'without' if options.gpus else 'with'} --gpus")
     os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    os.environ |= ON_GPUS if options.gpu else {}
+    os.environ |= ON_GPUS if options.gpus else {}
 
     errors = []
     print("| Model | Ranks | Stage | Training | Estimated MiB | Measured MiB | Error |\n" + "|---" * 7 + "|")
@@ -161,8 +163,8 @@ def main():
         work = Path(name)
         os.environ["DPOJOB_CACHE"] = str(work / "cache")
         for model, ranks, stage, changes in cases:
-            spec = _spec(work, model, ranks, stage, changes, options.gpu)
-            ours, real = estimated(work, ranks, spec).peak, measured(work, ranks, spec, options.gpu)
+            spec = _spec(work, model, ranks, stage, changes, options.gpus)
+            ours, real = estimated(work, ranks, spec).peak, measured(work, ranks, spec, options.gpus)
             errors.append(ours / real - 1)
             figures = f"{ours / MIB:.1f} | {real / MIB:.1f} | {errors[-1]:+.1%}"
             print(f"| {model} | {ranks} | {stage} | {_name(changes)} | {figures} |", flush=True)

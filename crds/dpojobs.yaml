@@ -746,8 +746,9 @@ spec:
                     type: string
                   gradientCheckpointing:
                     type: boolean
-                    description: 'Recompute activations in the backward pass, to save memory. Default: true on GPUs, false
-                      on CPUs.'
+                    description: 'Recompute activations in the backward pass, to save memory. It changes memory and speed,
+                      not the result. Default: only if the memory plan leaves too small a micro-batch without it, or the job
+                      has run out of memory.'
                   seed:
                     default: 42
                     description: Seeds the order of the pairs, the held-out split, LoRA's first weights and dropout, LISA's
@@ -1456,7 +1457,8 @@ spec:
                       training.microBatchTokens.'
                     type: integer
                   gradientCheckpointing:
-                    description: Whether activations are recomputed.
+                    description: 'Whether activations are recomputed if memory cannot be estimated. Where the spec does not
+                      say, the trainer makes its own choice: see training.gradientCheckpointing.'
                     type: boolean
                   checkpointEverySeconds:
                     type: integer
@@ -1530,8 +1532,8 @@ spec:
                     description: The pod that failed first.
                   tokens:
                     type: integer
-                    description: 'For OutOfMemory: the tokens in the largest micro-batch, or 0 where a smaller one would not
-                      help.'
+                    description: 'For OutOfMemory: the tokens in the largest micro-batch, or 0 where another attempt would
+                      need as much.'
                 required:
                 - reason
                 - message
@@ -1562,6 +1564,9 @@ spec:
                   microBatchTokens:
                     type: integer
                     description: The token budget of one forward pass that this attempt uses.
+                  gradientCheckpointing:
+                    type: boolean
+                    description: Whether this attempt recomputes activations.
                   etaSeconds:
                     type: integer
                     description: Time left until the last step.

@@ -52,7 +52,7 @@ class Failure(Record):
     pod: str | None = None
     """The pod that failed first."""
     tokens: int | None = None
-    """For OutOfMemory: the tokens in the largest micro-batch, or 0 where a smaller one would not help."""
+    """For OutOfMemory: the tokens in the largest micro-batch, or 0 where another attempt would need as much."""
 
     @property
     def is_echo(self) -> bool:

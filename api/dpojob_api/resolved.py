@@ -17,7 +17,8 @@ class Resolved(Record):
     """The token budget of one forward pass. It is halved each time that the job runs out of memory. Where the spec
     sets none the trainer chooses its own, and keeps to this once it has been halved: see training.microBatchTokens."""
     gradient_checkpointing: bool
-    """Whether activations are recomputed."""
+    """Whether activations are recomputed if memory cannot be estimated. Where the spec does not say, the trainer
+    makes its own choice: see training.gradientCheckpointing."""
     checkpoint_every_seconds: int | None = None
     """The time between checkpoints."""
     lora: Lora | None = None

@@ -61,14 +61,26 @@ def begin_attempt(history: History, spec: Spec, now: datetime) -> History:
 def _smaller_budget(history: History, failure: Failure) -> int:
     """0 where there is none."""
     budget = history.resolved.micro_batch_tokens
-    return min(budget, budget if failure.tokens is None else failure.tokens) // 2
+    used = min(budget, budget if failure.tokens is None else failure.tokens)
+    # After its first shortage the trainer saves memory in other ways too, so even a budget of 1 is tried again.
+    return used // 2 if _shortages(history) else max(used // 2, min(used, 1))
+
+
+def _shortages(history: History) -> list[Failure]:
+    """Since the workers last changed."""
+    workers = history.attempt.shape.partition("/")[0]
+    alike = takewhile(lambda it: it.shape.startswith(workers), reversed(history.attempts))
+    return [it.failure for it in alike if it.failure and it.failure.reason == Reason.OUT_OF_MEMORY]
 
 
 def unmeasured_shortages(history: History) -> int:
     """How often these workers ran out of memory without a word of how large the micro-batch was."""
-    workers = history.attempt.shape.partition("/")[0]
-    alike = takewhile(lambda it: it.shape.startswith(workers), reversed(history.attempts))
-    return sum(it.failure.reason == Reason.OUT_OF_MEMORY and it.failure.tokens is None for it in alike if it.failure)
+    return sum(it.tokens is None for it in _shortages(history))
+
+
+def has_run_short(history: History, spec: Spec) -> bool:
+    """Whether these workers have run out of memory. A lowered budget still shows it once the attempt is forgotten."""
+    return bool(_shortages(history)) or history.resolved.micro_batch_tokens < resolve(spec).micro_batch_tokens
 
 
 def should_restart(failure: Failure, history: History, policy: RunPolicy) -> bool:

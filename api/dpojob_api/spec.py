@@ -118,7 +118,8 @@ class Training(Section):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The type of weights and activations. auto is bf16 on GPUs that have it, and fp32 elsewhere."""
     gradient_checkpointing: bool | None = None
-    """Recompute activations in the backward pass, to save memory. Default: true on GPUs, false on CPUs."""
+    """Recompute activations in the backward pass, to save memory. It changes memory and speed, not the result.
+    Default: only if the memory plan leaves too small a micro-batch without it, or the job has run out of memory."""
     seed: int = Field(default=42, ge=0, le=2**32 - 1)
     """Seeds the order of the pairs, the held-out split, LoRA's first weights and dropout, LISA's layers, and
     online answers."""

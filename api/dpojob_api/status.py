@@ -115,6 +115,8 @@ class TrainingStatus(Record):
     """Steps in the whole run."""
     micro_batch_tokens: int | None = None
     """The token budget of one forward pass that this attempt uses."""
+    gradient_checkpointing: bool | None = None
+    """Whether this attempt recomputes activations."""
     eta_seconds: int | None = None
     """Time left until the last step."""
     heartbeat_time: datetime | None = None

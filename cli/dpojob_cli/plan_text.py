@@ -16,10 +16,15 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def _flag(summary: Json) -> str:
+    return "true" if summary["gradientCheckpointing"] else "false"
+
+
 def _moments(report: Json) -> Iterator[str]:
     job = report["job"]
     columns = job["moments"] | ({"on the host": job["onHost"]} if job["host"] and report["device"]["isGpu"] else {})
-    yield f"Each rank, with {job['name']} and microBatchTokens {job['microBatchTokens']}:"
+    choices = f"microBatchTokens {job['microBatchTokens']} and gradientCheckpointing {_flag(job)}"
+    yield f"Each rank, with {job['name']}, {choices}:"
     rows = [[part, *(in_units(it[part]) if it[part] else "-" for it in columns.values())] for part in job["onHost"]]
     yield from _table([["", *columns], *rows])
     yield f"The largest micro-batch has {job['tokens']:,} tokens, with pairs as long as maxLength allows."
@@ -31,6 +36,7 @@ def _choices(report: Json) -> Iterator[str]:
     known, on_gpus = report["device"]["memory"] is not None, report["device"]["isGpu"]
     columns: dict[str, tuple[bool, Callable[[Json], str]]] = {
         "microBatchTokens": (True, lambda it: str(it["microBatchTokens"])),
+        "recomputes": (True, lambda it: "yes" if it["gradientCheckpointing"] else "no"),
         "peak": (True, lambda it: in_units(it["peak"])),
         "host, each pod": (on_gpus, lambda it: in_units(it["host"] * report["ranksInPod"]) if it["host"] else "-"),
         "smallest GPU": (on_gpus, lambda it: in_units(it["leastMemory"])),
@@ -49,6 +55,8 @@ def _verdict(report: Json) -> Iterator[str]:
         yield f"A pod needs {need} of host memory, and its limit is {in_units(report['hostLimit'])}."
     if device["memory"] is None:
         yield f"It needs GPUs of {in_units(job['leastMemory'])} or more. Add --gpu-memory to see what fits yours."
+        if report["gradientCheckpointing"] is None:
+            yield "On a GPU with room to keep the activations, the trainer will not recompute them."
         return
     has = f"of the {in_units(device['usable'])} that tensors may take of {in_units(device['memory'])}"
     yield f"It {'fits' if job['fits'] else 'does not fit'}: it needs {in_units(job['peak'])} {has} ({device['from']})."
@@ -57,7 +65,8 @@ def _verdict(report: Json) -> Iterator[str]:
     if report["lightest"]:
         yield f"The lightest ZeRO settings that fit: {report['lightest']}."
     elif not any(it["fewestRanks"] for it in report["choices"]):
-        yield "No ZeRO settings fit. Lower data.maxLength, set gradientCheckpointing or lora, or add memory."
+        settings = "lora" if job["gradientCheckpointing"] else "gradientCheckpointing or lora"
+        yield f"No ZeRO settings fit. Lower data.maxLength, set {settings}, or add memory."
     else:
         fewest = min((it for it in report["choices"] if it["fewestRanks"]), key=lambda it: it["fewestRanks"])
         yield f"No ZeRO settings fit. The fewest GPUs that do are {fewest['fewestRanks']:,}, with {fewest['name']}."

@@ -68,6 +68,19 @@ def test_out_of_memory_halves_what_was_really_used_unless_that_was_one_pair(toke
     assert (f"microBatchTokens {budget}" in history.last_failure.message) == bool(budget)
 
 
+def test_budget_that_cannot_be_halved_gets_one_more_attempt_for_the_trainers_other_savings():
+    shortage, spec = Failure(reason="OutOfMemory", message="Full.", tokens=300), {"training": {"microBatchTokens": 1}}
+    assert [after(*[shortage] * it, **spec).failed for it in (1, 2)] == [False, True]
+
+
+def test_shortage_is_remembered_through_many_preemptions_until_the_workers_change():
+    spec, larger = (parse(manifest(workers={"gpusPerReplica": it})).spec for it in (1, 2))
+    for failures, expected in ((["Crashed"], False), (["OutOfMemory", *["Preempted"] * 20], True)):
+        history = after(*failures, workers={"gpusPerReplica": 1})
+        assert restart.has_run_short(restart.begin_attempt(history, spec, START), spec) == expected
+        assert not restart.has_run_short(restart.begin_attempt(history, larger, START), larger)
+
+
 def test_change_of_workers_resolves_the_layout_afresh_and_keeps_the_image():
     history, same = after("OutOfMemory"), parse(manifest(timeouts={"stallSeconds": 9})).spec
     assert restart.begin_attempt(history, same, START).resolved.micro_batch_tokens == 512

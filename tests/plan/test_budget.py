@@ -63,6 +63,42 @@ def test_host_memory_is_held_against_the_pods_limit_even_where_the_device_has_pl
     assert any("of host memory, and its limit is" in it for it in run.progress().warnings)
 
 
+def without_room_to_keep_activations(history, _rank):
+    from dpojob_trainer import rank
+    from dpojob_trainer.engine import Engine
+
+    backward, read = Engine.backward, rank.read_handoff
+
+    def limited(engine, loss):
+        if not engine.model.is_activation_checkpointing:
+            raise MemoryError
+        backward(engine, loss)
+
+    def restarted(folder):
+        """The destination's lock names the attempt that this launch made."""
+        job = read(folder)
+        attempts = [*history.attempts[:-1], job.history.attempt]
+        return job.model_copy(update={"history": job.history.with_(resolved=history.resolved, attempts=attempts)})
+
+    Engine.backward = limited
+    if history:
+        rank.read_handoff = restarted
+
+
+def test_single_pair_that_does_not_fit_turns_recomputation_on_and_the_same_run_goes_on(work, tmp_path):
+    spec = SPEC | {"training": {"globalBatchSize": 1, "maxSteps": 1}}
+    first = attempt(work, tmp_path, 1, functools.partial(without_room_to_keep_activations, None), **spec)
+    assert first.progress().gradient_checkpointing is False and "Chose gradientCheckpointing false" in first.log()
+
+    job = handoff(work, tmp_path, **spec)
+    history = restart.end_attempt(job.history, job.spec.run_policy, first.failures[0], now())
+    assert first.failures[0].reason == "OutOfMemory" and not history.failed
+    history = restart.begin_attempt(history, job.spec, now())
+    second = attempt(work, tmp_path, 1, functools.partial(without_room_to_keep_activations, history), **spec)
+    assert second.failures == [None] and second.progress().gradient_checkpointing
+    assert "Chose gradientCheckpointing true, because an earlier attempt ran out of memory" in second.log()
+
+
 @pytest.mark.parametrize("seen", [False, True])
 @pytest.mark.parametrize("chosen", [16384, 4096, 1024])
 def test_each_shortage_at_least_halves_the_budget_in_use(tmp_path, chosen, seen):

@@ -1,6 +1,9 @@
 import pytest
+from transformers import AutoConfig
 
+from benchmarks.shapes import SHAPES
 from dpojob_api.quantities import bytes_of
+from dpojob_cli.plan_text import describe
 from tests.manifests import overlay
 
 GIB = 2**30
@@ -20,6 +23,7 @@ SHORT = {"data": {"maxLength": 16}, "training": {"globalBatchSize": 1}}
 def test_70b_with_lora_fits_8_gpus_of_80_gb_under_stage_3_and_no_lighter(plan, configure):
     configure(**LLAMA_70B)
     spec = {"lora": {}, "workers": {"gpusPerReplica": 8}, "training": {"globalBatchSize": 8}}
+    spec["training"]["gradientCheckpointing"] = True
     code, report = plan("--gpu-memory=80GB", "--json", **spec, data={"maxLength": 512})
     # A layer: q and o, k and v, three matrices of the MLP, and two norms. Then the embedding, the head and a norm.
     layer = 2 * 8192 * 8192 + 2 * 8192 * 1024 + 3 * 8192 * 28672 + 2 * 8192
@@ -46,6 +50,18 @@ def test_70b_with_lora_fits_8_gpus_of_80_gb_under_stage_3_and_no_lighter(plan, c
     assert report["disk"] == {"checkpoint": 12 * adapter, "export": export, "most": 2 * 12 * adapter + export}
 
 
+@pytest.mark.parametrize(
+    ("memory", "given", "chosen"),
+    [("80Gi", None, False), ("22Gi", None, True), ("80Gi", True, True), ("22Gi", False, False)],
+)
+def test_7b_with_lora_recomputes_only_on_a_small_gpu_unless_the_spec_says(plan, tmp_path, memory, given, chosen):
+    AutoConfig.for_model(**SHAPES["7b"]).save_pretrained(tmp_path / "model")
+    spec = {"lora": {}, "workers": {"gpusPerReplica": 1}, "training": {"gradientCheckpointing": given}}
+    _, report = plan(f"--gpu-memory={memory}", "--json", **spec)
+    assert report["gradientCheckpointing"] is chosen
+    assert f"and gradientCheckpointing {str(chosen).lower()}:" in describe(report)
+
+
 def test_job_that_does_not_fit_exits_3_and_names_what_would(plan, configure):
     """1.2 billion weights take 16 bytes each: 17.5 GiB. A GPU of 12 GiB has 8.8 for tensors."""
     configure(
@@ -61,7 +77,7 @@ def test_job_that_does_not_fit_exits_3_and_names_what_would(plan, configure):
 def test_without_a_gpu_it_says_how_large_one_must_be_and_that_one_is_enough(plan):
     spec = SHORT | {"workers": {"gpusPerReplica": 2}}
     code, report = plan("--json", **spec)
-    assert (code, report["job"]["fits"], report["lightest"]) == (0, None, None)
+    assert (code, report["job"]["fits"], report["lightest"], report["gradientCheckpointing"]) == (0, None, None, None)
     least = report["job"]["leastMemory"]
     assert [plan(f"--gpu-memory={it}", **spec)[0] for it in (least + 2**20, least - 2**20)] == [0, 3]
 

@@ -109,7 +109,7 @@ def test_late_failure_comes_in_the_rehearsal_on_every_rank(work, tmp_path, tampe
 def test_one_pair_that_does_not_fit_gets_another_attempt_only_if_the_weights_were_gathered(work, tmp_path, zero, again):
     rows = [it | {"prompt": " cat" * 300} for it in tiny.text_rows(1)]
     data = {"train": {"source": str(tiny.write_rows(tmp_path / "long.jsonl", rows))}}
-    spec = overlay(METHODS["lora"], {"data": data, "zero": zero})
+    spec = overlay(METHODS["lora"], {"data": data, "zero": zero, "training": {"gradientCheckpointing": False}})
     job, run = handoff(work, tmp_path, **spec), attempt(work, tmp_path, tamper=run_out_of_memory_on_long_rows, **spec)
 
     history = end_attempt(job.history, job.spec.run_policy, the_failure(run), now())

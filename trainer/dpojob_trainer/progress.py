@@ -82,10 +82,13 @@ class Progress:
             if section and section.every_steps >= steps:
                 self.warn(f"{field}.everySteps is {section.every_steps}, so no step comes after a change. Lower it.")
 
-    def budgeted(self, tokens: int, *, chosen: bool) -> None:
-        self._update(micro_batch_tokens=tokens)
-        if chosen:
+    def budgeted(self, tokens: int, *, recomputes: bool, after_shortage: bool) -> None:
+        self._update(micro_batch_tokens=tokens, gradient_checkpointing=recomputes)
+        if self._job.spec.training.micro_batch_tokens is None:
             self.say(f"Chose microBatchTokens {tokens}")
+        if self._job.spec.training.gradient_checkpointing is None:
+            why = "an earlier attempt ran out of memory" if after_shortage else "there is too little memory without it"
+            self.say("Chose gradientCheckpointing " + (f"true, because {why}" if recomputes else "false"))
 
     def starting_from(self, step: int, checkpoint: str | None) -> None:
         self._first_step = step

@@ -14,6 +14,7 @@ from dpojob_trainer.checkpoints.store import Store
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.microbatches import Cost
 from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.engine import Engine
 from dpojob_trainer.passes import Passes
 from dpojob_trainer.sharded.export import Exporter
 
@@ -36,14 +37,21 @@ def largest_micro_batch(pairs: Sequence[Pair], batch_size: int, ranks: int, budg
     return batch
 
 
+def _next_attempt_needs_less(engine: Engine, *, backward: bool) -> bool:
+    """One pair cannot be split, but after a shortage the weights stay sharded and activations are recomputed."""
+    job = engine.job
+    keeps_by_choice = job.spec.training.gradient_checkpointing is None and not job.resolved.gradient_checkpointing
+    would_recompute = backward and keeps_by_choice and engine.model.supports_gradient_checkpointing
+    return would_recompute or (engine.stays_gathered and dist.get_world_size() > 1)
+
+
 def _largest_pass(passes: Passes, pairs: Sequence[Pair], batch_size: int, *, backward: bool) -> int:
     batch = largest_micro_batch(pairs, batch_size, dist.get_world_size(), passes.budget, passes.scorer.cost)
     if len(batch) > 1:
         # Prompts that begin alike take less, and a step's may not.
         batch[-1] = replace(batch[-1], prompt=[int(batch[0].prompt[0] == 0), *batch[-1].prompt[1:]])
     tokens = passes.scorer.cost(batch)
-    # One pair cannot be split, but the next attempt would leave the weights sharded.
-    pulse.note(tokens=tokens if len(batch) > 1 or (passes.engine.stays_gathered and dist.get_world_size() > 1) else 0)
+    pulse.note(tokens=tokens if len(batch) > 1 or _next_attempt_needs_less(passes.engine, backward=backward) else 0)
     with passes.engine.passing():
         scores = passes.run_one(batch, list(range(len(batch))), (lambda _, it: it.sum() * 0) if backward else None)
     if not scores.isfinite().all():

@@ -58,7 +58,9 @@ def _start_engine(
 def _choose_passes(job: Handoff, engine: Engine, probe: Sequence[Pair], progress: Progress) -> Passes:
     scorer, why = choose_scorer(engine, probe, packing=job.spec.training.packing)
     progress.say(f"{engine.describe()}; {why}")
-    if job.resolved.gradient_checkpointing:
+    # A model that cannot recompute is an error only where the spec asks for it.
+    is_possible = engine.model.supports_gradient_checkpointing or job.spec.training.gradient_checkpointing
+    if job.resolved.gradient_checkpointing and is_possible:
         engine.recompute_activations()
     return Passes(engine, scorer, job.resolved.micro_batch_tokens, job.spec.loss.router_aux_weight)
 

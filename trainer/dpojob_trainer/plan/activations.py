@@ -42,11 +42,12 @@ def _quietly() -> Iterator[None]:
 class Activations:
     """It spends the model. Layers of one kind keep equally much, so it runs only up to the last new kind."""
 
-    def __init__(self, job: Handoff, model: Any, precision: str) -> None:
+    def __init__(self, job: Handoff, model: Any, precision: str, *, recomputes: bool = False) -> None:
         self._job, self._model, self._device = job, model, Device(torch.device("cpu"), precision)
+        self._recomputes = recomputes
         self._known: dict[Any, Pass] = {}
         self._layers = find_layers(model) or torch.nn.ModuleList()
-        self.rough = Rough(model, self._device.dtype.itemsize, recomputes=job.resolved.gradient_checkpointing)
+        self.rough = Rough(model, self._device.dtype.itemsize, recomputes=recomputes)
         types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(self._layers)
         # The first is a kind of its own, because its input may need no gradient.
         kinds = [
@@ -74,7 +75,7 @@ class Activations:
     def _engine(self) -> Engine:
         unsharded = self._job.spec.model_copy(update={"zero": Zero(stage=0)})
         engine = Engine(self._job.model_copy(update={"spec": unsharded}), self._model, Weights(), {}, self._device)
-        if self._job.resolved.gradient_checkpointing and any(it.requires_grad for it in self._model.parameters()):
+        if self._recomputes:
             engine.recompute_activations()
         return engine
 

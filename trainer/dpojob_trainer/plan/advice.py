@@ -1,4 +1,4 @@
-"""Which micro-batch, ZeRO settings and number of ranks fit."""
+"""Which micro-batch, ZeRO settings and number of ranks fit, and whether activations must be recomputed."""
 
 import bisect
 from dataclasses import replace
@@ -11,6 +11,10 @@ from dpojob_trainer.plan.estimate import Estimate, Estimator, Layout
 MOST_RANKS = 4096
 # By what they cost in speed: the stage, and whether the optimizer and the weights are offloaded.
 _LIGHTEST_FIRST = [(it, False, False) for it in range(4)] + [(2, True, False), (3, True, False), (3, True, True)]
+# Tokens in a micro-batch. With fewer, launching a layer's kernels takes a GPU's host about as long as running them.
+_KEEPS_A_GPU_BUSY = 2048
+# From stage 2 on, the ranks also exchange gradients or weights in every pass, whatever its size.
+_HIDES_COMMUNICATION = 4096
 
 
 def name_of(zero: Zero) -> str:
@@ -29,6 +33,7 @@ class Advisor:
     def __init__(self, job: Handoff, estimator: Estimator) -> None:
         self._job, self._estimator = job, estimator
         self.is_given = job.spec.training.micro_batch_tokens is not None
+        self.may_recompute = job.spec.training.gradient_checkpointing is None and estimator.can_recompute
 
     def host_need(self, estimate: Estimate) -> float:
         """Of a pod."""
@@ -48,7 +53,8 @@ class Advisor:
         return self._estimator.at(replace(layout, budget=min(layout.budget, self._estimator.least_budget())))
 
     def least(self, layout: Layout) -> Estimate:
-        """With the smallest micro-batch that the spec allows."""
+        """With the smallest micro-batch that the spec allows, and recomputation if it allows that."""
+        layout = replace(layout, recomputes=layout.recomputes or self.may_recompute)
         return self._estimator.at(layout) if self.is_given else self._smallest(layout)
 
     def largest_that_fits(self, layout: Layout) -> Estimate | None:
@@ -61,9 +67,33 @@ class Advisor:
             layout = replace(layout, budget=layout.budget // 2)
         return smallest
 
+    def _fitting(self, layout: Layout) -> Estimate | None:
+        if not self.is_given:
+            return self.largest_that_fits(layout)
+        return estimate if self.fits_on_device(estimate := self._estimator.at(layout)) else None
+
+    def _worthwhile_budget(self, layout: Layout) -> int:
+        """Micro-batches below it are taken to cost more time than recomputation does."""
+        zero = layout.zero
+        if not self._estimator.device.is_gpu:
+            return 1
+        if zero.offload_optimizer or zero.offload_parameters:
+            # Every pass crosses the slow link to the host.
+            return layout.budget
+        return _HIDES_COMMUNICATION if zero.stage >= 2 and layout.ranks > 1 else _KEEPS_A_GPU_BUSY
+
     def best(self, layout: Layout) -> Estimate:
-        """What the trainer will run, whether it fits or not."""
-        return (None if self.is_given else self.largest_that_fits(layout)) or self.least(layout)
+        """What the trainer will run, whether it fits or not.
+
+        Recomputation costs a forward pass, so it is chosen only where the micro-batch would be too small without it.
+        """
+        kept = self._fitting(layout)
+        is_enough = kept and kept.layout.budget >= min(layout.budget, self._worthwhile_budget(layout))
+        if self.may_recompute and not is_enough:
+            recomputed = self._fitting(replace(layout, recomputes=True))
+            if recomputed and (kept is None or recomputed.tokens > kept.tokens):
+                return recomputed
+        return kept or self.least(layout)
 
     def choices(self, layout: Layout) -> list[Layout]:
         """The lightest first."""

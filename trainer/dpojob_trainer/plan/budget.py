@@ -1,4 +1,4 @@
-"""Chooses microBatchTokens as an attempt starts, and warns of a job that will not fit."""
+"""Chooses microBatchTokens and gradientCheckpointing as an attempt starts, and warns of a job that will not fit."""
 
 import heapq
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from dpojob_api.failures import JobError
 from dpojob_api.handoff import Handoff
 from dpojob_api.quantities import in_units
 from dpojob_api.resolved import resolve
-from dpojob_api.restart import unmeasured_shortages
+from dpojob_api.restart import has_run_short, unmeasured_shortages
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.device import Device
@@ -21,11 +21,19 @@ from dpojob_trainer.progress import Progress
 _MOST_ON_GPUS = 16384
 
 
-def ceiling(job: Handoff) -> int:
+def _ceiling(job: Handoff) -> int:
     """Where the choice starts. The operator's own default is lower, for trainers that make no estimate."""
     if job.spec.training.micro_batch_tokens is not None:
         return job.resolved.micro_batch_tokens
     return _MOST_ON_GPUS if job.on_gpus else resolve(job.spec).micro_batch_tokens
+
+
+def first_layout(job: Handoff, estimator: Estimator, ranks: int, memory: int | None) -> Layout:
+    """Where the choices start. After a shortage the estimate has proved too low, and activations are recomputed."""
+    recomputes = job.spec.training.gradient_checkpointing
+    if recomputes is None:
+        recomputes = estimator.can_recompute and has_run_short(job.history, job.spec)
+    return Layout(job.spec.zero, ranks, _ceiling(job), memory, recomputes)
 
 
 def after_shortages(job: Handoff, chosen: int) -> int:
@@ -45,17 +53,17 @@ def longest_pairs(job: Handoff, data: Dataset[Any]) -> Sequence[Pair]:
 
 
 def _remedy(advisor: Advisor, layout: Layout, device: Device) -> str:
-    if advisor.is_given and (smaller := advisor.largest_that_fits(layout)):
+    if advisor.is_given and (smaller := advisor.largest_that_fits(advisor.least(layout).layout)):
         return f"Lower training.microBatchTokens to {smaller.layout.budget:,}, or leave it out."
     if lightest := advisor.lightest(layout):
         return f"It would fit with {name_of(lightest.layout.zero)}."
     return f"Lower data.maxLength, or add {'GPUs' if device.is_gpu else 'memory'}. dpojob plan shows the choices."
 
 
-def _choose(job: Handoff, estimator: Estimator, layout: Layout, device: Device, progress: Progress) -> int:
+def _choose(job: Handoff, estimator: Estimator, layout: Layout, device: Device, progress: Progress) -> Layout:
     advisor = Advisor(job, estimator)
     if advisor.fits(estimator.bound(layout)):
-        return layout.budget
+        return layout
     estimate = advisor.best(layout)
     need = f"about {in_units(estimate.peak)} for tensors on each rank, which has {in_units(layout.usable(device))}"
     if advisor.fits(estimate):
@@ -65,25 +73,29 @@ def _choose(job: Handoff, estimator: Estimator, layout: Layout, device: Device, 
         progress.warn(f"The job is unlikely to fit: a pod needs about {pod} of host memory, and its limit is {limit}.")
     else:
         progress.warn(f"The job is unlikely to fit: it needs {need} for them. {_remedy(advisor, layout, device)}")
-    return estimate.layout.budget
+    return estimate.layout
 
 
 def with_budget(job: Handoff, sources: Sources, data: Dataset[Any], device: Device, progress: Progress) -> Handoff:
-    """The job with the budget that it will use. That follows from total memory, so a restart gets the same."""
-    gang, configs, limit = sources.gang, Configs(sources), ceiling(job)
+    """The job with its budget and recomputation chosen. They follow from total memory, so a restart gets the same."""
+    gang, configs, training = sources.gang, Configs(sources), job.spec.training
     totals = gang.gather(device.total_bytes(job.resolved.processes_per_replica))
-    is_given = job.spec.training.micro_batch_tokens is not None
+    is_given, is_unset = training.micro_batch_tokens is not None, training.gradient_checkpointing is None
+    ran_short = has_run_short(job.history, job.spec)
 
-    def choose() -> int:
+    def choose() -> tuple[int, bool]:
         try:
             estimator = Estimator(job, configs, device, longest_pairs(job, data))
-            return _choose(job, estimator, Layout(job.spec.zero, gang.size, limit, min(totals)), device, progress)
+            layout = _choose(job, estimator, first_layout(job, estimator, gang.size, min(totals)), device, progress)
+            return layout.budget, layout.recomputes
         except Exception as error:  # If the model or the spec is wrong, loading it says so better.
             if not isinstance(error, JobError):
                 progress.say(f"Memory cannot be estimated for this model ({type(error).__name__}: {str(error)[:200]})")
-            return (job.resolved if is_given else resolve(job.spec)).micro_batch_tokens
+            cautious = job.resolved.gradient_checkpointing or (is_unset and ran_short)
+            return (job.resolved if is_given else resolve(job.spec)).micro_batch_tokens, cautious
 
-    budget = after_shortages(job, gang.announce(choose))
-    progress.budgeted(budget, chosen=not is_given)
-    resolved = job.resolved.model_copy(update={"micro_batch_tokens": budget})
+    chosen, recomputes = gang.announce(choose)
+    budget = after_shortages(job, chosen)
+    progress.budgeted(budget, recomputes=recomputes, after_shortage=ran_short)
+    resolved = job.resolved.model_copy(update={"micro_batch_tokens": budget, "gradient_checkpointing": recomputes})
     return job.model_copy(update={"history": job.history.with_(resolved=resolved)})

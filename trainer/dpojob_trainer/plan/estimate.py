@@ -23,6 +23,7 @@ from dpojob_trainer.sharded.resident import may_stay_gathered
 from dpojob_trainer.zero_config import complete_config
 
 _FP32 = 4
+_RECOMPUTING = "policy, recomputing"
 # The rest allows for fragmentation, and for the estimate's own error.
 _FILLED = 0.9
 # By whether it is a GPU: CUDA's context and NCCL's buffers, or else Python and the libraries.
@@ -37,6 +38,8 @@ class Layout:
     """microBatchTokens."""
     memory: int | None
     """All that a rank's device has, if that is known."""
+    recomputes: bool = False
+    """gradientCheckpointing."""
 
     def usable(self, device: Device) -> int:
         return max(0, int((self.memory or 0) * _FILLED) - _RUNTIME[device.is_gpu])
@@ -66,7 +69,7 @@ class Estimate:
 class Estimator:
     def __init__(self, job: Handoff, configs: Configs, device: Device, longest: Sequence[Pair]) -> None:
         """`longest` holds a step's worth of the longest pairs, the longest first."""
-        self._job, self.device, self._longest = job, device, longest
+        self._job, self._configs, self.device, self._longest = job, configs, device, longest
         self._moments = len(MOMENTS[job.spec.training.optimizer])
         others = {it: configs.frozen(it, device.dtype) for it in ("reference.source", REWARD_MODEL)}
         skeletons = {"policy": configs.policy(device.dtype)} | {name: it for name, it in others.items() if it}
@@ -74,10 +77,18 @@ class Estimator:
         self._traces = {name: Activations(job, it.model, device.precision) for name, it in skeletons.items()}
         self._passes: Mapping[str, Passes] = self._traces
         self.counts: Counts = self._counts["policy"]
+        self.can_recompute: bool = skeletons["policy"].model.supports_gradient_checkpointing
 
     @property
     def is_rough(self) -> bool:
         return any(it.is_rough for it in self._traces.values())
+
+    def _training(self, layout: Layout) -> Passes:
+        """Tracing spends a model, so recomputation takes a second one, which is built only when it is asked for."""
+        if layout.recomputes and _RECOMPUTING not in self._passes:
+            model = self._configs.policy(self.device.dtype).model
+            self._traces[_RECOMPUTING] = Activations(self._job, model, self.device.precision, recomputes=True)
+        return self._passes[_RECOMPUTING if layout.recomputes else "policy"]
 
     def least_budget(self) -> int:
         """Below it nothing is saved, because a longer pair runs alone."""
@@ -88,7 +99,7 @@ class Estimator:
         """Far above `at`, and far quicker."""
         cautious = copy.copy(self)
         cautious._passes = {name: Bound(it.rough) for name, it in self._traces.items()}
-        return cautious.at(layout)
+        return replace(cautious.at(replace(layout, recomputes=False)), layout=layout)
 
     def _sharding(self, name: str, layout: Layout) -> Sharding:
         spec = self._job.spec.model_copy(update={"zero": layout.zero})
@@ -143,7 +154,7 @@ class Estimator:
 
     def at(self, layout: Layout) -> Estimate:
         spec, policy, batch = self._job.spec, self._sharding("policy", layout), self._batch("policy", layout)
-        traced = self._passes["policy"].of_pairs(batch, backward=True)
+        traced = self._training(layout).of_pairs(batch, backward=True)
         host = policy.on_host() + self._in_host_memory(layout)
         moments = {"pass": policy.passing(traced), "reduction": policy.reducing(traced), "step": policy.stepping()}
         # A file of the checkpoint waits in host memory.

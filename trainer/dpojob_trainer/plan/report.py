@@ -1,6 +1,6 @@
 """What `dpojob plan` finds. Sizes are in bytes."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
@@ -11,8 +11,8 @@ from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.advice import Advisor, memory_limit, name_of
-from dpojob_trainer.plan.budget import ceiling
-from dpojob_trainer.plan.estimate import Estimate, Estimator, Layout, memory_for
+from dpojob_trainer.plan.budget import first_layout
+from dpojob_trainer.plan.estimate import Estimate, Estimator, memory_for
 from dpojob_trainer.plan.memory import Memory
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.validate import Alone
@@ -55,6 +55,7 @@ def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Json:
         "name": name_of(layout.zero),
         "zero": layout.zero.model_dump(by_alias=True, exclude={"overrides"}),
         "microBatchTokens": layout.budget,
+        "gradientCheckpointing": layout.recomputes,
         "peak": estimate.peak,
         "host": estimate.host.total,
         "leastMemory": memory_for(advisor.least(layout).peak, device),
@@ -70,15 +71,19 @@ def report(job: Handoff, gpu_memory: int | None) -> Json:
     pair = _longest_pair(spec, configs.most_positions())
     estimator = Estimator(job, configs, device, [pair] * min(spec.training.global_batch_size, _MOST_PAIRS))
     advisor, ranks = Advisor(job, estimator), spec.workers.replicas * job.resolved.processes_per_replica
-    layout = Layout(spec.zero, ranks, ceiling(job), memory)
+    layout = first_layout(job, estimator, ranks, memory)
     run = advisor.least if memory is None else advisor.best
     own = run(layout)
     choices = [_summary(advisor, run(it), device) for it in advisor.choices(layout)]
-    smaller = advisor.largest_that_fits(layout) if memory and not advisor.fits_on_device(own) else None
+    smaller = None
+    if memory and not advisor.fits_on_device(own):
+        smaller = advisor.largest_that_fits(replace(layout, recomputes=own.layout.recomputes))
     checkpoint, export = estimator.checkpoint_bytes(), estimator.export_bytes()
     return {
         "model": {"weights": sum(estimator.counts.sizes), "trained": sum(estimator.counts.trained)},
         "precision": device.precision,
+        # The trainer's choice depends on the memory.
+        "gradientCheckpointing": None if memory is None and advisor.may_recompute else own.layout.recomputes,
         "ranks": ranks,
         "ranksInPod": job.resolved.processes_per_replica,
         "device": {
