@@ -6,6 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.bias import causal_lower_right
 
+from dpojob_trainer.kernels import Kernel
+from dpojob_trainer.kernels.compare import compare
 from dpojob_trainer.scoring.attention import Window, packed_attention, varlen
 from dpojob_trainer.scoring.attention.blocks import Blocks
 from dpojob_trainer.scoring.attention.layout import Layout
@@ -132,20 +134,11 @@ def test_torchs_own_gpu_operator_takes_the_call_forward_and_backward():
 
 
 @pytest.mark.parametrize(
-    ("kernel", "warning"), [(stand_in(True), None), (stand_in(False), "gives other results"), (None, "fails")]
+    ("kernel", "problem"), [(stand_in(True), None), (stand_in(False), "off the plain result"), (None, "it fails")]
 )
-def test_gpu_kernel_is_used_only_once_it_has_given_the_right_answer(monkeypatch, caplog, kernel, warning):
+def test_comparison_passes_only_a_gpu_kernel_that_gives_the_right_answer(monkeypatch, kernel, problem):
+    monkeypatch.setattr(varlen, "can_take", lambda _: True)
     if kernel:
         monkeypatch.setattr(varlen, "varlen_attn", kernel)
-    assert varlen.agrees.__wrapped__(torch.device("cpu"), torch.bfloat16, 16) == (warning is None)
-    assert [warning in it.message for it in caplog.records] == [True] * bool(warning)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("window", [None, 3, 600])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_gpu_kernel_matches_a_dense_mask(window, dtype):
-    if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs a GPU with flash attention")
-    assert varlen.can_take(torch.empty(1, 4, 1, 8, device="cuda", dtype=dtype))
-    assert_by_definition(LAYOUT, window, device="cuda", dtype=dtype, atol=0.06, rtol=0.03)
+    found = compare(Kernel.ATTENTION, torch.device("cpu"), torch.bfloat16).problem
+    assert problem in found if problem else found is None

@@ -5,39 +5,38 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from dpojob_trainer.model import fused_rotary
-from dpojob_trainer.model.fused_norm import fuse_norms
+from dpojob_trainer.kernels import Kernel, rotary
+from dpojob_trainer.kernels.switch import Kernels
 from tests import tiny
 
 LIKE_LLAMA = tiny.ARCHITECTURES["llama"]
 
 
 @pytest.mark.parametrize(
-    ("architecture", "changes", "norms", "rotations"),
+    ("architecture", "changes", "norms", "rotations", "mlps"),
     [
-        ("llama", {}, 5, 2),
-        ("qwen3", {}, 9, 2),
-        # Its norms add one to their weight.
-        ("gemma2", {}, 0, 2),
+        ("llama", {}, 5, 2, 2),
+        ("qwen3", {}, 9, 2, 2),
+        # Its norms add one to their weight, and its MLP has another activation.
+        ("gemma2", {}, 0, 2, 0),
         # It rotates a part of each head.
-        ("gpt_neox", {}, 0, 0),
+        ("gpt_neox", {}, 0, 0, 0),
         # It pairs neighbours.
-        ("cohere", LIKE_LLAMA, 0, 0),
-        ("gpt2", {}, 0, 0),
+        ("cohere", LIKE_LLAMA, 0, 0, 2),
+        ("gpt2", {}, 0, 0, 0),
     ],
 )
-def test_fused_norms_and_rotations_give_the_models_own_logits_and_gradients(
-    tmp_path, monkeypatch, architecture, changes, norms, rotations
+def test_fused_layers_give_the_models_own_logits_and_gradients(
+    tmp_path, monkeypatch, architecture, changes, norms, rotations, mlps
 ):
     theirs = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, architecture, **changes))
     with torch.no_grad():
         for vector in (it for it in theirs.parameters() if it.dim() == 1):
             vector += torch.rand_like(vector)
     ours, ids, results, calls = copy.deepcopy(theirs), torch.randint(200, (2, 11)), [], []
-    assert len(fuse_norms(ours)) == norms
-    fused_rotary.fuse_rotary(ours)
-    rotate = fused_rotary._rotate
-    monkeypatch.setattr(fused_rotary, "_rotate", lambda *it: calls.append(1) or rotate(*it))
+    layers, rotate = Kernels(ours).layers, rotary.rotate
+    assert (len(layers[Kernel.RMS_NORM]), len(layers[Kernel.SWIGLU])) == (norms, mlps)
+    monkeypatch.setattr(rotary, "rotate", lambda *it: calls.append(1) or rotate(*it))
 
     for model in (ours, theirs):
         output = model(ids, labels=ids)
@@ -56,7 +55,7 @@ def test_norm_in_16_bits_is_no_further_from_the_truth_than_llamas(dtype):
     def results(kind, fused=False):
         norm, there = LlamaRMSNorm(64), given.to(dtype).to(kind).requires_grad_()
         norm.weight.data = weight.to(dtype).to(kind)
-        assert not fused or fuse_norms(norm)
+        assert not fused or Kernels(norm).layers[Kernel.RMS_NORM]
         output = norm(there)
         return output, *torch.autograd.grad(output, (there, norm.weight), direction.to(dtype).to(kind))
 

@@ -5,7 +5,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from dpojob_trainer import products
-from dpojob_trainer.model.fused_lora import fuse_lora
+from dpojob_trainer.kernels import Kernel
+from dpojob_trainer.kernels.switch import Kernels
 
 
 @pytest.mark.parametrize("onednn", [False, True])
@@ -27,7 +28,7 @@ def test_output_and_gradients_are_pefts(monkeypatch, settings, fused, shape, one
     theirs = get_peft_model(torch.nn.Sequential(*layers), config)
     ours, given, results = copy.deepcopy(theirs), torch.randn(*shape, 6, requires_grad=True), []
 
-    assert len(fuse_lora(ours)) == fused
+    assert len(Kernels(ours).layers[Kernel.LORA]) == fused
 
     for model in (ours, theirs):
         torch.manual_seed(1)

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer import utils
 
-from dpojob_trainer.scoring import head
+from dpojob_trainer.kernels import lm_head
 from tests import tiny
 
 
@@ -24,7 +24,7 @@ def test_frozen_head_gives_the_log_softmax_of_the_models_logits_without_trls_ker
     expected = logits.log_softmax(-1).gather(2, labels[..., None]).squeeze(2)
     monkeypatch.setattr(ChunkedLogProbFunction, "apply", None)
 
-    with head.in_place_of_trls():
+    with lm_head.in_place_of_trls():
         ours = model(inputs_embeds=embedded, shift_labels=labels, fused_lm_head=True).log_probs
         with torch.no_grad():
             scored = model(inputs_embeds=embedded, shift_labels=labels, fused_lm_head=True).log_probs

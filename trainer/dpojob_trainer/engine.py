@@ -15,10 +15,9 @@ from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
 from dpojob_trainer import deepspeed_patches, pulse
 from dpojob_trainer.device import Device
+from dpojob_trainer.kernels import Kernel
+from dpojob_trainer.kernels.switch import Kernels
 from dpojob_trainer.loss_scale import LossScale
-from dpojob_trainer.model.fused_lora import fuse_lora
-from dpojob_trainer.model.fused_norm import fuse_norms
-from dpojob_trainer.model.fused_rotary import fuse_rotary
 from dpojob_trainer.optimizer import Optimizer, State
 from dpojob_trainer.sharded.gathered import gathered
 from dpojob_trainer.sharded.resident import Resident, has_room, may_stay_gathered
@@ -40,11 +39,9 @@ class Engine:
         self._bypassed = False
         self._inputs_need_gradients = False
         self._resident: Resident | None = None
-        fuse_norms(model)
-        fuse_rotary(model)
-        fused = fuse_lora(model)
+        self.kernels = Kernels(model)
         if self._stage == 3:
-            self._config = mark_units(model, fused, config)
+            self._config = mark_units(model, self.kernels.layers[Kernel.LORA], config)
 
     def start(self, cohorts: Cohorts) -> None:
         """Exactly these parameters train, each from a fresh optimizer state. With none, the engine only scores."""

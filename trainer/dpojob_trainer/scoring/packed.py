@@ -4,6 +4,7 @@ The prompt's last token is repeated before each answer, so that every position p
 last token predicts nothing, and is left out. What all the row's prompts begin with comes once, before the first.
 """
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.engine import Engine
-from dpojob_trainer.scoring import head
+from dpojob_trainer.kernels import Kernel, lm_head
 from dpojob_trainer.scoring.attention import kept
 from dpojob_trainer.scoring.attention.blocks import Blocks
 from dpojob_trainer.scoring.attention.layout import Layout
@@ -50,13 +51,16 @@ class PackedPairs:
             """On CPUs the fused head would score the prompts' positions too."""
             output.last_hidden_state = output.last_hidden_state.index_select(1, targets[0])
 
-        with engine.model.base_model.register_forward_hook(keep_the_answers), head.in_place_of_trls():
+        fast = engine.kernels.active
+        head = lm_head.in_place_of_trls() if Kernel.LM_HEAD in fast else contextlib.nullcontext()
+        with engine.model.base_model.register_forward_hook(keep_the_answers), head:
             output = engine(
                 input_ids=row[0],
                 position_ids=row[1],
                 shift_labels=targets[1:],
                 fused_lm_head=True,
                 pair_layout=layout,
+                pairwise_only=Kernel.ATTENTION not in fast,
                 pair_blocks=Blocks(layout) if kept.suits(engine.job) else None,
                 **router_arguments(routed),
             )

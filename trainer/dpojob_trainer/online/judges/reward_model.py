@@ -67,6 +67,8 @@ class RewardModel:
         self._engine = Engine(
             job, load_classifier(source, config, zero_config, device.dtype), Weights(), zero_config, device
         )
+        # No probe has compared the fast kernels with this model, so it runs its own code.
+        self._engine.kernels.use([])
         self._engine.start([])
         self._config = self._engine.model.config.get_text_config()
         self._own_padding: int | None = getattr(self._config, "pad_token_id", None)

@@ -36,6 +36,7 @@ def packed_attention(
     *,
     pair_layout: Layout,
     pair_blocks: Blocks | None = None,
+    pairwise_only: bool = False,
     scaling: float | None = None,
     softcap: float | None = None,
     **extras: Any,
@@ -46,7 +47,7 @@ def packed_attention(
     window = attention_mask.size or extras.get("sliding_window")
     if window and window >= pair_layout.longest():
         window = None
-    if softcap is None and query.shape[-1] == value.shape[-1]:
+    if not pairwise_only and softcap is None and query.shape[-1] == value.shape[-1]:
         if varlen.can_take(query):
             return varlen.attend(query, key, value, pair_layout, scale, window), None
         if pair_blocks and window is None and query.dtype == torch.float32:

@@ -6,16 +6,12 @@ sequence's queries with its last keys. The queries lie in the row as they are, a
 
 import functools
 import itertools
-import logging
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from dpojob_trainer.scoring.attention import pairwise
 from dpojob_trainer.scoring.attention.layout import Layout
-
-_log = logging.getLogger(__name__)
 
 
 class _Sequences(NamedTuple):
@@ -87,32 +83,8 @@ def attend(
     return output.unsqueeze(0)
 
 
-@functools.cache
-def agrees(device: torch.device, dtype: torch.dtype, size: int) -> bool:
-    """With the pairwise kernel, forward and backward. The check of the whole model is too short to see a window."""
-    layout, random = Layout(2, ((9, 4, 6), (0, 1, 1), (3, 8, 2))), torch.Generator().manual_seed(0)
-    drawn = [torch.randn(1, it, sum(layout.lengths()), size, generator=random).to(device, dtype) for it in (4, 2, 2)]
-
-    def result(kernel: Any, window: int | None) -> torch.Tensor:
-        inputs = [it.detach().requires_grad_() for it in drawn]
-        output = kernel(*inputs, layout, size**-0.5, window)
-        gradients = torch.autograd.grad(output, inputs, drawn[0].transpose(1, 2).contiguous())
-        return torch.cat([it.float().flatten() for it in (output, *gradients)])
-
-    try:
-        with torch.enable_grad():
-            results = [(result(attend, window), result(pairwise.attend, window)) for window in (None, 4)]
-        if all((ours - theirs).norm() <= 0.03 * theirs.norm() for ours, theirs in results):
-            return True
-        problem = "gives other results"
-    except (RuntimeError, TypeError, ValueError) as error:
-        problem = f"fails ({str(error)[:200]})"
-    _log.warning("Variable-length attention %s on this device, so each pair takes a slower call of its own.", problem)
-    return False
-
-
 def can_take(query: torch.Tensor) -> bool:
     size = query.shape[-1]
     if not (query.is_cuda and query.dtype.itemsize == 2 and size <= 256 and size % 8 == 0):
         return False
-    return torch.cuda.get_device_capability(query.device) >= (8, 0) and agrees(query.device, query.dtype, size)
+    return torch.cuda.get_device_capability(query.device) >= (8, 0)

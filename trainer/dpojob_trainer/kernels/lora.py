@@ -1,12 +1,20 @@
 """A LoRA layer as one operation. PEFT's takes five, with two more copies of the output and one of its gradient."""
 
-from types import MethodType
 from typing import Any
 
 import torch
 from peft.tuners import lora
 
 from dpojob_trainer.products import linear
+
+
+def _sum_of_products(
+    rows: torch.Tensor, weight: torch.Tensor, thin: torch.Tensor, up: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    if rows.is_cuda:
+        # The thin product is bound by memory and the large one is not, so the large one does the adding.
+        return linear(thin, up, bias).addmm_(rows, weight.T)
+    return linear(rows, weight, bias).addmm_(thin, up.T)
 
 
 class _Projection(torch.autograd.Function):
@@ -16,7 +24,7 @@ class _Projection(torch.autograd.Function):
     ) -> torch.Tensor:
         rows = given.reshape(-1, given.shape[-1])
         thin = linear(rows, down).mul_(scale)
-        output = linear(rows, weight, bias).addmm_(thin, up.T)
+        output = _sum_of_products(rows, weight, thin, up, bias)
         # The parameters themselves: a view would keep alive what ZeRO-3 has let go of.
         ctx.save_for_backward(rows, thin, weight, down, up)
         ctx.scale = scale
@@ -30,19 +38,23 @@ class _Projection(torch.autograd.Function):
         of_thin, of_given = linear(flat, up.T).mul_(ctx.scale), None
         of_up = linear(thin.T, flat.T).T.contiguous()
         if ctx.needs_input_grad[0]:
-            of_given = linear(flat, weight.T).addmm_(of_thin, down).view(*gradients[0].shape[:-1], rows.shape[1])
+            of_given = _sum_of_products(flat, weight.T, of_thin, down.T).view(*gradients[0].shape[:-1], rows.shape[1])
         return of_given, None, None, linear(of_thin.T, rows.T), of_up, None
 
 
-def _forward(layer: Any, given: torch.Tensor) -> Any:
+def project(given: torch.Tensor, weight: Any, bias: torch.Tensor | None, down: Any, up: Any, scale: float) -> Any:
+    return _Projection.apply(given, weight, bias, down, up, scale)  # type: ignore[no-untyped-call]
+
+
+def forward(layer: Any, given: torch.Tensor) -> Any:
     base, down, up = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
     if not given.dtype == base.weight.dtype == down.dtype or torch.is_autocast_enabled(down.device.type):
         return lora.Linear.forward(layer, given)
-    scale = layer.scaling["default"]
-    return _Projection.apply(given, base.weight, base.bias, down, up, scale)  # type: ignore[no-untyped-call]
+    # The layer's children are not called: ZeRO-3 must gather their weights with it.
+    return project(given, base.weight, base.bias, down, up, layer.scaling["default"])
 
 
-def _is_plain(layer: Any) -> bool:
+def suits(layer: Any) -> bool:
     return (
         type(layer) is lora.Linear
         and type(layer.base_layer) is torch.nn.Linear
@@ -50,11 +62,3 @@ def _is_plain(layer: Any) -> bool:
         and isinstance(layer.lora_dropout["default"], torch.nn.Identity)
         and layer.lora_B["default"].bias is None
     )
-
-
-def fuse_lora(model: Any) -> list[torch.nn.Module]:
-    """Returns the layers that it has fused. They no longer call their children, whose weights they read."""
-    layers = list(filter(_is_plain, model.modules()))
-    for layer in layers:
-        layer.forward = MethodType(_forward, layer)
-    return layers

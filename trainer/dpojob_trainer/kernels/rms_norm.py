@@ -1,10 +1,11 @@
 """Llama's RMS norm as one operation, which keeps only its input for the backward pass."""
 
-from types import MethodType
 from typing import Any
 
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from dpojob_trainer.kernels.bytecode import computes_like
 
 
 class _Norm(torch.autograd.Function):
@@ -26,23 +27,18 @@ class _Norm(torch.autograd.Function):
         return of_unit.addcmul_(given, along, value=-1).mul_(factor).to(given.dtype), of_weight, None
 
 
-def _forward(norm: Any, given: torch.Tensor) -> Any:
-    if given.dtype != norm.weight.dtype or norm.weight.dim() > 1:
-        return type(norm).forward(norm, given)
+def normalize(given: torch.Tensor, weight: torch.Tensor, epsilon: float) -> Any:
     if given.is_cuda:
         # One kernel there. On CPUs it is many, and keeps what they make.
-        return torch.rms_norm(given, norm.weight.shape, norm.weight, norm.variance_epsilon)
-    return _Norm.apply(given, norm.weight, norm.variance_epsilon)  # type: ignore[no-untyped-call]
+        return torch.rms_norm(given, weight.shape, weight, epsilon)
+    return _Norm.apply(given, weight, epsilon)  # type: ignore[no-untyped-call]
 
 
-def _instructions(function: Any) -> Any:
-    code = getattr(function, "__code__", None)
-    return code and (code.co_code, code.co_names, code.co_consts)
+def forward(norm: Any, given: torch.Tensor) -> Any:
+    if given.dtype != norm.weight.dtype or norm.weight.dim() > 1:
+        return type(norm).forward(norm, given)
+    return normalize(given, norm.weight, norm.variance_epsilon)
 
 
-def fuse_norms(model: Any) -> list[torch.nn.Module]:
-    """Each family has a class of its own. Most are copies of Llama's, and the others differ in small ways."""
-    norms = [it for it in model.modules() if _instructions(it.forward) == _instructions(LlamaRMSNorm.forward)]
-    for norm in norms:
-        norm.forward = MethodType(_forward, norm)
-    return norms
+def suits(layer: Any) -> bool:
+    return computes_like(layer, LlamaRMSNorm)

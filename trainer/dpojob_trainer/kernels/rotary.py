@@ -1,0 +1,77 @@
+"""Llama's rotary embedding as one operation, without the copy that swaps the halves of each head."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_NAME = "apply_rotary_pos_emb"
+
+
+def _turned(given: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *, backward: bool) -> torch.Tensor:
+    if given.is_cuda:
+        from dpojob_trainer.kernels import triton_kernels
+
+        return triton_kernels.rotate(given, cos, sin, backward=backward)
+    first, second = sin[:, None].chunk(2, -1)
+    into_first, into_second = (second, -first) if backward else (-first, second)
+    result, half = given * cos[:, None], given.shape[-1] // 2
+    result[..., :half].addcmul_(given[..., half:], into_first)
+    result[..., half:].addcmul_(given[..., :half], into_second)
+    return result
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, given: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned(given, cos, sin, backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _turned(gradients[0], *ctx.saved_tensors, backward=True), None, None
+
+
+def rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[Any, ...]:
+    return tuple(_Rotation.apply(it, cos, sin) for it in (query, key))  # type: ignore[no-untyped-call]
+
+
+def _rotate_if_plain(theirs: Callable[..., Any], *given: Any, **options: Any) -> Any:
+    is_plain = (
+        not options and [it.dim() for it in given if torch.is_tensor(it)] == [4, 4, 3, 3] and not given[2].requires_grad
+    )
+    if is_plain and len(given) == 4 and len({(it.dtype, it.shape[-1]) for it in given}) == 1:
+        return rotate(*given)
+    return theirs(*given, **options)
+
+
+@functools.cache
+def _is_llamas(theirs: Callable[..., Any]) -> bool:
+    """Families have a function of this name each, and some pair a head's numbers in another way."""
+    numbers = torch.arange(192.0, device="cpu").sin().view(4, 1, 2, 3, 8)
+    given = numbers[0], numbers[1], numbers[2, :, 0], numbers[3, :, 0]
+    try:
+        return torch.allclose(torch.stack(theirs(*given)), torch.stack(rotate(*given)), atol=1e-5)
+    except (TypeError, ValueError, IndexError, RuntimeError):
+        return False
+
+
+def forward(layer: Any, *inputs: Any, **options: Any) -> Any:
+    """transformers has no hook for this function. Other models of the family keep their own."""
+    family = sys.modules[type(layer).__module__]
+    theirs = getattr(family, _NAME)
+    setattr(family, _NAME, functools.partial(_rotate_if_plain, theirs))
+    try:
+        return type(layer).forward(layer, *inputs, **options)
+    finally:
+        setattr(family, _NAME, theirs)
+
+
+def suits(layer: Any) -> bool:
+    kind = type(layer)
+    if not (kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("Attention")):
+        return False
+    theirs = getattr(sys.modules[kind.__module__], _NAME, None)
+    return theirs is not None and _is_llamas(theirs)

@@ -1,0 +1,95 @@
+"""A short pass, forward and backward, that compares a faster way to score pairs with the model's own code."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from dpojob_api.failures import Reason
+from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.diagnosis import diagnose
+from dpojob_trainer.engine import Engine
+from dpojob_trainer.kernels import Kernel
+from dpojob_trainer.scoring import attention
+from dpojob_trainer.scoring.packed import PackedPairs, layout_of
+from dpojob_trainer.scoring.plain import PlainRows
+
+# Relative error that rounding explains. A leak between answers is caught exactly, at any precision.
+_TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.2}
+
+
+def _shortened(pair: Pair, lead: Sequence[int]) -> Pair:
+    """Its prompt begins as `lead` does. It is no longer than it was, for a model may have no more positions."""
+    start = lead[: min(3, len(pair.prompt) - 1)]
+    return Pair([*start, *pair.prompt[len(start) :][-9:]], pair.chosen[:8], pair.rejected[:10])
+
+
+@contextmanager
+def _without_dropout(model: Any) -> Iterator[None]:
+    dropouts = torch.nn.ModuleList(it for it in model.modules() if isinstance(it, torch.nn.Dropout) and it.training)
+    dropouts.eval()
+    try:
+        yield
+    finally:
+        dropouts.train()
+
+
+class Probe:
+    """Every method is collective. No weight receives a gradient."""
+
+    def __init__(self, engine: Engine, data: Sequence[Pair]) -> None:
+        self._engine, self._own_attention = engine, engine.model.config._attn_implementation
+        self._pairs = [_shortened(it, data[0].prompt) for it in (data[0], data[-1])]
+        self._expected: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def set_up(self, kernels: Sequence[Kernel], *, packed: bool) -> None:
+        self._engine.kernels.use(kernels)
+        wanted = attention.NAME if packed else self._own_attention
+        if self._engine.model.config._attn_implementation != wanted:
+            self._engine.model.set_attn_implementation(wanted)
+
+    def _run(self, kernels: Sequence[Kernel], *, packed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The scores, and the gradient of the last one at each input position."""
+        engine, embedded = self._engine, list[torch.Tensor]()
+
+        def capture(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        self.set_up(kernels, packed=packed)
+        hook = engine.model.get_input_embeddings().register_forward_hook(capture)
+        with hook, engine.bypassed(), _without_dropout(engine.model):
+            scores = (PackedPairs() if packed else PlainRows()).score(engine, self._pairs).scores
+            (gradient,) = torch.autograd.grad(scores[-1, 1], embedded[0])
+        return scores.detach(), gradient.float()
+
+    def _problem_here(self, kernels: Sequence[Kernel], *, packed: bool) -> str | None:
+        try:
+            self._expected = expected = self._expected or self._run([], packed=False)
+            scores, gradient = self._run(kernels, packed=packed)
+        except Exception as error:
+            if diagnose(error).reason != Reason.CRASHED:
+                raise
+            return f"the model fails that way ({type(error).__name__}: {str(error)[:200]})"
+        own = gradient[-1]
+        if packed:
+            lead, *earlier, prompt, chosen, rejected = gradient[0].split(layout_of(self._pairs).lengths())
+            if any(it.any() for it in (*earlier, chosen)):
+                return "one answer would see another"
+            own = torch.cat((lead, prompt, rejected))
+        for ours, theirs in ((scores, expected[0]), (own, expected[1][-1, : len(own)])):
+            if not (ours - theirs).norm() <= _TOLERANCE[self._engine.device.precision] * theirs.norm():
+                return "the model's result would change"
+        return None
+
+    def problem(self, kernels: Sequence[Kernel], *, packed: bool) -> str | None:
+        """Why the model cannot run this way, or None if it can on every rank."""
+        return shared(self._engine, self._problem_here(kernels, packed=packed))
+
+
+def shared(engine: Engine, problem: str | None) -> str | None:
+    """Collective. A problem on one rank becomes every rank's."""
+    if engine.device.on_any_rank(problem is not None)[0]:
+        return problem or "another rank saw a difference"
+    return None
