@@ -1,13 +1,14 @@
+import contextlib
 import os
 import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 from tests import tiny
-from tests.kube.client import CHART
-from tests.kube.controlplane import ControlPlane
+
+# Its ranks need DeepSpeed on another accelerator, so it runs only where it is named.
+collect_ignore = ["gpu"]
 
 # Set before torch or DeepSpeed loads, here or in a forked rank.
 os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -15,8 +16,12 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Other libraries import these two, which would otherwise report to their makers.
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
-settings.load_profile("seeded")
+# A machine that runs only tests/gpu may lack it.
+with contextlib.suppress(ModuleNotFoundError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
@@ -62,6 +67,10 @@ def work(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plane(tmp_path_factory):
     """A real control plane with the chart installed. It has no node, so the chart's own pod never starts."""
+    # Imported here, so that tests/gpu runs on a machine with no Kubernetes client.
+    from tests.kube.client import CHART
+    from tests.kube.controlplane import ControlPlane
+
     with ControlPlane(tmp_path_factory.mktemp("plane")) as plane:
         kube = plane.admin.new_namespace("dpojob")
         kube.helm("install", "dpojob", CHART, "--set=operator.image=operator:test,trainer.image=trainer:test")

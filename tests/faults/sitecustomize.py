@@ -93,3 +93,6 @@ if __name__ == "sitecustomize" and "TEST_FAULTS" in os.environ and "dpojob_train
 if __name__ == "sitecustomize" and "TEST_CACHES" in os.environ and "dpojob_trainer.supervisor" in sys.orig_argv:
     # Under `dpojob run`, this gives each supervisor an empty cache of its own, as a pod has.
     os.environ["DPOJOB_CACHE"] = str(Path(os.environ["TEST_CACHES"], str(os.getpid())))
+if __name__ == "sitecustomize" and "TEST_SHARED_GPU" in os.environ and "RANK" in os.environ:
+    # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+    os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"

@@ -1,0 +1,23 @@
+"""One suite for a real GPU and for the simulated one. With neither, it is skipped."""
+
+import os
+
+import pytest
+import torch
+
+from tests import simulated_gpu
+from tests.trainer import ranks
+
+if torch.cuda.is_available():
+    os.environ["DS_ACCELERATOR"] = "cuda"
+    # DeepSpeed's CPU Adam takes a minute to compile, so it is kept between runs.
+    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(simulated_gpu.build.ROOT / ".tools" / "torch-extensions"))
+    if not simulated_gpu.is_active():
+        # Importing the libraries may start CUDA, which a forked process then cannot use.
+        ranks.PROCESSES.set_forkserver_preload([])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _needs_a_device():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or the simulated one: make test-simulated-gpu")
