@@ -38,10 +38,10 @@ def test_70b_with_lora_fits_8_gpus_of_80_gb_under_stage_3_and_no_lighter(plan, c
     tokens = report["job"]["tokens"]
     rest = held["activations"] - 80 * tokens * 8192 * 2
     assert tokens == 2 * 1022 and 3 * tokens * 28672 * 2 < rest < 10 * tokens * 32768 * 4
-    # The bucket of 500 million gradients. At worst the embedding arrives and is copied while a layer and the
+    # The bucket, an eighth over the adapter. At worst the embedding arrives and is copied while a layer and the
     # head are fetched ahead. Norms stay whole, and so do the adapter's small matrices for k and v.
     small = 161 * 8192 + 80 * 2 * 1024 * 16
-    assert held["buffers"] == 2 * (5e8 + 3 * 128256 * 8192 + layer + adapter / 80 + small)
+    assert held["buffers"] == 2 * (adapter * 9 // 8 + 1 + 3 * 128256 * 8192 + layer + adapter / 80 + small)
 
     # The weights alone take 131 GiB, so nothing below stage 3 fits. Two GPUs would hold 71 GB of them each.
     assert (code, report["lightest"], report["job"]["fewestRanks"]) == (0, "stage 3", 3)
@@ -63,15 +63,16 @@ def test_7b_with_lora_recomputes_only_on_a_small_gpu_unless_the_spec_says(plan, 
 
 
 def test_job_that_does_not_fit_exits_3_and_names_what_would(plan, configure):
-    """1.2 billion weights take 16 bytes each: 17.5 GiB. A GPU of 12 GiB has 8.8 for tensors."""
+    """1.2 billion weights take 18 bytes each: 20.3 GiB. A GPU of 12 GiB has 8.8 for tensors."""
     configure(
         **LLAMA_70B | {"vocab_size": 300, "hidden_size": 2048, "intermediate_size": 2048, "num_hidden_layers": 24}
     )
     spec = SHORT | {"zero": {"stage": 1}, "workers": {"gpusPerReplica": 1}}
     code, text = plan("--gpu-memory=12Gi", **spec)
     assert code == 3 and "It does not fit" in text and "of the 8.8 GiB that tensors may take of 12.0 GiB" in text
-    assert "The lightest ZeRO settings that fit: stage 2, offloadOptimizer." in text
-    assert "With its own settings it needs 5 GPUs." in text
+    assert "The lightest ZeRO settings that fit: stage 3, offloadOptimizer." in text
+    # Each holds 6 bytes a weight, its share of another 12, and some buffers.
+    assert "With its own settings it needs 8 GPUs." in text
 
 
 def test_without_a_gpu_it_says_how_large_one_must_be_and_that_one_is_enough(plan):

@@ -1,5 +1,7 @@
 """`make bench-plan` compares the peaks with real ranks. Here are the parts that can be counted by hand."""
 
+import math
+
 import pytest
 import torch
 
@@ -30,23 +32,37 @@ def estimator(configure, tmp_path):
     return estimator
 
 
+NARROW_SUMS = {"data_types": {"grad_accum_dtype": "bf16"}}
+
+
 @pytest.mark.parametrize(
     ("zero", "device", "host"),
     [
-        ({"stage": 0}, (2, 2, 12), 0),
-        ({"stage": 1}, (2, 2, 6), 0),
-        ({"stage": 2}, (2, 1, 6), 0),
+        ({"stage": 0, "overrides": NARROW_SUMS}, (2, 2, 12), 0),
+        ({"stage": 1, "overrides": NARROW_SUMS}, (2, 2, 6), 0),
+        ({"stage": 2, "overrides": NARROW_SUMS}, (2, 1, 6), 0),
+        ({"stage": 0}, (2, 4, 12), 0),
+        ({"stage": 1}, (2, 4, 6), 0),
+        ({"stage": 2}, (2, 2, 6), 0),
+        ({"stage": 2, "offloadOptimizer": True}, (2, 2, 0), 2 + 6 + 1),
         ({"stage": 3}, (1, 2, 6), 0),
         ({"stage": 3, "offloadOptimizer": True, "offloadParameters": True}, (0, 0, 0), 1 + 4 + 6),
     ],
 )
 def test_bytes_for_each_weight_on_two_ranks_are_zeros_own(estimator, zero, device, host):
-    """As in the ZeRO paper: 2 for a weight, 2 for its gradient and 12 for Adam. Stage 3 sums gradients in fp32."""
+    """As in the ZeRO paper: 2 for a weight, 2 for its gradient and 12 for Adam. By default gradients add up in 4."""
     made, layout = estimator(zero=zero)
     estimate = made.bound(layout)
     held = estimate.moments["pass"]
     assert (held.weights, held.gradients, held.optimizer) == tuple(it * WHOLE for it in device)
-    assert estimate.host.total == host * WHOLE
+    assert estimate.host.total - estimate.host.buffers == host * WHOLE
+
+
+def test_host_memory_counts_the_rounding_of_small_pinned_shards(estimator):
+    made, layout = estimator(zero={"offloadParameters": True}, lora={"rank": 2, "targetModules": ["k_proj"]})
+    # Two ranks hold a byte for each weight. The adapter's first blocks stay in torch's cache.
+    rounded = sum(2 ** math.ceil(math.log2(count)) for count in made.counts.sizes)
+    assert made.bound(layout).host.total == rounded + 2 * 2 * (32 + 16) > 1.1 * WHOLE
 
 
 def test_what_trains_follows_from_lora_and_lisa(estimator):

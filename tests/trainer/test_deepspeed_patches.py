@@ -11,6 +11,8 @@ def test_deepspeed_still_has_what_is_patched():
     stage3 = import_module("deepspeed.runtime.zero.stage3").DeepSpeedZeroOptimizer_Stage3
     assert "z3_leaf_parameter(param)" in inspect.getsource(stage3.create_reduce_and_remove_grad_hooks)
     assert "all_gather(self.persistent_parameters)" in inspect.getsource(stage3)
+    engine = import_module("deepspeed.runtime.engine").DeepSpeedEngine
+    assert "self._get_gradients_for_reduction()" in inspect.getsource(engine.buffered_allreduce_fallback)
 
 
 def test_only_keys_that_deepspeed_does_not_know_are_unread():

@@ -40,14 +40,14 @@ def allow_fp16(_rank):
     type(get_accelerator()).is_fp16_supported = lambda _: True
 
 
-WIDE_SUMS = {"stage": 1, "overrides": {"data_types": {"grad_accum_dtype": "fp32"}}}
+NARROW_SUMS = {"stage": 1, "overrides": {"data_types": {"grad_accum_dtype": "bf16"}}}
 
 
 @pytest.mark.parametrize(
     ("precision", "method", "zero"),
     [
         *(("bf16", "lisa", {"stage": it}) for it in range(4)),
-        ("bf16", "lisa", WIDE_SUMS),
+        ("bf16", "lisa", NARROW_SUMS),
         ("bf16", "lisa", {"offloadOptimizer": True, "offloadParameters": True}),
         ("bf16", "tr-dpo", {"stage": 0}),
         ("bf16", "tr-dpo", {"stage": 2, "offloadOptimizer": True}),

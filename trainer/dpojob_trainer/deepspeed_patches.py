@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.runtime import bf16_optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.fp16 import unfused_optimizer
 from deepspeed.runtime.zero import stage3
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import get_z3_leaf_modules, logger, set_z3_leaf_module
@@ -29,6 +31,13 @@ def apply(timeout: timedelta) -> None:
     backend.TorchBackend.new_group = lambda _, ranks: dist.new_group(ranks, timeout=timeout)
     # It would say that it skips a step, which the loop then runs again or fails on.
     logger.addFilter(lambda record: "OVERFLOW!" not in record.getMessage())
+    # Stage 1's optimizer for bf16 would print its memory use whenever it starts.
+    bf16_optimizer.see_memory_usage = lambda *_, **__: None
+    # Stage 0 would take the norm of a 16-bit copy of all the gradients. No weight here is one of DeepSpeed's experts.
+    unfused_optimizer.split_params_grads_into_shared_and_expert_params = lambda group: (
+        [parameter.grad for parameter in group if parameter.grad is not None],
+        [],
+    )
     # A leaf's gradients are collected from a hook on the leaf, which is slow and comes too early for some inputs.
     stage3.z3_leaf_parameter = lambda it: hasattr(it, "ds_z3_leaf_module") and not _is_unit(it.ds_z3_leaf_module)
 
@@ -146,6 +155,22 @@ def masters(engine: Any, trained: Sequence[torch.Tensor]) -> dict[torch.Tensor, 
     return {it: Master(stage, whole_shape(it), *places[it]) for it in trained}
 
 
+def sum_in_fp32_without_zero(engine: Any, trained: Sequence[Any]) -> None:
+    """On stage 0 gradients add up in each parameter's `grad`, which becomes fp32."""
+    for parameter in trained:
+        parameter.grad_dtype = torch.float32
+    collect = engine._get_gradients_for_reduction
+
+    def collect_with_zeros() -> Any:
+        # DeepSpeed would give a parameter that no pass has used zeros of 16 bits, which torch then refuses.
+        for parameter in trained:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
+        return collect()
+
+    engine._get_gradients_for_reduction = collect_with_zeros
+
+
 def scale_loss(engine: Any, scale: float) -> float:
     """Sets fp16's loss scale. Returns what is left for the caller to multiply by: stage 0 only ever divides."""
     if engine.zero_optimization_stage():
@@ -166,3 +191,5 @@ def dismantle(engine: Any, trained: Sequence[Any]) -> None:
         # A weight that has trained is a view of one buffer for all that did, and would keep it alive.
         held = parameter.ds_tensor if is_sharded(parameter) else parameter
         held.data = held.data.clone()
+        # On stage 0 the next engine starts with a step of its own, from gradients of the weights' type.
+        parameter.grad, parameter.grad_dtype = None, parameter.dtype

@@ -14,6 +14,7 @@ from deepspeed.accelerator import get_accelerator
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_trainer import deepspeed_patches
+from dpojob_trainer.allocator import configure_allocators
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.threads import keep_openmp_for_this_thread
 
@@ -65,6 +66,7 @@ class Device:
 
 
 def _claim_gpu(job: Handoff, local_rank: int) -> Device:
+    configure_allocators()
     found, wanted = torch.cuda.device_count(), job.resolved.processes_per_replica
     if found < wanted:
         raise JobError(

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import deepspeed
 import torch
 import torch.distributed as dist
 
@@ -24,7 +23,7 @@ from dpojob_trainer.sharded.resident import Resident, has_room, may_stay_gathere
 from dpojob_trainer.sharded.slices import is_sharded, on_host, slice_size, whole_shape
 from dpojob_trainer.sharded.units import mark_units
 from dpojob_trainer.sharded.weights import Weights, rounded_slice
-from dpojob_trainer.zero_config import blaming_overrides
+from dpojob_trainer.zero_config import blaming_overrides, start_deepspeed
 
 Cohorts = Sequence[Sequence[torch.Tensor]]
 
@@ -56,7 +55,7 @@ class Engine:
             self.optimizer = Optimizer(self.job, cohorts)
         with blaming_overrides(self.job.spec):
             inner = self.optimizer.inner if self._trained else None
-            self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=inner, config=self._config)
+            self._deepspeed = start_deepspeed(self.model, inner, self._trained, self._config)
             self._check_slices()
         if deepspeed_patches.expert_blocks(self.model) and not self._inputs_need_gradients:
             # Unless its input needs a gradient, an expert block's are collected before they are computed.

@@ -1,5 +1,6 @@
 """What DeepSpeed allocates on a rank, as read from its source. `make bench-plan` fails when that changes."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from dpojob_api.schema import Json
+from dpojob_trainer.allocator import is_cached_when_freed, pinned_bytes
 from dpojob_trainer.device import Device
 from dpojob_trainer.optimizer import MOMENTS
 from dpojob_trainer.plan.memory import Memory, Pass
 from dpojob_trainer.plan.skeleton import Counts
 from dpojob_trainer.sharded.resident import SHARE_OF_FREE_MEMORY
 from dpojob_trainer.sharded.units import prefetching
+from dpojob_trainer.zero_config import bucket_for, sums_in_fp32
 
-_FP32 = 4
+_FP32, _FP64 = 4, 8
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class Sharding:
 
     @cached_property
     def _zero(self) -> Any:
-        zero = DeepSpeedZeroConfig(**prefetching(self.counts.unit) | self.config["zero_optimization"])
+        defaults = prefetching(self.counts.unit) | bucket_for(self._trained)
+        zero = DeepSpeedZeroConfig(**defaults | self.config["zero_optimization"])
         # An override can give such a section without turning it on.
         unused = [
             it for it in ("offload_optimizer", "offload_param") if getattr(getattr(zero, it), "device", "") != "cpu"
@@ -53,15 +57,29 @@ class Sharding:
     @property
     def _sum_size(self) -> int:
         """Of a gradient that is summed over micro-batches."""
-        return _FP32 if self.config.get("data_types", {}).get("grad_accum_dtype") == "fp32" else self._size
+        return _FP32 if sums_in_fp32(self.config) else self._size
+
+    @property
+    def _widens(self) -> bool:
+        return self._sum_size > self._size
+
+    @property
+    def _has_bf16_optimizer(self) -> bool:
+        """DeepSpeed's class for this one case. It always holds the whole sum, and has no bucket."""
+        zero = self._zero
+        return bool(self._widens and self.device.precision == "bf16" and zero.stage == 1 and not zero.offload_optimizer)
+
+    @property
+    def _sent_size(self) -> int:
+        """Of a gradient in a bucket."""
+        return self._sum_size if self._zero.stage < 2 else self._size
 
     @property
     def _bucket(self) -> int:
-        """It is as large as its setting, however little trains."""
         zero = self._zero
-        if not (zero.stage and zero.contiguous_gradients):
+        if not (zero.stage and zero.contiguous_gradients) or self._has_bf16_optimizer:
             return 0
-        return int(zero.reduce_bucket_size) * self._size * (2 if zero.overlap_comm and zero.stage < 3 else 1)
+        return int(zero.reduce_bucket_size) * self._sent_size * (2 if zero.overlap_comm and zero.stage < 3 else 1)
 
     def _weights(self) -> float:
         return sum(self.counts.sizes) * self._size / (self.ranks if self._zero.stage == 3 else 1)
@@ -72,20 +90,36 @@ class Sharding:
         return self._share * _FP32 * (len(MOMENTS[self.optimizer]) + copied)
 
     def _summed(self) -> float:
-        return self._trained * self._size if self._zero.stage < 2 else self._share * self._sum_size
+        return (self._trained if self._zero.stage < 2 else self._share) * self._sum_size
+
+    def _pinning_waste(self) -> int:
+        """Each offloaded shard is pinned apart. Those that train then move into one buffer, and leave their blocks."""
+        offload = self._zero.offload_param
+        if not (offload and offload.pin_memory and self.device.is_gpu):
+            return 0
+        everything, trained = (
+            [math.ceil(count / self.ranks) * self._size for count in counts]
+            for counts in (self.counts.sizes, self.counts.trained)
+        )
+        return sum(pinned_bytes(size) - size for size in everything) + sum(filter(is_cached_when_freed, trained))
 
     def on_host(self) -> Memory:
         """What offloading keeps there."""
-        zero, held = self._zero, Memory(weights=self._weights() if self._zero.offload_param else 0)
+        zero = self._zero
+        held = Memory(weights=self._weights() if zero.offload_param else 0, buffers=self._pinning_waste())
         if not zero.offload_optimizer:
             return held
         staged = self._share * self._size * (zero.stage < 3)
-        return held + Memory(gradients=self._share * (_FP32 + self._sum_size), optimizer=self._state() + staged)
+        # Stages 1 and 2 keep a wider sum on the device, offloaded or not.
+        summed = self._sum_size * (zero.stage == 3 or not self._widens)
+        return held + Memory(gradients=self._share * (_FP32 + summed), optimizer=self._state() + staged)
 
     def at_rest(self) -> Memory:
         """Between steps."""
         zero, kept = self._zero, self._zero.offload_optimizer is None
         held = Memory(weights=0 if zero.offload_param else self._weights(), optimizer=self._state() * kept)
+        if self._has_bf16_optimizer:
+            return held + Memory(gradients=self._summed())
         if zero.stage < 3 or not self._trained:
             return held
         return held + Memory(gradients=self._summed() * kept, buffers=self._bucket)
@@ -122,7 +156,9 @@ class Sharding:
         zero = self._zero
         if zero.stage == 3:
             return self.at_rest() + self.gathered()
-        kept = zero.stage < 2 or zero.offload_optimizer is None
+        if self._has_bf16_optimizer:
+            return self.at_rest()
+        kept = zero.stage < 2 or zero.offload_optimizer is None or self._widens
         return self.at_rest() + Memory(gradients=self._summed() * kept, buffers=self._bucket)
 
     def passing(self, traced: Pass) -> Memory:
@@ -134,24 +170,44 @@ class Sharding:
         zero = self._zero
         sent = min(zero.reduce_bucket_size, self._trained)
         left = traced.kept * (1 - sent / self._trained) * (zero.stage >= 2)
-        received = self._share * self._size * (zero.stage == 2 and not zero.offload_optimizer)
+        received = self._share * self._size * (zero.stage == 2 and not zero.offload_optimizer and not self._widens)
         # gloo scatters from a copy of its own.
         copies = (1, 0, 1, 1 if self.device.is_gpu else 2)[zero.stage]
-        return self._accumulating() + Memory(gradients=received, activations=left, buffers=copies * sent * self._size)
+        copied = copies * sent * self._sent_size
+        return self._accumulating() + Memory(gradients=received, activations=left, buffers=copied)
 
     def fetching_ahead(self) -> Memory:
         """Where a pass starts, ZeRO-3 fetches all that it may at once."""
         ahead = min(self._zero.prefetch_bucket_size, self._zero.max_live_parameters)
         return self.at_rest() + self._whole(2 * min(ahead + self.counts.layer, sum(self.counts.sizes)))
 
+    def _stepping_on_the_sum(self) -> Memory:
+        """Below stage 3, the optimizer takes an fp32 sum as it is."""
+        zero = self._zero
+        sent = min(zero.reduce_bucket_size, self._trained) * _FP32
+        # The gradient's norm is taken in fp64, a tensor at a time.
+        norm = min(max(self.counts.trained), self._share) * _FP64
+        if zero.stage == 2:
+            return self.at_rest() + Memory(gradients=self._summed(), buffers=norm)
+        if self._has_bf16_optimizer:
+            # It sends whole groups, and copies those that it joins: small ones, or LISA's several.
+            joined = self._trained * _FP32 <= sent or self.counts.changing > self._trained
+            return self.at_rest() + Memory(buffers=self._summed() * joined)
+        if zero.stage == 0:
+            return self._accumulating() + Memory(buffers=sent)
+        # Stage 1 reduces the whole sum into this rank's share, through the bucket and a copy of it.
+        return self._accumulating() + Memory(gradients=self._share * _FP32, buffers=max(sent, norm))
+
     def stepping(self) -> Memory:
         """The gradients become one fp32 tensor, and the optimizer works on that."""
         zero = self._zero
         flat = min(self._share, zero.sub_group_size) if zero.stage == 3 else self._share
+        # AdamW is fused, and RMSprop makes the root of its moment.
+        scratch = flat * _FP32 * (self.optimizer == "rmsprop" and not zero.offload_optimizer)
+        if zero.stage < 3 and self._widens:
+            return self._stepping_on_the_sum() + Memory(optimizer=scratch)
         if zero.offload_optimizer:
             return self.at_rest()
-        # AdamW is fused, and RMSprop makes the root of its moment.
-        scratch = flat * _FP32 * (self.optimizer == "rmsprop")
         gradients = flat * _FP32
         if zero.stage < 3:
             # Each copy is made before the last one is let go.
