@@ -18,7 +18,7 @@ from dpojob_trainer.supervisor.ranks import kill_children
 from dpojob_trainer.workdir import Workdir
 
 
-def _environment(workers: Workers, index: int) -> dict[str, str]:
+def replica_environment(workers: Workers, index: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = "lo" if sys.platform == "linux" else "lo0"
     env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
@@ -38,7 +38,7 @@ class _Replica:
         options = [f"--index={index}", f"--workdir={self.workdir.path}", f"--termination-log={self._report}", "--quiet"]
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "dpojob_trainer.supervisor", str(config), *options],
-            env=_environment(workers, index),
+            env=replica_environment(workers, index),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -5,6 +5,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from dpojob_cli.check.options import add_check
 from dpojob_cli.plan_options import add_plan
 from dpojob_cli.plugin import commands as plugin
 
@@ -19,8 +20,12 @@ def _volume(text: str) -> tuple[str, str]:
     return claim, str(path)
 
 
+def _is_kubectl() -> bool:
+    return Path(sys.argv[0]).stem == "kubectl-dpo"
+
+
 def _parser() -> argparse.ArgumentParser:
-    name = "kubectl dpo" if Path(sys.argv[0]).stem == "kubectl-dpo" else "dpojob"
+    name = "kubectl dpo" if _is_kubectl() else "dpojob"
     parser = argparse.ArgumentParser(prog=name, description="Tune a language model with DPO on DeepSpeed ZeRO.")
     parser.add_argument("--version", action="version", version=f"dpojob {version('dpojob')}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -37,10 +42,12 @@ def _parser() -> argparse.ArgumentParser:
         "Exits 0 if it finds nothing wrong, 1 for bad data or a bad model, and 2 for a bad spec.",
     )
     validate.add_argument("--json", action="store_true", help="print the report as JSON")
-    for command in (run, validate, add_plan(commands)):
+    with_file, check = (run, validate, add_plan(commands)), add_check(commands)
+    for command in with_file:
         command.add_argument(
             "file", type=Path, metavar="FILE", help="a DPOJob in YAML; relative paths start at its folder"
         )
+    for command in (*with_file, check):
         command.add_argument(
             "--volume",
             type=_volume,
@@ -59,14 +66,19 @@ def _parser() -> argparse.ArgumentParser:
     render.add_argument(
         "--image", default=f"dpojob-trainer:{version('dpojob')}", help="the image for a spec that names none"
     )
-    plugin.add_to(parser, commands)
+    plugin.add_to(parser, commands, check)
     return parser
 
 
 def main() -> int:
     options = _parser().parse_args()
-    if plugin.is_for_a_cluster(options):
+    if plugin.is_for_a_cluster(options) or (options.command == "check" and _is_kubectl()):
         return plugin.run(options)
+    if options.command == "check":
+        from dpojob_cli.check.command import check
+        from dpojob_cli.check.local import ThisMachine
+
+        return check(options, ThisMachine(dict(options.volume)))
     if options.command == "validate":
         from dpojob_cli.validate import validate
 

@@ -21,7 +21,7 @@ from dpojob_cli.console import Console
 from dpojob_cli.ports import reserved_port
 
 
-def _cluster_only(spec: Spec) -> list[str]:
+def cluster_only(spec: Spec) -> list[str]:
     fields = ("gpuResource", "image", "resources", "envFrom", "serviceAccountName", "scratch", "podTemplate")
     given = spec.workers.model_dump(by_alias=True, exclude_defaults=True)
     references = [f"the valueFrom of {it.name}" for it in spec.workers.env or () if it.value_from]
@@ -106,7 +106,7 @@ def run(job: DPOJob, base: Path, volumes: dict[str, str]) -> int:
     if not has_trainer_extra():
         print('dpojob run needs the trainer extra. In a checkout: pip install ".[trainer]"', file=sys.stderr)
         return 1
-    if unused := _cluster_only(spec):
+    if unused := cluster_only(spec):
         print(f"These apply only on a cluster: {', '.join(unused)}", file=sys.stderr)
 
     adopt_store_settings(spec)

@@ -280,7 +280,7 @@ def test_errors_say_what_is_wrong(kube, plane, dpo, tmp_path, monkeypatch):
 def test_help_loads_no_library_and_the_plugin_needs_no_extra():
     program = (
         "import sys, dpojob_cli.main; assert not {'pydantic', 'kubernetes', 'yaml'} & set(sys.modules);"
-        "from dpojob_cli.plugin import logs, status, suspension;"
+        "from dpojob_cli.plugin import check, logs, status, suspension; import dpojob_cli.check.command;"
         "assert not {'kopf', 'psutil', 'torch', 'tqdm', 'numpy', 'filelock'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

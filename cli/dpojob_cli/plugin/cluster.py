@@ -72,7 +72,8 @@ class Cluster:
             raise Outage(f"Cannot reach the cluster at {self._api.configuration.host}: {why}") from None
 
     def _open(self, method: str, path: str, body: Json | None, query: dict[str, str]) -> Any:
-        headers = {"Accept": "application/json, */*", "Content-Type": "application/merge-patch+json"}
+        content = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Accept": "application/json, */*", "Content-Type": content}
         request = self._api.param_serialize(
             method,
             path,
@@ -104,19 +105,36 @@ class Cluster:
     def _path(self, group: str, rest: str) -> str:
         return f"{group}/namespaces/{quote(self.namespace, safe='')}/{rest}"
 
-    def job(self, name: str, changes: Json | None = None) -> Json:
-        group = f"/apis/{API_VERSION}"
+    def _jobs(self) -> str:
+        return self._path(f"/apis/{API_VERSION}", PLURAL)
+
+    def _require_the_crd(self) -> None:
         try:
-            return self._call("PATCH" if changes else "GET", self._path(group, f"{PLURAL}/{name}"), changes)
-        except ClusterError as error:
-            if error.code != 404:
-                raise
-        try:
-            self._call("GET", group)
+            self._call("GET", f"/apis/{API_VERSION}")
         except ClusterError as error:
             if error.code == 404:
                 missing = f"The cluster at {self._api.configuration.host} has no DPOJob resource. Install the chart."
                 raise ClusterError(missing, 404) from None
+
+    def create_job(self, resource: Json) -> Json:
+        self._require_the_crd()
+        return self._call("POST", self._jobs(), resource, fieldValidation="Strict")
+
+    def delete_job(self, name: str, **query: str) -> None:
+        """If it is there. Kubernetes then deletes what it owns."""
+        try:
+            self._call("DELETE", f"{self._jobs()}/{name}", None, **query)
+        except ClusterError as error:
+            if error.code != 404:
+                raise
+
+    def job(self, name: str, changes: Json | None = None) -> Json:
+        try:
+            return self._call("PATCH" if changes else "GET", f"{self._jobs()}/{name}", changes)
+        except ClusterError as error:
+            if error.code != 404:
+                raise
+        self._require_the_crd()
         raise ClusterError(
             f'There is no DPOJob "{name}" in the namespace "{self.namespace}". kubectl get dpojobs -A lists them.', 404
         )

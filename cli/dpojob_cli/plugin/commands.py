@@ -32,7 +32,7 @@ def _rank(text: str) -> int:
     return int(text)
 
 
-def add_to(parser: argparse.ArgumentParser, commands: Any) -> None:
+def add_to(parser: argparse.ArgumentParser, commands: Any, check: argparse.ArgumentParser) -> None:
     added = {
         name: commands.add_parser(name, help=it, description=f"{it.capitalize()}.") for name, it in _COMMANDS.items()
     }
@@ -42,7 +42,7 @@ def add_to(parser: argparse.ArgumentParser, commands: Any) -> None:
     added["logs"].add_argument("-f", "--follow", action="store_true", help=f"follow across restarts {_UNTIL_THE_END}")
     added["logs"].add_argument("--rank", type=_rank, default=0, help="read the pod that runs this rank; default: 0")
     # As with kubectl, these may come before the command or after it.
-    for taker in (parser, *added.values()):
+    for taker in (parser, check, *added.values()):
         for name, (short, text) in _FLAGS.items():
             shown = argparse.SUPPRESS if taker is parser else text
             taker.add_argument(*short, f"--{name}", default=argparse.SUPPRESS, help=shown)
@@ -54,8 +54,11 @@ def is_for_a_cluster(options: argparse.Namespace) -> bool:
 
 def run(options: argparse.Namespace) -> int:
     flags = {name: getattr(options, name) for name in _FLAGS if name in options}
-    if options.command not in _COMMANDS:
+    if options.command not in (*_COMMANDS, "check"):
         print(f"error: {options.command} uses no cluster, so it takes no --{next(iter(flags))}", file=sys.stderr)
+        return 2
+    if options.command == "check" and options.volume:
+        print("error: pods mount the claims themselves, so --volume does not apply on a cluster", file=sys.stderr)
         return 2
     from dpojob_cli import terminal
     from dpojob_cli.plugin import logs, status, suspension
@@ -63,6 +66,11 @@ def run(options: argparse.Namespace) -> int:
 
     try:
         cluster = Cluster(**flags)
+        if options.command == "check":
+            from dpojob_cli.check.command import check
+            from dpojob_cli.plugin.check import Pods
+
+            return check(options, Pods(cluster, flags.get("namespace")))
         if options.command == "status":
             return status.show(cluster, options.name, watch=options.watch)
         if options.command == "logs":

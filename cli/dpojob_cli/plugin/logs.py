@@ -10,7 +10,7 @@ from dpojob_cli.plugin.pod_log import PodLog
 from dpojob_cli.terminal import note, say
 from dpojob_operator.names import ATTEMPT_LABEL, CONTAINER, UID_LABEL
 
-_INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
+INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
 _LAST_TRIES = 3
 
 
@@ -29,7 +29,7 @@ def _state(pod: Json) -> Json:
 
 def _started_pods(cluster: Cluster, job: Job, index: int) -> dict[int, Json]:
     """By attempt."""
-    found = cluster.pods({UID_LABEL: job.metadata["uid"], _INDEX_LABEL: str(index)})
+    found = cluster.pods({UID_LABEL: job.metadata["uid"], INDEX_LABEL: str(index)})
     started = (it for it in found if _state(it).keys() & {"running", "terminated"})
     return {int(it["metadata"]["labels"][ATTEMPT_LABEL]): it for it in started}
 

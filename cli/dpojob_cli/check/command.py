@@ -1,0 +1,75 @@
+"""The steps of a check that are the same on this machine and on a cluster."""
+
+import argparse
+import json
+import signal
+import time
+from pathlib import Path
+from typing import Protocol
+
+from dpojob_api import API_VERSION, KIND
+from dpojob_api.manifest import ManifestError, load, parse, repeated_keys
+from dpojob_api.resource import DPOJob
+from dpojob_api.schema import Json
+from dpojob_cli.check.text import describe
+from dpojob_cli.check.verdict import judge
+from dpojob_cli.check.watch import Watch
+from dpojob_cli.terminal import note, say
+from dpojob_trainer.preflight.report import NO_DESTINATION
+
+
+class Place(Protocol):
+    """Where the ranks run."""
+
+    def default_workers(self, replicas: int, gpus_per_replica: int | None) -> Json:
+        """`spec.workers` for a check without a FILE."""
+
+    def run(self, job: DPOJob, base: Path, watch: Watch) -> None:
+        """Feeds the watch until it is over, and leaves nothing behind."""
+
+
+def _without_a_file(workers: Json) -> Json:
+    spec = {
+        "model": {"source": "unused"},
+        "data": {"train": {"source": "unused.jsonl"}},
+        "workers": workers,
+        "output": {"destination": NO_DESTINATION},
+    }
+    return {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "dpojob"}, "spec": spec}
+
+
+def _job_to_check(options: argparse.Namespace, place: Place) -> DPOJob:
+    if options.file:
+        document = load(options.file).model_dump(mode="json", by_alias=True, exclude_unset=True)
+        for line in repeated_keys(options.file):
+            note(f"{options.file}: warning: {line}")
+    else:
+        document = _without_a_file(place.default_workers(options.replicas or 1, options.gpus_per_replica))
+    spec, flags = document["spec"], {"replicas": options.replicas, "gpusPerReplica": options.gpus_per_replica}
+    spec["workers"] |= {field: value for field, value in flags.items() if value is not None}
+    # The ranks' own time limits follow from this one.
+    spec["timeouts"] = spec.get("timeouts", {}) | {"stallSeconds": options.timeout}
+    return parse(document)
+
+
+def check(options: argparse.Namespace, place: Place) -> int:
+    start = time.monotonic()
+    endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in endings:
+            signal.signal(number, signal.default_int_handler)
+        job = _job_to_check(options, place)
+        watch = Watch(job.spec)
+        place.run(job, options.file.absolute().parent if options.file else Path.cwd(), watch)
+    except ManifestError as error:
+        for line in str(error).splitlines():
+            note(f"{options.file or 'error'}: {line}")
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        for number in endings:
+            signal.signal(number, signal.SIG_DFL)
+    report = judge(job.spec, watch.reports, watch.findings(), seconds=time.monotonic() - start)
+    say(json.dumps(report.to_json(), indent=2) if options.json else describe(report))
+    return 0 if report.ok else 1

@@ -1,0 +1,181 @@
+"""`kubectl dpo check`: a short-lived DPOJob whose pods run the check in the trainer's place.
+
+So the installed operator renders the pods, with the chart's image and defaults, and the user needs no right to create
+anything but a DPOJob.
+"""
+
+import secrets
+import time
+from pathlib import Path
+
+from dpojob_api import restart
+from dpojob_api.failures import Failure, JobError, Reason
+from dpojob_api.manifest import ManifestError
+from dpojob_api.resource import MAX_NAME_LENGTH, DPOJob
+from dpojob_api.schema import Json
+from dpojob_api.status import now
+from dpojob_cli.check.watch import Watch
+from dpojob_cli.plugin.cluster import Cluster, ClusterError, Outage
+from dpojob_cli.plugin.job import POLL_SECONDS, Job
+from dpojob_cli.plugin.logs import INDEX_LABEL
+from dpojob_cli.plugin.pod_log import PodLog
+from dpojob_cli.terminal import note
+from dpojob_operator.names import ATTEMPT_LABEL, CONTAINER, UID_LABEL
+from dpojob_operator.render.merge import merge
+from dpojob_operator.render.objects import render_objects
+
+_SUPERVISOR, _PREFLIGHT = "dpojob_trainer.supervisor", "dpojob_trainer.preflight"
+# With these two the operator removes the DPOJob of a client that has died. The ranks end by their own limits first.
+_DEADLINE_IN_TIMEOUTS = 10
+_TTL_SECONDS = 120
+
+
+def _container(job: DPOJob) -> Json:
+    """The job's own command with another module in it, so that a wrapper from the pod template stays."""
+    history = restart.begin_attempt(restart.new_history(job.spec, now()), job.spec, now())
+    try:
+        (rendered,) = render_objects(job, history)[-1]["spec"]["template"]["spec"]["containers"]
+    except JobError as error:
+        raise ManifestError(str(error)) from None
+    words = {key: rendered[key] for key in ("command", "args") if isinstance(rendered.get(key), list)}
+    changed = {key: [str(word).replace(_SUPERVISOR, _PREFLIGHT) for word in words[key]] for key in words}
+    if not any(_SUPERVISOR in str(word) for key in words for word in words[key]):
+        raise ManifestError(
+            f"workers.podTemplate: the command does not name {_SUPERVISOR}, so the check cannot take its place. "
+            "Remove the command, or pass that module to it."
+        )
+    return {"name": CONTAINER, **changed}
+
+
+def stand_in(job: DPOJob) -> Json:
+    """The DPOJob to create. Its name is its own, so that it can run beside the job."""
+    resource = job.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude={"status"})
+    suffix, timeouts, spec = f"-check-{secrets.token_hex(4)}", job.spec.timeouts, resource["spec"]
+    name = job.metadata.name[: MAX_NAME_LENGTH - len(suffix)] + suffix
+    template = merge({"spec": {"containers": [{"name": CONTAINER}]}}, job.spec.workers.pod_template or {})
+    spec["workers"]["podTemplate"] = merge(template, {"spec": {"containers": [_container(job)]}})
+    spec["runPolicy"] = {
+        "maxRestarts": 0,
+        "activeDeadlineSeconds": timeouts.startup_seconds + _DEADLINE_IN_TIMEOUTS * timeouts.stall_seconds,
+        "ttlSecondsAfterFinished": _TTL_SECONDS,
+    }
+    return resource | {"metadata": {"name": name, "labels": job.metadata.labels or {}}}
+
+
+def _explain(failure: Failure) -> str:
+    if f"No module named {_PREFLIGHT}" in failure.message:
+        return "The trainer image is older than this command, and has no check in it. Use one of this version."
+    return f"{failure.reason}: {failure.message}"
+
+
+class _Follower:
+    def __init__(self, cluster: Cluster, job: Job, watch: Watch, timeout: int) -> None:
+        self._cluster, self._job, self._watch, self._timeout = cluster, job, watch, timeout
+        self._logs: dict[int, PodLog] = {}
+        self._log_errors: dict[int, ClusterError] = {}
+        self._said, self._unblocked_at, self._answered_at = "", time.monotonic(), time.monotonic()
+
+    def _say(self, text: str) -> None:
+        if text != self._said:
+            note(f"--- {text}")
+        self._said = text
+
+    def _find_pods(self) -> None:
+        if len(self._logs) * self._watch.per_pod == len(self._watch.reports):
+            return
+        for pod in self._cluster.pods({UID_LABEL: self._job.metadata["uid"], ATTEMPT_LABEL: "1"}):
+            index, name = int(pod["metadata"]["labels"][INDEX_LABEL]), pod["metadata"]["name"]
+            if node := pod["spec"].get("nodeName"):
+                self._watch.place(index, name, node)
+                self._logs.setdefault(index, PodLog(self._cluster, name))
+
+    def _read_logs(self) -> None:
+        for index, log in self._logs.items():
+            self._log_errors.pop(index, None)
+            try:
+                if not all(report.has_ended for report in self._watch.ranks_of(index)):
+                    for line in log.read(follow=False):
+                        self._watch.hear(line)
+            except ClusterError as error:
+                self._log_errors[index] = error
+
+    def _wait_for_pods(self) -> bool:
+        """An image may take long to pull, and a queue to admit. Only an obstacle uses up the time."""
+        status = self._job.status
+        is_blocked = not status.conditions or status.conditions[0].reason in set(Reason)
+        self._say(status.message or "Waiting for the operator.")
+        if not is_blocked:
+            self._unblocked_at = time.monotonic()
+        elif time.monotonic() - self._unblocked_at > self._timeout:
+            why = status.message or "The operator has not seen the DPOJob. Check that it runs and serves the namespace."
+            self._watch.give_up(f"The pods have not started in {self._timeout} s. {why}", [])
+            return True
+        return False
+
+    def _look(self) -> bool:
+        """Whether the check is over."""
+        self._job = Job.of(self._cluster.job(self._job.name))
+        history = self._job.history
+        attempt = history.attempts[0] if history and history.attempts else None
+        if not (attempt and (attempt.running_time or attempt.end_time)):
+            return self._wait_for_pods()
+        self._find_pods()
+        self._read_logs()
+        if failure := attempt.failure:
+            ranks = [report for report in self._watch.reports if failure.pod and report.pod == failure.pod]
+            self._watch.give_up(_explain(failure), ranks)
+        if not self._watch.is_over():
+            self._say(self._watch.doing)
+            return False
+        for index, error in self._log_errors.items():
+            self._watch.give_up(f"Its log cannot be read. {error}", self._watch.ranks_of(index))
+        return True
+
+    def follow(self) -> None:
+        while True:
+            try:
+                if self._look():
+                    return
+                self._answered_at = time.monotonic()
+            except Outage:
+                if time.monotonic() - self._answered_at > self._timeout:
+                    raise
+                self._say("The cluster does not answer. Trying again.")
+            time.sleep(POLL_SECONDS)
+
+
+class Pods:
+    def __init__(self, cluster: Cluster, namespace_flag: str | None) -> None:
+        self._cluster, self._namespace_flag = cluster, namespace_flag
+
+    def default_workers(self, replicas: int, gpus_per_replica: int | None) -> Json:
+        return {"gpusPerReplica": 1}
+
+    def _require_rights(self, name: str) -> None:
+        """Before any pod takes a GPU. The API server refuses a request before it looks for the object."""
+        self._cluster.pods({UID_LABEL: name})
+        self._cluster.delete_job(name, dryRun="All")
+        for request in (lambda: self._cluster.job(name), lambda: list(self._cluster.log(name))):
+            try:
+                request()
+            except ClusterError as error:
+                if error.code != 404:
+                    raise
+
+    def run(self, job: DPOJob, base: Path, watch: Watch) -> None:
+        if namespace := job.metadata.namespace:
+            if self._namespace_flag not in (None, namespace):
+                raise ManifestError(f"metadata.namespace is {namespace}, and --namespace differs. Remove one of them.")
+            self._cluster.namespace = namespace
+        resource = stand_in(job)
+        name = resource["metadata"]["name"]
+        self._require_rights(name)
+        try:
+            created = Job.of(self._cluster.create_job(resource))
+            note(f"--- Created dpojob/{name} in the namespace {self._cluster.namespace}")
+            _Follower(self._cluster, created, watch, job.spec.timeouts.stall_seconds).follow()
+        finally:
+            try:
+                self._cluster.delete_job(name)
+            except ClusterError as error:
+                note(f"--- dpojob/{name} is left for the operator to delete. {error}")

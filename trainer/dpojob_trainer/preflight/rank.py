@@ -1,0 +1,31 @@
+"""The process of one rank of a check."""
+
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+from dpojob_api.handoff import read_handoff
+from dpojob_trainer.preflight.reporter import Reporter
+
+
+def main(config: Path) -> None:
+    job = read_handoff(config)
+    reporter = Reporter(job)
+    warnings.simplefilter("ignore", FutureWarning)
+    try:
+        # Imported here, so that libraries that fail to load, or hang as they do, are reported.
+        from dpojob_trainer.preflight.stages import run_stages
+
+        run_stages(job, reporter)
+    except Exception as error:
+        traceback.print_exc()
+        reporter.fail(error)
+    finally:
+        # Destructors of process groups can wait for ranks that have already gone.
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
