@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from dpojob_api.schema import Record
+from dpojob_api.schema import Json, Record
 from dpojob_api.spec import Spec
 from dpojob_cli.check.finding import Finding, grouped
 from dpojob_trainer.preflight.report import NO_DESTINATION, RankReport, Stage, Transport, slow_below
@@ -27,6 +27,11 @@ class Report(Record):
     problems: list[Finding]
     warnings: list[Finding]
     ranks: list[RankReport]
+
+    def to_json(self) -> Json:
+        """Without the counters by which the ranks show progress."""
+        counters = {"ranks": {"__all__": {"step", "beat", "modules", "lost_a_peer"}}}
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=counters)
 
 
 def _errors(reports: list[RankReport]) -> Iterator[_Remark]:

@@ -98,6 +98,8 @@ class RankReport(Record):
     """All ranks count the same steps, so the lowest belongs to the rank that the others wait for."""
     beat: int = 0
     """Rises for as long as the process runs."""
+    modules: int = 0
+    """How many Python modules it has loaded."""
     versions: dict[str, str] = Field(default={})
     device: Device | None = None
     kernels: list[Kernel] = Field(default=[])

@@ -44,13 +44,21 @@ class Reporter:
             os.kill(os.getpid(), signal.SIGTERM)  # The pod's first process has been killed.
 
     def _beat(self) -> None:
+        modules = 0
         for beat in itertools.count(1):
             self.note(beat=beat)
+            # Loading the libraries from a cold disk can take minutes, and is progress all the same.
+            if modules < (modules := len(sys.modules)):
+                self.note(modules=modules)
+                self._extend_the_limit()
             time.sleep(BEAT_SECONDS)
 
     def step(self) -> None:
         self.note(stage=self._stage, step=next(self._steps))
-        # The command line names a hung rank sooner than this. But it may be dead, and the devices must be let go.
+        self._extend_the_limit()
+
+    def _extend_the_limit(self) -> None:
+        """The command line names a hung rank sooner than this. But it may be dead, and the devices must be let go."""
         others_starting = self._timeouts.startup_seconds * (self._stage == Stage.JOIN)
         faulthandler.dump_traceback_later(2 * self._timeouts.stall_seconds + others_starting, exit=True)
 
