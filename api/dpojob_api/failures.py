@@ -37,6 +37,11 @@ class Reason(StrEnum):
 OUT_OF_MEMORY_REMEDY = (
     "Lower training.microBatchTokens or data.maxLength, raise zero.stage, or give the job more memory."
 )
+OLDER_CUDA_REMEDY = (
+    "Or use torch's build for CUDA 12.6, which runs on older drivers and GPUs: build the trainer's image with "
+    "BASE=nvidia/cuda:12.6.3-base-ubuntu24.04, and PyTorch's cu126 wheel index as TORCH_INDEX_URL."
+)
+OLD_DRIVER_REMEDY = f"Update the node's NVIDIA driver: CUDA 13 needs 580 or later. {OLDER_CUDA_REMEDY}"
 
 # What the rest of a gang reports when one part of it dies. The last says the least.
 _ECHOES = (Reason.PEER_LOST, Reason.PREEMPTED)

@@ -1,11 +1,12 @@
 """What a pod's status says about the attempt."""
 
+import re
 from datetime import datetime
 from typing import Any
 
 from pydantic import ValidationError
 
-from dpojob_api.failures import OUT_OF_MEMORY_REMEDY, Failure, Reason
+from dpojob_api.failures import OLD_DRIVER_REMEDY, OUT_OF_MEMORY_REMEDY, Failure, Reason
 from dpojob_api.history import Waiting
 from dpojob_api.schema import Json
 from dpojob_api.status import Phase
@@ -90,6 +91,15 @@ def silent_since(pod: Json) -> tuple[datetime, bool] | None:
     return max(since, started), since > started
 
 
+def _refused_by_gpu_runtime(pod: Json, message: str) -> Failure | None:
+    """NVIDIA's runtime does not start an image whose CUDA is too new for the driver, or on a GPU that it cannot use."""
+    if not (refusal := re.search(r"nvidia-container-cli\S*: .*", message)):
+        return None
+    remedy = OLD_DRIVER_REMEDY if "unsatisfied condition: cuda" in refusal[0] else "Check the node's GPUs and driver."
+    said = f"Node {pod['spec'].get('nodeName')} cannot give the pod its GPUs: {refusal[0][:600].rstrip('. ')}"
+    return Failure(reason=Reason.DEVICE_ERROR, message=f"{said}. {remedy}")
+
+
 def obstacle(pod: Json) -> Waiting | None:
     """What keeps a pod from starting, if it is more than the usual wait."""
     name = pod["metadata"]["name"]
@@ -99,6 +109,8 @@ def obstacle(pod: Json) -> Waiting | None:
         return blocked(Phase.PENDING, Reason.MISSING_VOLUME if no_claim else Reason.UNSCHEDULABLE, message)
     for container in _containers(pod):
         waiting = container["state"].get("waiting", {})
+        if refusal := _refused_by_gpu_runtime(pod, waiting.get("message", "")):
+            return Waiting(phase=Phase.STARTING, reason=Reason.DEVICE_ERROR, message=refusal.message)
         if reason := _WAITING_REASONS.get(waiting.get("reason")):
             message = f"Pod {name} cannot start: {waiting.get('message', waiting['reason'])}"
             return blocked(Phase.STARTING, reason, message)
@@ -135,7 +147,7 @@ def _cause(pod: Json) -> Failure:
         if ended.get("reason") == "OOMKilled" and not (reported and reported.reason == Reason.OUT_OF_MEMORY):
             message = f"Container {container['name']} went over its memory limit. {OUT_OF_MEMORY_REMEDY}"
             return Failure(reason=Reason.OUT_OF_MEMORY, message=message)
-        if reported:
+        if reported := reported or _refused_by_gpu_runtime(pod, ended.get("message", "")):
             return reported
         if ended.get("exitCode") and not is_deleted(pod):
             last_words = " ".join(ended.get("message", "").split())[-600:]

@@ -26,6 +26,26 @@ def run_out_of_memory():
     torch.empty(2**50, dtype=torch.uint8, device="cuda" if torch.cuda.is_available() else "cpu")
 
 
+def fail_an_assert_on_the_gpu():
+    """Python never looks at the result, so it is NCCL's watchdog that meets the error, and aborts the process."""
+    import torch
+
+    from tests import simulated_gpu
+
+    if simulated_gpu.is_active():
+        said = "Process group watchdog thread terminated with exception: CUDA error: device-side assert triggered"
+        print(f"  what():  [PG ID 0 PG GUID 0(default_pg) Rank {os.environ['RANK']}] {said}", flush=True)
+        os.abort()
+    values, beyond = torch.zeros(1, device="cuda"), torch.full((1,), 9, device="cuda")
+    # Loading a kernel waits for the GPU, so each runs once beforehand.
+    values.index_select(0, beyond * 0)
+    torch.cuda._sleep(2**31)
+    torch.distributed.all_reduce(values.index_select(0, beyond), async_op=True)
+    time.sleep(10)
+    # The watchdog has not looked, so the error is raised here.
+    torch.cuda.synchronize()
+
+
 def eat_memory():
     held = []
     while len(held) < 64:

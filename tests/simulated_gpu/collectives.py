@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.simulated_gpu import counters
+from tests.simulated_gpu import counters, flight_recorder
 from tests.simulated_gpu.kernels import access, has_values
 from tests.simulated_gpu.native import settings
 
@@ -114,6 +114,7 @@ def _new_group(make):
         if store is not None:
             c10d._world.pg_map[group] = "nccl", store
             group.bound_device_id = given.get("device_id")
+            flight_recorder.listen(group.rank())
         return group, store
 
     return new_group

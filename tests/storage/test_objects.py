@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import random
 import ssl
 import subprocess
@@ -159,7 +158,6 @@ def test_log_is_not_sent_at_each_step_nor_whole_once_it_is_large(work, store, re
     assert steps() == [1, 2, 3, 4] and sum(len(it.body) for it in relay.seen("PUT", "metrics.jsonl")) < 1000
 
     log.add(5, "train", {"loss": None})
-    (tmp_path / "outbox" / "nccl-attempt-1-rank-0").write_bytes(record := os.urandom(9))
     send_leftovers(tmp_path / "outbox", claim.destination(job))
-    assert steps() == [1, 2, 3, 4, 5] and store.get(f"{prefix}/nccl-attempt-1-rank-0") == record
+    assert steps() == [1, 2, 3, 4, 5]
     held.close()

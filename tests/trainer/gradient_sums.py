@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -49,7 +50,7 @@ def _two_steps(spec, device):
     return {"norms": norms, "bucket": engine.zero_reduce_bucket_size()}
 
 
-def _measure(job, _config, gang, _workdir):
+def _measure(afterwards, job, _config, gang, _workdir):
     gang.join()
     where, found = join_process_group(job, gang).where, {}
     for precision in ("bf16", "fp16"):
@@ -58,14 +59,15 @@ def _measure(job, _config, gang, _workdir):
             spec = job.spec.model_copy(update={"zero": zero})
             found[f"{precision}, {name}"] = _two_steps(spec, Device(where, precision))
     print("Measured:", json.dumps(found))
+    afterwards()
 
 
-def measure_in_place_of_training(_rank):
+def measure_in_place_of_training(_rank, afterwards=lambda: None):
     from deepspeed.accelerator import get_accelerator
 
     # DeepSpeed refuses a CPU with no fp16 instructions, on which torch computes it all the same.
     type(get_accelerator()).is_fp16_supported = lambda _: True
-    import_module("dpojob_trainer.run").run = _measure
+    import_module("dpojob_trainer.run").run = partial(_measure, afterwards)
 
 
 def measured(run):

@@ -18,6 +18,11 @@ def until(end, **facts):
     return lambda time: {"collectives": min(time, end), **facts}
 
 
+def test_stall_names_the_node_and_the_gpu():
+    _, verdict = watch(100, until(5, node="a"), until(4, node="b", gpu="GPU 0 (T4, GPU-1f)"))
+    assert verdict.message.endswith("Rank 1 ran on GPU 0 (T4, GPU-1f) of node b.")
+
+
 def test_ranks_may_wait_for_as_long_as_one_of_them_gets_on():
     assert watch(1000, until(3), lambda time: {"collectives": 2, "ticks": time // 9}) is None
 

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.launcher import LaunchConfig
 
 from dpojob_trainer.data.files import read_rows
 from dpojob_trainer.destination.identity import identify
 from dpojob_trainer.diagnosis import diagnose
+from dpojob_trainer.supervisor import torchrun
 from tests.ports import free_ports
 from tests.trainer.ranks import handoff
 
@@ -60,3 +62,8 @@ def test_full_shared_memory_is_not_blamed_on_the_checkpoints():
     said = "Error while creating shared memory segment /dev/shm/nccl-a (size 9), error: No space left on device"
     message = diagnose(RuntimeError(said)).message
     assert "--shm-size" in message and "checkpoint.keep" not in message
+
+
+def test_torchrun_takes_its_shutdown_timeout_from_the_environment(work, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", torchrun.environment(handoff(work, tmp_path), {}))
+    assert LaunchConfig(min_nodes=1, max_nodes=1, nproc_per_node=1).shutdown_timeout == 5

@@ -29,12 +29,12 @@ def _out_of_memory_kills() -> int:
 
 
 def _death(job: Handoff, workdir: Workdir, rank: int, code: int, kills_before: int) -> Failure:
+    pulse = workdir.pulse(rank)
     failure = diagnose_exit(f"Rank {rank}", code, uses_nccl=job.on_gpus and job.spec.workers.replicas > 1)
     if code == -signal.SIGKILL and _out_of_memory_kills() > kills_before:
         message = f"The kernel killed rank {rank} for lack of memory. {OUT_OF_MEMORY_REMEDY}"
-        tokens = next((it.tokens for it in workdir.pulses() if it.rank == rank), None)
-        failure = Failure(reason=Reason.OUT_OF_MEMORY, message=message, tokens=tokens)
-    return failure.model_copy(update={"rank": rank, "pod": os.environ.get("DPOJOB_POD_NAME")})
+        failure = Failure(reason=Reason.OUT_OF_MEMORY, message=message, tokens=pulse.tokens)
+    return pulse.locating(failure).model_copy(update={"rank": rank, "pod": os.environ.get("DPOJOB_POD_NAME")})
 
 
 def main(config: Path, workdir: Workdir, index: int) -> int:

@@ -1,6 +1,7 @@
 """A rank's device, its memory, its backend and its default precision."""
 
 import contextlib
+import socket
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -13,7 +14,7 @@ from deepspeed.accelerator import get_accelerator
 
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
-from dpojob_trainer import deepspeed_patches
+from dpojob_trainer import deepspeed_patches, gpu_support, pulse
 from dpojob_trainer.allocator import configure_allocators
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.threads import keep_openmp_for_this_thread
@@ -67,13 +68,14 @@ class Device:
 
 def _claim_gpu(job: Handoff, local_rank: int) -> Device:
     configure_allocators()
-    found, wanted = torch.cuda.device_count(), job.resolved.processes_per_replica
-    if found < wanted:
-        raise JobError(
-            Reason.BAD_SPEC,
-            f"workers.gpusPerReplica asks for GPUs, and torch {torch.__version__} sees {found} of the {wanted} needed. "
-            "Use a CUDA build of the trainer on a machine that has them, or set it to 0 to train on CPUs.",
-        )
+    # Outside Kubernetes, the node is this machine. Whatever fails from here on names it, and the GPU.
+    pulse.note(node=pulse.current().node or socket.gethostname())
+    gpu_support.check_driver()
+    gpu_support.check_count(job.resolved.processes_per_replica)
+    properties = torch.cuda.get_device_properties(local_rank)
+    # A container numbers its GPUs from 0, so only the UUID finds this one on the node.
+    pulse.note(gpu=f"GPU {local_rank} ({properties.name}, GPU-{properties.uuid})")
+    gpu_support.check_architecture((properties.major, properties.minor), torch.cuda.get_arch_list())
     torch.cuda.set_device(local_rank)
     # cuDNN's attention plans anew for each length, and every pair has lengths of its own.
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -4,7 +4,7 @@ import errno
 import re
 import signal
 
-from dpojob_api.failures import OUT_OF_MEMORY_REMEDY, Failure, JobError, Reason
+from dpojob_api.failures import OLD_DRIVER_REMEDY, OLDER_CUDA_REMEDY, OUT_OF_MEMORY_REMEDY, Failure, JobError, Reason
 from dpojob_trainer.redaction import redact
 
 _SEE_LOGS = "The logs have the traceback."
@@ -12,7 +12,9 @@ _SEE_LOGS = "The logs have the traceback."
 _SIGNS = (
     (
         Reason.OUT_OF_MEMORY,
-        r"out of memory|can't allocate memory|^MemoryError",
+        # The last is how torch fails to describe a shortage where NVML is closed to it, as on a MIG slice.
+        r"out of memory|can't allocate memory|^MemoryError|CU[A-Z]+_STATUS_\w*ALLOC(ATION)?_FAILED"
+        r"|CUDA_ERROR_OUT_OF_MEMORY|Failed to CUDA (host |c|m)alloc|NVML_SUCCESS == .*CUDACachingAllocator",
         OUT_OF_MEMORY_REMEDY,
     ),
     (
@@ -32,7 +34,8 @@ _SIGNS = (
     ),
     (
         Reason.PEER_LOST,
-        r"gloo.*(closed|reset) by peer|gloo.*Broken pipe|^DistNetworkError|ncclRemoteError",
+        r"gloo.*(closed|reset) by peer|gloo.*Broken pipe|^DistNetworkError|ncclRemoteError"
+        r"|remote process exited|Connection closed by remote peer",
         "Another rank died or cannot be reached. Look at the other pods and their nodes.",
     ),
     (
@@ -42,16 +45,48 @@ _SIGNS = (
     ),
     (
         Reason.DEVICE_ERROR,
-        r"CUDA error|CUBLAS_STATUS|NCCL error|nccl[A-Z]\w+Error",
+        r"driver on your system is too old|driver version is insufficient|requires a newer CUDA driver"
+        r"|forward compatibility was attempted|CUDA error: the provided PTX",
+        OLD_DRIVER_REMEDY,
+    ),
+    (
+        Reason.DEVICE_ERROR,
+        r"CUDA error: no kernel image is available",
+        f"This build of torch has no kernels for this GPU. Use another GPU. {OLDER_CUDA_REMEDY}",
+    ),
+    (
+        Reason.DEVICE_ERROR,
+        r"device-side assert|illegal memory access|misaligned address",
+        "If it comes again on another GPU, a kernel is at fault: CUDA_LAUNCH_BLOCKING=1 in workers.env shows which.",
+    ),
+    (
+        Reason.DEVICE_ERROR,
+        r"CUDA (driver |unknown )?error|CUDA driver initialization failed|cudaGetDeviceCount|uncorrectable (ECC|NVLink)"
+        r"|unspecified launch failure|CUBLAS_STATUS|NCCL [eE]rror|nccl[A-Z]\w+Error",
         "Check the node's GPUs and network. NCCL_DEBUG=INFO in workers.env shows more.",
     ),
 )
+# What torch appends to a CUDA error, and to its refusal of a driver. Our remedies take its place.
+_ADVICE = re.compile(r"\s(Search for `cudaError|CUDA kernel errors might be|Please update your GPU driver).*")
+_WATCHDOG = re.compile(r"Rank (\d+)\] Process group watchdog thread terminated with exception: (.*)")
 
 
 def diagnose(error: BaseException) -> Failure:
     if isinstance(error, JobError):
         return error.failure.model_copy(update={"message": redact(error.failure.message)})
-    text = " ".join(redact(f"{type(error).__name__}: {error}").split())
+    return _diagnose_text(f"{type(error).__name__}: {error}")
+
+
+def diagnose_watchdog(line: str) -> Failure | None:
+    """NCCL's watchdog aborts its rank when it meets a CUDA error, and only a line of the log says so."""
+    # Its other errors are what a rank sees when another one dies.
+    if not (report := _WATCHDOG.search(line)) or not re.search("cuda error", report[2], re.IGNORECASE):
+        return None
+    return _diagnose_text(f"NCCL's watchdog aborted the rank: {report[2]}").model_copy(update={"rank": int(report[1])})
+
+
+def _diagnose_text(text: str) -> Failure:
+    text = _ADVICE.sub("", " ".join(redact(text).split()))
     for reason, pattern, remedy in _SIGNS:
         if re.search(pattern, text):
             return Failure(reason=reason, message=f"{text[:600].rstrip('.')}. {remedy}")

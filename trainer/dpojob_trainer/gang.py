@@ -35,6 +35,7 @@ class Gang:
         self.size = int(os.environ["WORLD_SIZE"])
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self.node = int(os.environ["GROUP_RANK"])
+        pulse.identify(self.rank)
         self.has_unsaved_work = False
         self._workdir = workdir
         self._startup_seconds = startup_seconds
@@ -55,7 +56,7 @@ class Gang:
         """From here on, the stall watch bounds every wait."""
         if not self._meet(self._startup_seconds):
             raise JobError(Reason.STARTUP_TIMEOUT, "Not every rank joined in time. Raise timeouts.startupSeconds.")
-        pulse.start(self.rank, self._collectives, self._workdir.write_pulse)
+        pulse.start(self._collectives, self._workdir.write_pulse)
 
     def _collectives(self) -> int:
         # torch has no public list of its process groups, nor of their sequence numbers.
@@ -130,6 +131,8 @@ class Gang:
         if failure.reason == Reason.PREEMPTED:
             self._hear_of_a_stop()
             return failure.model_copy(update={"pod": self._stopping_pod or None})
+        if failure.reason in (Reason.DEVICE_ERROR, Reason.OUT_OF_MEMORY):
+            failure = pulse.current().locating(failure)
         tokens = pulse.current().tokens if failure.reason == Reason.OUT_OF_MEMORY else None
         return failure.model_copy(
             update={"rank": self.rank, "pod": os.environ.get("DPOJOB_POD_NAME"), "tokens": tokens}

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from dpojob_api.failures import Failure
 from dpojob_api.schema import Record
 from dpojob_api.status import Activity
 
@@ -25,6 +26,9 @@ class Pulse(Record):
     rank: int = 0
     pid: int = 0
     pod: str | None = None
+    node: str | None = None
+    gpu: str | None = None
+    """Its number, name and UUID."""
     beats: int = 0
     """Rises for as long as the process runs and its Python is not held."""
     ticks: int = 0
@@ -36,6 +40,12 @@ class Pulse(Record):
     task: str | None = None
     tokens: int | None = None
     """As in `Failure`."""
+
+    def locating(self, failure: Failure) -> Failure:
+        """Says where this rank ran, for a failure that may be the hardware's."""
+        place = " of ".join(filter(None, [self.gpu, self.node and f"node {self.node}"]))
+        message = f"{failure.message} Rank {self.rank} ran on {place}." if place else failure.message
+        return failure.model_copy(update={"message": message})
 
 
 _state: dict[str, Any] = Pulse().model_dump()
@@ -72,8 +82,11 @@ def _bytes_moved() -> int:
     return int(total)
 
 
-def start(rank: int, collectives: Callable[[], int], write: Callable[[Pulse], None]) -> None:
-    note(rank=rank, pid=os.getpid(), pod=os.environ.get("DPOJOB_POD_NAME"))
+def identify(rank: int) -> None:
+    note(rank=rank, pid=os.getpid(), pod=os.environ.get("DPOJOB_POD_NAME"), node=os.environ.get("DPOJOB_NODE_NAME"))
+
+
+def start(collectives: Callable[[], int], write: Callable[[Pulse], None]) -> None:
     write(current())
 
     def beat() -> None:

@@ -52,4 +52,4 @@ class StallJudge:
         who = f"Rank {culprit.rank}" + (f" in pod {culprit.pod}" if culprit.pod else "")
         others = f" The same holds for {len(suspects) - 1} more." if len(suspects) > 1 else ""
         message = f"{start} {who} {how}. It was {_doing(culprit)}.{others} {_REMEDY}"
-        return Failure(reason=Reason.STALLED, message=message, rank=culprit.rank, pod=culprit.pod)
+        return culprit.locating(Failure(reason=Reason.STALLED, message=message, rank=culprit.rank, pod=culprit.pod))

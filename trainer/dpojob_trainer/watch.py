@@ -17,12 +17,13 @@ from pydantic import TypeAdapter
 from dpojob_api.failures import Failure, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_trainer.destination.logs import keep_log
+from dpojob_trainer.flight_record import FlightRecords
 from dpojob_trainer.pulse import BEAT_SECONDS, Pulse
 from dpojob_trainer.stall import StallJudge
 from dpojob_trainer.workdir import Workdir
 
 _PULSES = TypeAdapter(list[Pulse])
-_STACK_SECONDS, _FAREWELL_SECONDS = 2, 4
+_STACK_SECONDS, _FAREWELL_SECONDS, _RECORD_SECONDS = 2, 4, 6
 
 
 def _nap() -> float:
@@ -87,8 +88,13 @@ class Watch:
                 self.verdict = self._first_pod_is_silent()
         self._workdir.write_failure(self.verdict)
         # Pod 0 holds the store, from which the others have yet to learn the verdict.
-        end_at = time.monotonic() + _FAREWELL_SECONDS * (self._job.spec.workers.replicas > 1)
+        start, records = time.monotonic(), FlightRecords(os.environ)
+        end_at = start + _FAREWELL_SECONDS * (self._job.spec.workers.replicas > 1)
+        asked = records.request(self._ranks())
         self._show_stacks()
+        # A rank that is stopped, or that holds Python's lock, writes none.
+        while not records.are_written(asked) and time.monotonic() < start + _RECORD_SECONDS:
+            time.sleep(0.1)
         time.sleep(max(0, end_at - time.monotonic()))
         self._signal(signal.SIGKILL)
 

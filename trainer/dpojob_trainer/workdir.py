@@ -47,6 +47,10 @@ class Workdir:
     def pulses(self) -> list[Pulse]:
         return [Pulse.model_validate_json(it.read_bytes()) for it in sorted(self.path.glob("pulse-*.json"))]
 
+    def pulse(self, rank: int) -> Pulse:
+        """An empty one, for a rank that has not joined."""
+        return next((pulse for pulse in self.pulses() if pulse.rank == rank), Pulse(rank=rank))
+
     def stack_file(self, rank: int) -> Path:
         return self.path / f"stack-{rank}.txt"
 

@@ -45,8 +45,5 @@ class Tail:
 
 
 def send_leftovers(box: Path, folder: BucketFolder) -> None:
-    for file in sorted(box.glob("[!.]*")):
-        if file.suffix == _TAIL:
-            Tail(box, file.stem).send(folder)
-        else:
-            folder.upload(file)
+    for file in sorted(box.glob(f"[!.]*{_TAIL}")):
+        Tail(box, file.stem).send(folder)

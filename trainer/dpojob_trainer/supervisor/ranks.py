@@ -13,8 +13,9 @@ import psutil
 
 from dpojob_api.failures import Failure, Reason
 from dpojob_api.handoff import Handoff
+from dpojob_trainer import flight_record
 from dpojob_trainer.destination import outbox
-from dpojob_trainer.diagnosis import diagnose_exit
+from dpojob_trainer.diagnosis import diagnose_exit, diagnose_watchdog
 from dpojob_trainer.redaction import redact
 from dpojob_trainer.supervisor import torchrun
 from dpojob_trainer.workdir import Workdir
@@ -37,13 +38,18 @@ def kill_children(pid: int) -> None:
 
 class Ranks:
     def __init__(self, job: Handoff, config: Path, workdir: Workdir, index: int) -> None:
-        self._timeouts, self._workdir = job.spec.timeouts, workdir
+        self._job, self._timeouts, self._workdir = job, job.spec.timeouts, workdir
         self.last_lines: deque[bytes] = deque(maxlen=_LINES_KEPT)
         self.outbox = workdir.path / "outbox"
         self.outbox.mkdir(exist_ok=True)
+        environment = torchrun.environment(job, os.environ | {outbox.VARIABLE: str(self.outbox)})
+        if job.on_gpus:
+            environment = flight_record.variables(workdir) | environment
+        self._records = flight_record.FlightRecords(environment)
+        self._device_errors: dict[int, Failure] = {}
         self._agent = subprocess.Popen(
             [sys.executable, "-m", "dpojob_trainer.agent", str(config), str(workdir.path), str(index)],
-            env=torchrun.environment(job, os.environ | {outbox.VARIABLE: str(self.outbox)}),
+            env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
@@ -54,6 +60,8 @@ class Ranks:
         for raw in self._agent.stdout or ():
             line = os.fsencode(redact(os.fsdecode(raw)))
             self.last_lines.append(line)
+            if (failure := diagnose_watchdog(line.decode(errors="replace"))) and failure.rank is not None:
+                self._device_errors.setdefault(failure.rank, failure)
             with contextlib.suppress(OSError):
                 os.write(sys.stdout.fileno(), line)
 
@@ -66,6 +74,23 @@ class Ranks:
             self._agent.wait(self._timeouts.kill_seconds + 1)
         except subprocess.TimeoutExpired:
             kill_children(os.getpid())
+
+    def _with_true_cause(self, failure: Failure) -> Failure:
+        """A rank that NCCL's watchdog aborted looks as if it had crashed, or had lost another."""
+        for rank, error in list(self._device_errors.items()):
+            if failure.reason == Reason.PEER_LOST or (failure.reason == Reason.CRASHED and failure.rank == rank):
+                pulse = self._workdir.pulse(rank)
+                tokens = pulse.tokens if error.reason == Reason.OUT_OF_MEMORY else None
+                return pulse.locating(error).model_copy(update={"pod": pulse.pod, "tokens": tokens})
+        return failure
+
+    def _with_flight_records(self, failure: Failure) -> Failure:
+        if not self._job.on_gpus:
+            return failure
+        self._records.keep(self._job, [pulse.rank for pulse in self._workdir.pulses()])
+        if failure.reason != Reason.STALLED:
+            return failure
+        return failure.model_copy(update={"message": f"{failure.message} {flight_record.how_to_read(self._job)}"})
 
     def wait(self, stop: threading.Event) -> Failure | None:
         end_at, fallback = float("inf"), None
@@ -89,6 +114,7 @@ class Ranks:
         if self._agent.returncode == 0:
             return None
         known = self._workdir.failure()
+        known = known and self._with_true_cause(known)
         if fallback and (known is None or known.reason == Reason.PEER_LOST):
             return fallback
-        return known or diagnose_exit("torchrun", self._agent.returncode or 1)
+        return self._with_flight_records(known or diagnose_exit("torchrun", self._agent.returncode or 1))

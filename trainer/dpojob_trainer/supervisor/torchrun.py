@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dpojob_api.handoff import Handoff
-from dpojob_api.locations import is_s3
-from dpojob_trainer.destination import outbox
 from dpojob_trainer.workdir import Workdir
 
 ON_CPUS = {
@@ -44,8 +42,6 @@ def arguments(job: Handoff, config: Path, workdir: Workdir, index: int) -> list[
 def environment(job: Handoff, inherited: Mapping[str, str]) -> dict[str, str]:
     """What is already set wins, so `workers.env` can change any of these."""
     cores = int(inherited.get("DPOJOB_CPUS", 0))
-    folder = Path(inherited.get(outbox.VARIABLE, "")) if is_s3(job.spec.output.destination) else job.destination
-    record = folder / f"nccl-attempt-{job.attempt}-rank-"
     defaults = {
         "DS_ACCELERATOR": "cuda" if job.on_gpus else "cpu",
         "OMP_NUM_THREADS": str(max(1, cores // job.resolved.processes_per_replica)),
@@ -55,7 +51,7 @@ def environment(job: Handoff, inherited: Mapping[str, str]) -> dict[str, str]:
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.spec.timeouts.kill_seconds),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
-        **(job.spec.timeouts.nccl_env() | {"TORCH_FR_DUMP_TEMP_FILE": str(record)} if job.on_gpus else ON_CPUS),
+        **(job.spec.timeouts.nccl_env() if job.on_gpus else ON_CPUS),
     }
     # DeepSpeed compiles with the ninja that pip installed, whether or not that environment is activated.
     path = os.pathsep.join([inherited.get("PATH", os.defpath), str(Path(sys.executable).parent)])
