@@ -26,6 +26,11 @@ def mounted(pod):
     return {it["mountPath"]: volumes[it["name"]] for it in pod["containers"][0]["volumeMounts"]}
 
 
+def test_trainer_is_told_its_node():
+    env = render()["Job"]["spec"]["template"]["spec"]["containers"][0]["env"]
+    assert {"name": "DPOJOB_NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}} in env
+
+
 def test_gpu_pod_gets_its_gpus_shared_memory_a_home_and_its_timeouts():
     workers = {"gpusPerReplica": 8, "resources": {"limits": {"memory": "1Ti"}}}
     pod = pod_of(workers=workers, timeouts={"stallSeconds": 600, "shutdownSeconds": 45})

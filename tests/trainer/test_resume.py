@@ -145,6 +145,7 @@ def overflow_and_stop(rank):
     ("method", "changes"),
     [
         ("lisa", SYNC | {"training": {"precision": "bf16"}, "zero": {"stage": 2, "offloadOptimizer": True}}),
+        ("tr-dpo", {"training": {"precision": "bf16"}, "zero": {"stage": 1}}),
         ("lisa", {"training": {"precision": "bf16"}, "zero": {"offloadParameters": True, "overrides": None}}),
         ("lora", {"training": {"precision": "fp16"}, "lora": {"dropout": 0.2}, "zero": {"stage": 0}}),
         (
@@ -152,7 +153,7 @@ def overflow_and_stop(rank):
             {"training": {"optimizer": "rmsprop"}, "zero": {"stage": 1}, "reference": {"source": "pvc://work/deep"}},
         ),
     ],
-    ids=["bf16-stage-2", "bf16-persistent", "fp16-dropout-stage-0", "rmsprop-separate-stage-1"],
+    ids=["bf16-stage-2", "bf16-stage-1", "bf16-persistent", "fp16-dropout-stage-0", "rmsprop-separate-stage-1"],
 )
 @pytest.mark.matrix
 def test_resume_is_exact_in_each_precision_and_stage(work, tmp_path, method, changes):
