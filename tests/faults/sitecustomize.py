@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import sys
 import time
@@ -116,3 +117,7 @@ if __name__ == "sitecustomize" and "TEST_CACHES" in os.environ and "dpojob_train
 if __name__ == "sitecustomize" and "TEST_SHARED_GPU" in os.environ and "RANK" in os.environ:
     # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
     os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"
+if __name__ == "sitecustomize" and "TEST_TAMPER" in os.environ and "dpojob_trainer.rank" in sys.orig_argv:
+    # As the `tamper` of tests/trainer/ranks.py: FILE:FUNCTION.
+    _file, _function = os.environ["TEST_TAMPER"].rsplit(":", 1)
+    runpy.run_path(_file)[_function](int(os.environ["RANK"]))

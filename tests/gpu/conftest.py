@@ -12,6 +12,7 @@ if torch.cuda.is_available():
     os.environ["DS_ACCELERATOR"] = "cuda"
     # DeepSpeed's CPU Adam takes a minute to compile, so it is kept between runs.
     os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(simulated_gpu.build.ROOT / ".tools" / "torch-extensions"))
+    ranks.PATIENCE_SECONDS = 600
     if not simulated_gpu.is_active():
         # Importing the libraries may start CUDA, which a forked process then cannot use.
         ranks.PROCESSES.set_forkserver_preload([])

@@ -1,6 +1,7 @@
 """Runs a job on two ranks. They have a GPU each or, on a machine with only one, share it."""
 
 import functools
+import inspect
 import os
 import subprocess
 import sys
@@ -37,10 +38,12 @@ def train(work, folder, spec, tamper=None):
     return run
 
 
-def dpojob_run(work, folder, spec, faults=()):
+def dpojob_run(work, folder, spec, faults=(), tamper=None):
     """The whole command. Returns the job and what the command printed. `faults` are as for `fault_env`."""
     workers = {"workers": {"env": [*fault_env(*faults), *spec.get("workers", {}).get("env", [])]}}
     job, env = Job(work, folder).write(**overlay(overlay(spec, ON_GPUS), workers)), dict(os.environ)
+    if tamper:
+        env["TEST_TAMPER"] = f"{inspect.getfile(tamper)}:{tamper.__name__}"
     if SHARED:
         # The command gives each replica the next entry of this list.
         env |= {"CUDA_VISIBLE_DEVICES": ",".join([env.get("CUDA_VISIBLE_DEVICES", "0")] * 2), "TEST_SHARED_GPU": "1"}

@@ -27,7 +27,8 @@ class Expected:
 
 
 class _Run:
-    def __init__(self, job, score):
+    def __init__(self, job, score, device):
+        self.device = device
         self.spec, self.score, self.model = job.spec, score, starting_model(job)
         self.tokenizer = AutoTokenizer.from_pretrained(job.path(job.spec.model.source))
         other = job.spec.locations().get("reference.source")
@@ -40,12 +41,13 @@ class _Run:
     @torch.no_grad()
     def write(self, prompt, *key):
         seed = int.from_bytes(lottery(self.spec.training.seed, "answer", *key)[:7])
-        generator, answer = torch.Generator().manual_seed(seed), []
+        generator, answer = torch.Generator(self.device).manual_seed(seed), []
         while len(answer) < self.spec.online.max_new_tokens and not set(answer) & set(STOPS):
             logits = self.model(torch.tensor([prompt + answer]), use_cache=False).logits[0, -1]
             odds = (logits.double() / self.spec.online.temperature).softmax(0)
             # The first of these exponential clocks to ring is a draw from `odds`.
-            answer.append(int((-torch.rand(len(odds), generator=generator).double().log() / odds).argmin()))
+            uniform = torch.rand(len(odds), generator=generator, device=self.device).cpu()
+            answer.append(int((-uniform.double().log() / odds).argmin()))
         return answer
 
     def text(self, ids):
@@ -83,9 +85,9 @@ class _Run:
         return loss, line, [[self.text(it) for it in two] for two in answers], scores
 
 
-def plain_online_run(job, score):
-    """`score` takes a row, an answer's tokens and its text."""
-    spec, training, run = job.spec, job.spec.training, _Run(job, score)
+def plain_online_run(job, score, device="cpu"):
+    """`score` takes a row, an answer's tokens and its text. Only the random numbers come from `device`."""
+    spec, training, run = job.spec, job.spec.training, _Run(job, score, device)
     train, held_out = ([*map(json.loads, job.path(it.source).open())] for it in (spec.data.train, spec.data.eval))
     trained = [it for it in run.model.parameters() if it.requires_grad]
     groups = [

@@ -18,7 +18,7 @@ def _on_wait(operation):
     counters.waits[operation.decode(), counters.place()] += 1
 
 
-def _on_race(description):
+def end_on_race(description):
     """Ends the process, because a fallback would catch an exception and carry on."""
     stack = "".join(traceback.format_stack()[:-1])
     os.write(2, f"{stack}Stream race on the simulated GPU: {description.decode()}.\n".encode())
@@ -105,7 +105,7 @@ def _returning(value):
 
 
 def install():
-    settings.on_wait, settings.on_race = Callback(_on_wait), Callback(_on_race)
+    settings.on_wait, settings.on_race = Callback(_on_wait), Callback(end_on_race)
     # The functions that are not here, such as `get_device_name` and `memory_allocated`, call these.
     vars(torch.cuda).update(
         _initialized=True,

@@ -1,0 +1,55 @@
+"""A job on GPUs that is cut short resumes from its checkpoint, and still matches the oracle."""
+
+import functools
+
+import pytest
+
+from dpojob_trainer.engine import Engine
+from tests.faults.sitecustomize import before, kill, run_out_of_memory
+from tests.gpu import launch
+from tests.gpu.test_training import assert_matches_the_oracle, settings, train
+from tests.manifests import overlay
+from tests.trainer.ranks import Run
+
+# LISA draws its layers and TR-DPO moves its reference after step 2, so step 3 has new ones for the checkpoint.
+CHECKPOINT = {"checkpoint": {"everySteps": 3}}
+
+
+def in_step_4(fault, rank):
+    if rank == 1:
+        before(Engine, "backward", 4, fault)
+
+
+@pytest.mark.parametrize(
+    ("method", "layout", "fault"),
+    [
+        ("lisa", "both-offloads", kill),
+        ("tr-dpo-lora", "sharded", run_out_of_memory),
+        pytest.param("tr-dpo", "stage-2", kill, marks=pytest.mark.matrix),
+        pytest.param("all-weights", "stage-0", run_out_of_memory, marks=pytest.mark.matrix),
+        pytest.param("all-weights", "gathered", kill, marks=pytest.mark.matrix),
+    ],
+)
+def test_resumed_run_matches_the_oracle(work, tmp_path, method, layout, fault):
+    spec = overlay(settings(method, layout, "fp32"), CHECKPOINT)
+    first = launch.attempt(work, tmp_path, spec, functools.partial(in_step_4, fault))
+    assert first.killed[1] if fault is kill else first.failures[1].reason == "OutOfMemory"
+    assert [folder.name for folder in (first.out / "checkpoints").glob("step-*")] == ["step-00000003"]
+
+    second = train(work, tmp_path, spec)
+    assert "step 4/4" in second.log() and "step 3/4" not in second.log()
+    assert_matches_the_oracle(second, work, tmp_path, spec)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("kill", "Crashed"), ("hang", "Stalled"), ("run_out_of_memory", "OutOfMemory")]
+)
+def test_dpojob_run_restarts_after_a_fault_and_still_matches(work, tmp_path, fault, reason):
+    restart = {"timeouts": {"stallSeconds": 30}, "runPolicy": {"maxRestarts": 1}}
+    spec = overlay(settings("tr-dpo-lora", "sharded", "fp32"), CHECKPOINT | restart)
+    job, result = launch.dpojob_run(work, tmp_path, spec, faults=[[fault, 4, 0]])
+
+    assert result.returncode == 0
+    assert (job.status()["restarts"], job.status()["lastFailure"]["reason"]) == (1, reason)
+    assert_matches_the_oracle(Run(job.out, [], []), work, tmp_path, spec)

@@ -1,0 +1,190 @@
+"""Every way to train, on two GPU ranks, against an oracle on the CPU."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests import tiny
+from tests.gpu import kernel_log, launch
+from tests.gpu.kernel_log import assert_fast_kernels_ran
+from tests.manifests import overlay
+from tests.online import jobs
+from tests.online.oracle import assert_matches, plain_online_run
+from tests.online.test_training import by_ids
+from tests.trainer.compare import METHODS, assert_same, oracle
+from tests.trainer.ranks import Run, handoff
+
+# The fourth step has one pair, so one rank runs only a filler.
+FOUR_STEPS = {"training": {"maxSteps": 4}}
+GATHERED = {"zero": {"overrides": None}}
+LAYOUTS = {
+    "sharded": {},
+    "gathered": GATHERED,
+    **{f"stage-{stage}": {"zero": {"stage": stage, "overrides": None}} for stage in range(3)},
+    "offloaded-optimizer": {"zero": {"offloadOptimizer": True}},
+    "offloaded-parameters": {"zero": {"offloadParameters": True}},
+    "both-offloads": {"zero": {"offloadOptimizer": True, "offloadParameters": True}},
+    "recomputed": {"training": {"gradientCheckpointing": True}},
+    "plain-rows": {"training": {"packing": False}},
+}
+
+
+def settings(method, layout, precision):
+    spec = overlay(overlay(METHODS[method], FOUR_STEPS), LAYOUTS[layout])
+    return overlay(spec, {"training": {"precision": precision}})
+
+
+def with_the_rest_in_the_matrix(chosen, everything):
+    return [*chosen, *(pytest.param(*case, marks=pytest.mark.matrix) for case in everything if case not in chosen)]
+
+
+def train(work, folder, spec):
+    run = launch.train(work, folder, spec, kernel_log.record)
+    assert f"on 2 ranks ({torch.cuda.get_device_name()} in " in run.log()
+    assert_fast_kernels_ran(run.log(), spec)
+    return run
+
+
+def assert_matches_the_oracle(run, work, folder, spec):
+    job = handoff(work, folder, **spec)
+    expected = oracle(job, folder / "trl")
+    print("Largest differences from the oracle:", differences(run, expected))
+    assert_same(run, expected, job.path(job.spec.model.source))
+
+
+def assert_follows_the_oracle(run, work, folder, spec):
+    """In 16 bits. A wrong gradient moves the weights another way, so their update is compared too."""
+    job = handoff(work, folder, **spec)
+    expected, start = oracle(job, folder / "trl"), AutoModelForCausalLM.from_pretrained(job.path(job.spec.model.source))
+    print("Largest differences from the oracle:", differences(run, expected))
+    for ours, theirs, tolerance in (("loss", "loss", 0.05), ("gradNorm", "grad_norm", 0.1)):
+        found = [step[ours] for step in run.metrics("train")]
+        assert found == pytest.approx([step[theirs] for step in expected.steps], rel=tolerance), ours
+    exported = AutoModelForCausalLM.from_pretrained(run.out / "model").state_dict()
+    ours, theirs = (
+        torch.cat([(weights[name] - first).flatten() for name, first in start.state_dict().items()])
+        for weights in (exported, expected.model)
+    )
+    similarity = float(torch.cosine_similarity(ours, theirs, dim=0))
+    print("Cosine between the update and the oracle's:", similarity)
+    assert similarity > 0.9
+
+
+def differences(run, expected):
+    steps, exported = run.metrics("train"), AutoModelForCausalLM.from_pretrained(run.out / "model").state_dict()
+    found = {
+        ours: max(abs(step[ours] - other[theirs]) for step, other in zip(steps, expected.steps, strict=True))
+        for ours, theirs in (("loss", "loss"), ("gradNorm", "grad_norm"))
+    }
+    return found | {"weights": max(float((exported[name] - it).abs().max()) for name, it in expected.model.items())}
+
+
+@pytest.fixture(scope="module")
+def narrow_model(work, tmp_path_factory):
+    """Its weights are exact in both 16-bit types, so that the oracle starts from the same ones. It has a window."""
+    folder = tiny.save_model(tmp_path_factory.mktemp("narrow"), "mistral", num_hidden_layers=3)
+    AutoModelForCausalLM.from_pretrained(folder).half().bfloat16().float().save_pretrained(folder)
+    return {"model": {"source": str(folder)}, "output": {"dtype": "fp32"}}
+
+
+@pytest.mark.parametrize(
+    ("method", "layout"),
+    with_the_rest_in_the_matrix(
+        [("all-weights", "both-offloads"), ("tr-dpo", "gathered"), ("lora", "stage-2"), ("lora", "plain-rows")],
+        [(method, layout) for method in METHODS for layout in LAYOUTS],
+    ),
+)
+def test_fp32_matches_the_oracle(work, tmp_path, method, layout):
+    spec = settings(method, layout, "fp32")
+    run = train(work, tmp_path, spec)
+    assert ("gathered between updates" in run.log()) == (layout == "gathered")
+    assert_matches_the_oracle(run, work, tmp_path, spec)
+
+
+@pytest.mark.parametrize(
+    ("method", "layout", "precision"),
+    with_the_rest_in_the_matrix(
+        [("lisa", "recomputed", "auto"), ("tr-dpo-lora", "offloaded-optimizer", "auto"), ("lora", "sharded", "fp16")],
+        [
+            (method, layout, precision)
+            for method, precision in (("tr-dpo-lora", "auto"), ("lisa", "auto"), ("tr-dpo", "fp16"))
+            for layout in LAYOUTS
+        ],
+    ),
+)
+def test_16_bits_follow_the_oracle_and_the_default_is_bf16(work, tmp_path, narrow_model, method, layout, precision):
+    spec = overlay(settings(method, layout, precision), narrow_model)
+    run = train(work, tmp_path, spec)
+    assert f" in {precision.replace('auto', 'bf16')})" in run.log()
+    assert_follows_the_oracle(run, work, tmp_path, spec)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "mixtral"])
+def test_other_architectures_match_the_oracle(work, tmp_path, architecture):
+    model = {"model": {"source": str(tiny.save_model(tmp_path / "start", architecture))}}
+    spec = overlay(settings("lora", "sharded", "fp32"), model)
+    run = launch.train(work, tmp_path, spec)
+    assert "; packed pairs" in run.log() and "no fast kernel" not in run.log()
+    assert_matches_the_oracle(run, work, tmp_path, spec)
+
+
+@pytest.mark.matrix
+def test_adapter_and_separate_reference_with_a_sorting_loss_and_offloaded_rmsprop(work, tmp_path):
+    changes = {
+        "model": {"adapter": str(tiny.save_adapter(tmp_path / "sft", work / "model"))},
+        "reference": {"source": "pvc://work/deep"},
+        "loss": {"type": "aot", "sftWeight": 0.5},
+        "training": {"optimizer": "rmsprop", "learningRate": 1e-5},
+    }
+    spec = overlay(settings("all-weights", "both-offloads", "fp32"), changes)
+    assert_matches_the_oracle(train(work, tmp_path, spec), work, tmp_path, spec)
+
+
+@pytest.mark.parametrize(
+    ("changes", "weights"),
+    [([jobs.LORA], "sharded"), ([GATHERED], "gathered")],
+    ids=["lora-sharded", "all-weights-gathered"],
+)
+def test_online_training_writes_the_oracles_answers(tmp_path, changes, weights):
+    short = {"maxSteps": 3, "precision": "fp32", "microBatchTokens": 96}
+    online = {"gatherWeights": weights == "gathered", "maxNewTokens": 6}
+    work, spec = jobs.fill(tmp_path / "work"), jobs.online(*changes, {"training": short, "online": online})
+    run = train(work, tmp_path, spec)
+    assert f"Generating with {weights} weights" in run.log()
+    assert_matches(run, plain_online_run(handoff(work, tmp_path, **spec), by_ids, "cuda"))
+
+
+@pytest.fixture
+def alpaca_files(tmp_path):
+    """A file of Alpaca rows, which DPOJOB_TEST_DATA may name, and the same pairs as TRL takes them."""
+    if not (file := os.environ.get("DPOJOB_TEST_DATA")):
+        made = [{"instruction": row.pop("prompt"), "input": ""} | row for row in tiny.text_rows(22)]
+        (file := tmp_path / "alpaca.json").write_text(json.dumps(made))
+    rows = [row for row in json.loads(Path(file).read_text()) if row["chosen"] != row["rejected"]]
+    pairs = [
+        {
+            "prompt": [{"role": "user", "content": "\n".join(filter(None, [row["instruction"], row.get("input")]))}],
+            **{side: [{"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")},
+        }
+        for row in rows
+    ]
+    return Path(file).resolve(), tiny.write_rows(tmp_path / "pairs.jsonl", pairs)
+
+
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp32", marks=pytest.mark.matrix)])
+def test_dpojob_run_trains_and_exports_under_zero3(work, tmp_path, narrow_model, alpaca_files, precision):
+    spec = overlay(overlay(settings("lora", "gathered", precision), narrow_model), {"runPolicy": {"maxRestarts": 0}})
+    ours, theirs = (overlay(spec, {"data": {"train": {"source": str(file)}}}) for file in alpaca_files)
+    job, result = launch.dpojob_run(work, tmp_path, ours, tamper=kernel_log.record)
+
+    assert result.returncode == 0
+    assert f"on 2 ranks ({torch.cuda.get_device_name()} in {precision})" in result.stdout
+    assert "under ZeRO-3" in result.stdout
+    assert_fast_kernels_ran(result.stdout, spec)
+    check = assert_matches_the_oracle if precision == "fp32" else assert_follows_the_oracle
+    check(Run(job.out, [], []), work, tmp_path, theirs)
