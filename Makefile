@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .tools/.installed
 
-.PHONY: demo test test-matrix test-simulated-gpu test-cluster lint generate
+.PHONY: demo test test-matrix test-simulated-gpu test-gpu test-cluster lint generate
 .PHONY: bench bench-data bench-long bench-memory bench-online bench-operator bench-plan bench-recovery
 
 demo: $(INSTALLED)
@@ -19,6 +19,10 @@ test-matrix: $(TOOLS)
 # The first run compiles the device and installs Triton, under .tools. See docs/simulated-gpu.md.
 test-simulated-gpu: $(INSTALLED)
 	$(BIN)/python -m tests.simulated_gpu $(BIN)/python -m pytest tests/gpu --numprocesses=2 -m "not matrix" $(ARGS)
+
+# It installs nothing: a GPU machine often has its own build of torch, and no network.
+test-gpu:
+	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) -m tests.gpu $(ARGS)
 
 # With no CLUSTER, this builds the images and starts a private cluster. See docs/contributing.md.
 test-cluster: $(TOOLS)

@@ -5,6 +5,7 @@ gets a search for its best settings. The command fails if a loss or a gradient's
 """
 
 import argparse
+import json
 import os
 import sys
 import tempfile
@@ -33,6 +34,7 @@ def main():
     parser.add_argument("--sharded", action="store_true", help="under ZeRO-3, let neither keep the weights gathered")
     parser.add_argument("--every-setting", action="store_true", help="try more of TRL's than its batch size")
     parser.add_argument("--gpus", action="store_true", help="one for each rank, in bf16")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     options = parser.parse_args()
     if min(options.batch, options.steps, options.rounds) < 1:
         parser.error("--batch, --steps and --rounds must be 1 or more")
@@ -49,12 +51,14 @@ def main():
     os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"
     from benchmarks.speed.contest import Contest
 
-    missed = []
+    reports = []
     for data in options.data:
         for count, stage in options.layouts:
             with tempfile.TemporaryDirectory(prefix="dpojob-") as folder:
-                missed += Contest(Path(folder), options, data, count, stage).run()
-    return "\n".join(missed) or 0
+                reports.append(Contest(Path(folder), options, data, count, stage).run())
+            if options.json:
+                options.json.write_text(json.dumps(reports, indent=2))
+    return "\n".join(f"{it['title']}: {text}" for it in reports for text in it["disagreements"] + it["missed"]) or 0
 
 
 if __name__ == "__main__":

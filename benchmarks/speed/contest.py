@@ -1,6 +1,7 @@
 """One data file on one layout: dpojob's run, the search for TRL's best, and the comparison."""
 
 import functools
+import importlib.util
 import itertools
 import math
 import sys
@@ -20,7 +21,9 @@ from dpojob_trainer.scoring.packed import PackedPairs, layout_of
 from tests.manifests import overlay
 from tests.trainer.ranks import handoff
 
-FIRST_EPOCH, LATER_EPOCHS, EXTRA_TOKENS, BUSIEST = 2.0, 2.8, 1.02, 1.1
+# The targets for the first epoch and for later ones, on CPUs and on GPUs.
+SPEEDUPS = {False: (2.0, 2.8), True: (2.5, 2.5)}
+EXTRA_TOKENS, BUSIEST, MFU = 1.02, 1.1, 0.45
 # A setting of TRL's that takes this much longer than its best may only have been unlucky.
 CLOSE = 1.1
 # Adam's first step turns the rounding of a gradient near zero into a whole step.
@@ -46,6 +49,17 @@ class Run(NamedTuple):
 
     def peak(self):
         return max(it["peak"] for it in self.ranks)
+
+    def figures(self, pairs):
+        """Tokens are those of the data, with each prompt once and no padding, so that both trainers count alike."""
+        tokens = sum(it.tokens for it in pairs)
+        return {
+            "trainer": self.name,
+            "pairsPerSecond": [len(pairs) / self.seconds(epoch) or None for epoch in (0, 1)],
+            "tokensPerSecond": [tokens / self.seconds(epoch) or None for epoch in (0, 1)],
+            "peakBytes": self.peak(),
+            "steps": self.ranks[0]["steps"],
+        }
 
 
 def is_close(limit, steps, done):
@@ -85,7 +99,7 @@ class Contest:
             "zero": {"stage": stage},
             "workers": {"gpusPerReplica": count * options.gpus, "processesPerReplica": count},
         }
-        whole["training"] |= {"learningRate": 2e-6 if options.all_weights else 1e-4, "gradientCheckpointing": False}
+        whole["training"]["learningRate"] = 2e-6 if options.all_weights or options.gpus else 1e-4
         if options.sharded and stage == 3:
             whole["zero"]["overrides"] = {"zero_optimization": {"stage3_max_reuse_distance": 0}}
         self.spec = overlay(whole, {"data": {"maxSamples": options.batch * options.steps}})
@@ -132,8 +146,13 @@ class Contest:
         share = self.options.batch // self.count
         sizes = [2**it for it in range(share.bit_length()) if share % 2**it == 0]
         guess = (8000 if self.options.gpus else 500) / fmean(2 * it.length for it in self.pairs)
-        best = theirs.Settings(min(sizes, key=lambda it: abs(math.log(it / guess))), True, shardings[-1])
+        best = theirs.Settings(min(sizes, key=lambda it: abs(math.log(it / guess))), True, shardings[-1], self.stage)
+        if self.options.gpus and self.count == 1:
+            # One GPU has nothing to shard, so TRL may use whichever stage is the fastest.
+            best = best._replace(stage=0, sharding=None)
         self.trial(best)
+        if self.options.gpus and importlib.util.find_spec("liger_kernel"):
+            best = min(best, best._replace(liger=True), key=self.trial)
         for factor in (2, 0.5):
             while (size := int(best.batch * factor)) in sizes:
                 if self.trial(other := best._replace(batch=size)) >= self.trial(best):
@@ -141,6 +160,9 @@ class Contest:
                 best = other
         if self.options.gpus:
             best = min(best, best._replace(cudnn=True), key=self.trial)
+        if self.options.gpus and self.count == 1:
+            # Under DeepSpeed its adapter is in 16 bits, and without DeepSpeed in fp32.
+            best = min(best, best._replace(stage=1), key=self.trial)
         for sharding, precompute in itertools.product(shardings, (True, False)) if self.options.every_setting else ():
             self.trial(best._replace(sharding=sharding, precompute=precompute))
 
@@ -170,24 +192,28 @@ class Contest:
         again = min((it.seconds(1) for key, it in self.trials.items() if it and not key.precompute), default=math.inf)
         steps = ([self.pairs[row] for row in it] for it in self.steps[self.options.steps :])
         least, facts = sum(least_tokens(it, self.job, self.count) for it in steps), mine.ranks[0]
-        answers = sum(len(it.chosen) + len(it.rejected) for it in self.pairs)
-        work = 2 * (mine.tokens(1) * facts["body"] + answers * facts["head"])
         rate = max(sum(rank["rate"] for rank in it.ranks) for it, *_ in rounds)
-        share = (2 + self.options.all_weights) * work / median(it.seconds(1) for it, *_ in rounds) / rate
-        yield "Speed over TRL's best, first epoch", speeds[0], FIRST_EPOCH, math.inf
-        yield "Speed over TRL's best, later epochs", speeds[1], LATER_EPOCHS, math.inf
+        answers = sum(len(it.chosen) + len(it.rejected) for it in self.pairs)
+        # Only the products with the model's weights. A frozen weight takes part in two, and one that trains in three.
+        work = 2 * (2 + self.options.all_weights) * (mine.tokens(1) * facts["body"] + answers * facts["head"])
+        flops = work / median(it.seconds(1) for it, *_ in rounds)
+        first_target, later_target = SPEEDUPS[self.options.gpus]
+        yield "Speed over TRL's best, first epoch", speeds[0], first_target, math.inf
+        yield "Speed over TRL's best, later epochs", speeds[1], later_target, math.inf
         if again < math.inf:
-            yield "The same where TRL does not precompute", again / mine.seconds(1), LATER_EPOCHS, math.inf
+            yield "The same where TRL does not precompute", again / mine.seconds(1), later_target, math.inf
         yield "Peak memory over TRL's at its best", mine.peak() / min(first.peak(), later.peak()), 0, 1
         yield "TRL's tokens over ours, first epoch", first.tokens(0) / mine.tokens(0), 1, math.inf
         yield "Our tokens over the least possible", mine.tokens(1) / least, 1, EXTRA_TOKENS
         for ranks in (2, 8):
             if loads := list(busiest(self.all_pairs, self.job, ranks)):
                 yield f"Busiest of {ranks} ranks over their mean, in the worst step", max(loads), 1, BUSIEST
-        yield f"Share of {rate / 1e9:,.0f} GFLOPS, later epochs", share, 0, math.inf
+        yield f"Share of {rate / 1e9:,.0f} GFLOPS, later epochs", flops / rate, 0, math.inf
+        if facts["datasheet"]:
+            yield "MFU, later epochs", flops / (facts["datasheet"] * self.count), MFU, math.inf
 
     def run(self):
-        """Returns what is wrong."""
+        """Returns the figures, and what is wrong."""
         print(
             f"\n## {self.title}\n\n| Trainer | Pairs/s, epoch 1 | Epoch 2 | Tokens | Peak MiB |"
             + "\n"
@@ -199,9 +225,16 @@ class Contest:
         rounds = list(self.rounds(mine))
         losses = ", ".join(f"{it['loss']:.4f}" for it in mine.ranks[0]["steps"])
         print(f"\n- dpojob's losses: {losses}. It took {mine.ranks[0]['start-up']:.1f} s to start, after its imports.")
-        wrong = list(self.disagreements(mine))
+        report = {name: mine.ranks[0][name] for name in ("device", "choices")} | {
+            "title": self.title,
+            "runs": [it.figures(self.pairs) for it in (mine, *self.trials.values()) if it],
+            "disagreements": list(self.disagreements(mine)),
+            "ratios": {},
+            "missed": [],
+        }
         for name, value, low, high in self.verdicts(rounds):
             print(f"- {name}: {value:.3f}", flush=True)
+            report["ratios"][name] = value
             if not low <= value <= high:
-                wrong.append(f"{name} is {value:.3f}, and the target is {low if value < low else high}")
-        return [f"{self.title}: {it}" for it in wrong]
+                report["missed"].append(f"{name} is {value:.3f}, and the target is {low if value < low else high}")
+        return report

@@ -56,9 +56,9 @@ def results(folder, ranks):
     return [json.loads((folder / f"rank-{it}.json").read_text()) for it in range(ranks)]
 
 
-def multiply_rate(device, dtype):
+def multiply_rate(device, dtype, width):
     """The best of forty products of large matrices, in operations a second, while the other ranks do the same."""
-    size = 8192 if device.type == "cuda" else 1536
+    size = min(4 * width, 8192 if device.type == "cuda" else 1536)
     matrix, times = torch.randn(size, size, device=device, dtype=dtype), []
     dist.barrier()
     for product in (torch.nn.functional.linear, linear) * 20:

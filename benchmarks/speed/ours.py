@@ -8,6 +8,7 @@ import sys
 import time
 
 import torch
+from trl.trainer.utils import get_peak_flops
 
 from benchmarks.speed.meter import Meter, multiply_rate, results
 from dpojob_trainer.loop import Loop
@@ -25,7 +26,15 @@ def _measure(threads, folder, rated, _rank):
         tables = {head, model.get_input_embeddings().weight}
         meter.result |= {
             "start-up": time.monotonic() - began,
-            "rate": rated and multiply_rate(device.where, device.dtype),
+            "device": device.describe(),
+            "datasheet": device.is_gpu and get_peak_flops(torch.cuda.get_device_name(), "bfloat16"),
+            "choices": {
+                "scorer": type(loop.passes.scorer).__name__,
+                "kernels": sorted(loop.passes.engine.kernels.active),
+                "gradientCheckpointing": loop.job.resolved.gradient_checkpointing,
+                "microBatchTokens": loop.passes.budget,
+            },
+            "rate": rated and multiply_rate(device.where, device.dtype, whole_shape(head)[1]),
             "body": sum(whole_shape(it).numel() for it in model.parameters() if it not in tables),
             "head": whole_shape(head).numel(),
         }

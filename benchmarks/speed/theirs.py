@@ -19,6 +19,7 @@ from benchmarks.speed.meter import Meter, results
 from benchmarks.speed.ours import prepare_processes
 from dpojob_api.zero import deepspeed_config
 from dpojob_trainer import deepspeed_patches
+from dpojob_trainer.allocator import configure_allocators
 from dpojob_trainer.threads import keep_openmp_for_this_thread
 from tests.trainer import ranks
 
@@ -34,18 +35,23 @@ class Settings(NamedTuple):
     batch: int
     precompute: bool
     sharding: str | None
+    stage: int
     cudnn: bool = False
     """On GPUs, TRL's default: cuDNN's attention where there is one, with rows padded to suit it."""
+    liger: bool = False
+    """On GPUs, Liger's fused norm, rotation and SwiGLU."""
 
     def __str__(self):
         reference = "reference precomputed" if self.precompute else "reference in each step"
-        return ", ".join(filter(None, (f"batch {self.batch}", reference, self.sharding, "cuDNN" * self.cudnn)))
+        parts = (f"ZeRO-{self.stage}", f"batch {self.batch}", reference, self.sharding)
+        return ", ".join(filter(None, (*parts, "cuDNN" * self.cudnn, "Liger" * self.liger)))
 
 
 def _arguments(folder, job, settings, steps):
     spec, zero = job.spec, None
-    if spec.zero.stage:
-        zero = deepspeed_config(spec.zero, max_grad_norm=1, on_gpus=job.on_gpus)["zero_optimization"]
+    if settings.stage:
+        staged = spec.zero.model_copy(update={"stage": settings.stage})
+        zero = deepspeed_config(staged, max_grad_norm=1, on_gpus=job.on_gpus)["zero_optimization"]
         zero = {name: it for name, it in zero.items() if name != "stage3_max_reuse_distance"}
         automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
         zero = dict.fromkeys(automatic, "auto") | {"zero_optimization": zero | SHARDING.get(settings.sharding, {})}
@@ -55,7 +61,7 @@ def _arguments(folder, job, settings, steps):
         deepspeed=zero,
         use_cpu=not job.on_gpus,
         bf16=job.on_gpus,
-        activation_checkpointing=job.resolved.gradient_checkpointing,
+        activation_checkpointing=False,
         per_device_train_batch_size=settings.batch,
         gradient_accumulation_steps=spec.training.global_batch_size // settings.batch // dist.get_world_size(),
         precompute_ref_log_probs=settings.precompute,
@@ -64,6 +70,7 @@ def _arguments(folder, job, settings, steps):
         pad_to_multiple_of="auto" if settings.cudnn else None,
         learning_rate=job.resolved.learning_rate,
         lr_scheduler_type="constant",
+        use_liger_kernel=settings.liger,
         ddp_find_unused_parameters=False,
         report_to=[],
         save_strategy="no",
@@ -108,7 +115,7 @@ def _train(folder, job, settings, rows, steps, worth_going_on):
     class Report(TrainerCallback):
         def on_train_begin(self, *_, **__):
             wrapped = trainer.model_wrapped
-            assert (wrapped.zero_optimization_stage() if arguments.deepspeed else 0) == job.spec.zero.stage
+            assert (wrapped.zero_optimization_stage() if arguments.deepspeed else 0) == settings.stage
             assert arguments.world_size == dist.get_world_size()
             wrapped.train()
             for batch in warm_up_batches(trainer):
@@ -128,14 +135,16 @@ def _train(folder, job, settings, rows, steps, worth_going_on):
                 meter.finish()
 
     source = job.spec.model.source
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16 if job.on_gpus else torch.float32)
+    # By default transformers would download kernels from the Hub. Liger's take their place.
+    loading = {"dtype": torch.bfloat16 if job.on_gpus else torch.float32, "use_kernels": False}
+    model = AutoModelForCausalLM.from_pretrained(source, **loading)
     meter.watch(model)
     reference = adapter = None
     if lora:
         set_seed(job.spec.training.seed)
         adapter = LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear")
     elif not settings.precompute:
-        meter.watch(reference := AutoModelForCausalLM.from_pretrained(source, dtype=model.dtype))
+        meter.watch(reference := AutoModelForCausalLM.from_pretrained(source, **loading))
     tokenizer = AutoTokenizer.from_pretrained(source)
     trainer = Trainer(
         model,
@@ -157,6 +166,7 @@ def _rank(rank, count, port, threads, folder, job, settings, *rest):
     os.environ |= {name: str(it) for name, it in place.items()} | {"MASTER_ADDR": "127.0.0.1"}
     torch.set_num_threads(threads)
     if job.on_gpus:
+        configure_allocators()
         torch.cuda.set_device(rank)
         torch.backends.cuda.enable_cudnn_sdp(settings.cudnn)
     else:
