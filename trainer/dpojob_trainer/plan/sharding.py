@@ -174,7 +174,9 @@ class Sharding:
         # gloo scatters from a copy of its own.
         copies = (1, 0, 1, 1 if self.device.is_gpu else 2)[zero.stage]
         copied = copies * sent * self._sent_size
-        return self._accumulating() + Memory(gradients=received, activations=left, buffers=copied)
+        # A gradient arrives in 16 bits, and is widened before it is added.
+        arriving = max(self.counts.trained) * (self._size + _FP32) * (self._widens and zero.stage < 3)
+        return self._accumulating() + Memory(gradients=received + arriving, activations=left, buffers=copied)
 
     def fetching_ahead(self) -> Memory:
         """Where a pass starts, ZeRO-3 fetches all that it may at once."""
@@ -194,7 +196,8 @@ class Sharding:
             joined = self._trained * _FP32 <= sent or self.counts.changing > self._trained
             return self.at_rest() + Memory(buffers=self._summed() * joined)
         if zero.stage == 0:
-            return self._accumulating() + Memory(buffers=sent)
+            # Its bucket takes the whole of the tensor that fills it.
+            return self._accumulating() + Memory(buffers=min(self._summed(), sent + max(self.counts.trained) * _FP32))
         # Stage 1 reduces the whole sum into this rank's share, through the bucket and a copy of it.
         return self._accumulating() + Memory(gradients=self._share * _FP32, buffers=max(sent, norm))
 
