@@ -5,6 +5,7 @@ TOOLS := .tools/.installed
 
 .PHONY: demo test test-matrix test-simulated-gpu test-gpu test-cluster lint generate
 .PHONY: bench bench-data bench-long bench-memory bench-online bench-operator bench-plan bench-recovery
+.PHONY: bench-simulated-gpu
 
 demo: $(INSTALLED)
 	rm -rf output/quickstart
@@ -38,6 +39,9 @@ bench: $(INSTALLED)
 
 bench-data bench-long bench-memory bench-online bench-plan: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-simulated-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.simulated_gpu $(ARGS)
 
 bench-recovery: $(TOOLS)
 	$(BIN)/python -m benchmarks.recovery $(ARGS)

@@ -65,7 +65,7 @@ GPU_CASES = [
 ]
 
 
-def _write_pairs(file, count, prompt, answer):
+def write_pairs(file, count, prompt, chosen, rejected):
     """A word is a token, and so is the start of a prompt and the end of an answer."""
     chance = random.Random(0)
 
@@ -73,7 +73,7 @@ def _write_pairs(file, count, prompt, answer):
         return "".join(f" {it}" for it in chance.choices(tiny.WORDS, k=count))
 
     rows = [
-        {"prompt": words(prompt - 1), "chosen": " please" + words(answer - 2), "rejected": " no" + words(answer - 2)}
+        {"prompt": words(prompt - 1), "chosen": " please" + words(chosen - 2), "rejected": " no" + words(rejected - 2)}
         for _ in range(count)
     ]
     tiny.write_rows(file, rows)
@@ -85,7 +85,7 @@ def _spec(work, model, ranks, stage, changes, gpus):
     architecture, shape, tokens = MODELS[model]
     if not (work / model).exists():
         tiny.save_model(work / model, architecture, **shape, **{"max_position_embeddings": tokens} if gpus else {})
-        _write_pairs(work / f"{model}.jsonl", 12, tokens // 4, tokens // 8)
+        write_pairs(work / f"{model}.jsonl", 12, tokens // 4, tokens // 8, tokens // 8)
     # Buckets as small beside these models as the defaults are beside real ones, or they would hide all else.
     buckets = {"reduce_bucket_size": 500_000, "stage3_prefetch_bucket_size": 200_000}
     spec = {

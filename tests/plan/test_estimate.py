@@ -100,7 +100,8 @@ def test_layers_that_are_not_traced_count_as_if_they_were(configure, tmp_path, a
     configure(architecture, num_hidden_layers=4)
     job = handoff(tmp_path, tmp_path / "out", **spec)
     configs = Configs(Sources(job, Alone(), {}))
-    short, whole = (Activations(job, configs.policy(torch.float32).model, "fp32") for _ in range(2))
+    cpu = Device(torch.device("cpu"), "fp32")
+    short, whole = (Activations(job, configs.policy(torch.float32).model, cpu) for _ in range(2))
     whole._left_out = []
     assert short.of_pairs([PAIR], backward=True).peak == whole.of_pairs([PAIR], backward=True).peak
     assert short._left_out and not short.is_rough and type(short.scorer).__name__ == "PackedPairs"

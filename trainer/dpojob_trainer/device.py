@@ -66,6 +66,11 @@ class Device:
         return f"{torch.cuda.get_device_name(self.where) if self.is_gpu else 'CPU'} in {self.precision}"
 
 
+def precision_of(job: Handoff, *, has_bf16_gpu: bool) -> str:
+    asked = job.spec.training.precision
+    return asked if asked != "auto" else "bf16" if has_bf16_gpu else "fp32"
+
+
 def _claim_gpu(job: Handoff, local_rank: int) -> Device:
     configure_allocators()
     # Outside Kubernetes, the node is this machine. Whatever fails from here on names it, and the GPU.
@@ -83,8 +88,7 @@ def _claim_gpu(job: Handoff, local_rank: int) -> Device:
     precision = job.spec.training.precision
     if precision == "bf16" and not has_bf16:
         raise JobError(Reason.BAD_SPEC, "training.precision is bf16, which this GPU does not have. Use fp16 or fp32.")
-    best = "bf16" if has_bf16 else "fp32"
-    return Device(torch.device("cuda", local_rank), best if precision == "auto" else precision)
+    return Device(torch.device("cuda", local_rank), precision_of(job, has_bf16_gpu=has_bf16))
 
 
 def _use_cpu(job: Handoff) -> Device:
@@ -92,7 +96,7 @@ def _use_cpu(job: Handoff) -> Device:
     if precision == "fp16" and not get_accelerator().is_fp16_supported():
         raise JobError(Reason.BAD_SPEC, "training.precision is fp16, which this CPU does not have. Use bf16 or fp32.")
     keep_openmp_for_this_thread()
-    return Device(torch.device("cpu"), "fp32" if precision == "auto" else precision)
+    return Device(torch.device("cpu"), precision_of(job, has_bf16_gpu=False))
 
 
 def claim_device(job: Handoff, local_rank: int) -> Device:

@@ -40,10 +40,14 @@ static bool is_pinned(const void* address) {
 
 // Notes that the current stream uses this memory, and reports a race with any other stream.
 static void note_access(const void* address, size_t size, bool writes, const std::string& operation) {
-  if (settings.count_only) return;
   std::string race;
   {
     Lock lock(mutex);
+    if (settings.count_only) {
+      // The clock still runs, or every event would seem finished and nobody would wait for one.
+      ++stream_clocks[current_stream][current_stream];
+      return;
+    }
     Block* block = block_at(device_blocks, address);
     if (!block && !(block = block_at(pinned_blocks, address))) return;
     auto* begin = static_cast<const char*>(address);

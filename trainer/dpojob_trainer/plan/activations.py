@@ -15,6 +15,7 @@ from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.device import Device
 from dpojob_trainer.engine import Engine
 from dpojob_trainer.lisa import find_layers
+from dpojob_trainer.plan.gpu_branches import gpu_branches
 from dpojob_trainer.plan.memory import Pass
 from dpojob_trainer.plan.rough import Rough
 from dpojob_trainer.plan.tracing import Tally, Tracer
@@ -42,8 +43,9 @@ def _quietly() -> Iterator[None]:
 class Activations:
     """It spends the model. Layers of one kind keep equally much, so it runs only up to the last new kind."""
 
-    def __init__(self, job: Handoff, model: Any, precision: str, *, recomputes: bool = False) -> None:
-        self._job, self._model, self._device = job, model, Device(torch.device("cpu"), precision)
+    def __init__(self, job: Handoff, model: Any, device: Device, *, recomputes: bool = False) -> None:
+        self._job, self._model, self._device = job, model, Device(torch.device("cpu"), device.precision)
+        self._gpu = device.where if device.is_gpu else None
         self._recomputes = recomputes
         self._known: dict[Any, Pass] = {}
         self._layers = find_layers(model) or torch.nn.ModuleList()
@@ -104,6 +106,8 @@ class Activations:
             for layer in self._layers:
                 stack.enter_context(layer.register_forward_hook(mark))
             stack.enter_context(_quietly())
+            if self._gpu:
+                stack.enter_context(gpu_branches(self._gpu))
             stack.enter_context(torch.set_grad_enabled(backward))
             tally = stack.enter_context(tracer.counting())
             result = forward()

@@ -14,7 +14,7 @@ from dpojob_trainer.device import DTYPES, Device
 from dpojob_trainer.online.writer import CACHED_FOR_EACH_TRAINED
 from dpojob_trainer.optimizer import MOMENTS
 from dpojob_trainer.plan.activations import Activations
-from dpojob_trainer.plan.memory import Memory
+from dpojob_trainer.plan.memory import Memory, Pass
 from dpojob_trainer.plan.rough import Bound, Passes
 from dpojob_trainer.plan.sharding import Sharding
 from dpojob_trainer.plan.skeleton import REWARD_MODEL, Configs, Counts
@@ -67,14 +67,20 @@ class Estimate:
 
 
 class Estimator:
-    def __init__(self, job: Handoff, configs: Configs, device: Device, longest: Sequence[Pair]) -> None:
-        """`longest` holds a step's worth of the longest pairs, the longest first."""
+    def __init__(
+        self, job: Handoff, configs: Configs, device: Device, longest: Sequence[Pair], all_prompt: Pair | None = None
+    ) -> None:
+        """`longest` holds a step's worth of the longest pairs, the longest first.
+
+        Where the data is unknown, `all_prompt` is the other shape that its pairs may have.
+        """
+        self._all_prompt = all_prompt
         self._job, self._configs, self.device, self._longest = job, configs, device, longest
         self._moments = len(MOMENTS[job.spec.training.optimizer])
         others = {it: configs.frozen(it, device.dtype) for it in ("reference.source", REWARD_MODEL)}
         skeletons = {"policy": configs.policy(device.dtype)} | {name: it for name, it in others.items() if it}
         self._counts = {name: it.counts for name, it in skeletons.items()}
-        self._traces = {name: Activations(job, it.model, device.precision) for name, it in skeletons.items()}
+        self._traces = {name: Activations(job, it.model, device) for name, it in skeletons.items()}
         self._passes: Mapping[str, Passes] = self._traces
         self.counts: Counts = self._counts["policy"]
         self.can_recompute: bool = skeletons["policy"].model.supports_gradient_checkpointing
@@ -87,8 +93,19 @@ class Estimator:
         """Tracing spends a model, so recomputation takes a second one, which is built only when it is asked for."""
         if layout.recomputes and _RECOMPUTING not in self._passes:
             model = self._configs.policy(self.device.dtype).model
-            self._traces[_RECOMPUTING] = Activations(self._job, model, self.device.precision, recomputes=True)
+            self._traces[_RECOMPUTING] = Activations(self._job, model, self.device, recomputes=True)
         return self._passes[_RECOMPUTING if layout.recomputes else "policy"]
+
+    def _training_pass(self, layout: Layout, batch: Sequence[Pair]) -> Pass:
+        """The head needs most for answers, and the layers for prompts, whose keys are kept once for each answer."""
+        passes = self._training(layout)
+        traced = passes.of_pairs(batch, backward=True)
+        if self._all_prompt is None or layout.recomputes:
+            return traced
+        count, cost = len(self._longest), passes.scorer.cost
+        prompts = largest_micro_batch([self._all_prompt] * count, count, layout.ranks, cost(batch), cost)
+        more = max(0, passes.of_pairs(prompts, backward=True).kept - traced.kept)
+        return Pass(traced.peak + more, traced.kept + more)
 
     def least_budget(self) -> int:
         """Below it nothing is saved, because a longer pair runs alone."""
@@ -154,7 +171,7 @@ class Estimator:
 
     def at(self, layout: Layout) -> Estimate:
         spec, policy, batch = self._job.spec, self._sharding("policy", layout), self._batch("policy", layout)
-        traced = self._training(layout).of_pairs(batch, backward=True)
+        traced = self._training_pass(layout, batch)
         host = policy.on_host() + self._in_host_memory(layout)
         moments = {"pass": policy.passing(traced), "reduction": policy.reducing(traced), "step": policy.stepping()}
         # A file of the checkpoint waits in host memory.

@@ -8,7 +8,7 @@ from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
 from dpojob_api.spec import Spec
 from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.device import Device
+from dpojob_trainer.device import Device, precision_of
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.advice import Advisor, memory_limit, name_of
 from dpojob_trainer.plan.budget import first_layout
@@ -21,27 +21,30 @@ from dpojob_trainer.validate import Alone
 _MOST_PAIRS = 2**16
 
 
-def _longest_pair(spec: Spec, positions: int | None) -> Pair:
-    """That maxLength allows: offline, nearly all of it is answer, and there are two."""
+def _longest_pairs(spec: Spec, positions: int | None) -> tuple[Pair, Pair]:
+    """The two extremes that maxLength allows: the one with the longest answers, and the one with the longest prompt."""
     length = min(spec.data.max_length, positions or spec.data.max_length)
-    answer = spec.online.max_new_tokens if spec.online else max(1, length - 1)
-    prompt = max(1, min(length - answer, spec.data.max_prompt_length or length))
-    return Pair(range(prompt), range(answer), range(answer))
+
+    def with_answers(answer: int) -> Pair:
+        prompt = max(1, min(length - answer, spec.data.max_prompt_length or length))
+        return Pair(range(prompt), range(answer), range(answer))
+
+    return with_answers(spec.online.max_new_tokens if spec.online else max(1, length - 1)), with_answers(1)
 
 
 def hardware(job: Handoff, gpu_memory: int | None) -> tuple[Device, int | None, str | None]:
     """The device, a rank's memory, and where that figure is from."""
-    asked, here = job.spec.training.precision, job.resolved.processes_per_replica
+    here = job.resolved.processes_per_replica
     if not job.on_gpus:
-        device = Device(torch.device("cpu"), asked.replace("auto", "fp32"))
+        device = Device(torch.device("cpu"), precision_of(job, has_bf16_gpu=False))
         if limit := memory_limit(job):
             return device, limit // here, "workers.resources.limits.memory"
         return device, device.total_bytes(here), "this machine"
     if gpu_memory or not torch.cuda.is_available():
-        device = Device(torch.device("cuda"), asked.replace("auto", "bf16"))
+        device = Device(torch.device("cuda"), precision_of(job, has_bf16_gpu=True))
         return device, gpu_memory, "--gpu-memory" if gpu_memory else None
-    best = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    device = Device(torch.device("cuda", 0), asked.replace("auto", best))
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    device = Device(torch.device("cuda", 0), precision_of(job, has_bf16_gpu=has_bf16))
     return device, device.total_bytes(here), f"this machine's {torch.cuda.get_device_name(0)}"
 
 
@@ -68,8 +71,9 @@ def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Json:
 def report(job: Handoff, gpu_memory: int | None) -> Json:
     spec, (device, memory, origin) = job.spec, hardware(job, gpu_memory)
     configs = Configs(Sources(job, Alone(), {}, only_configs=True))  # type: ignore[arg-type]
-    pair = _longest_pair(spec, configs.most_positions())
-    estimator = Estimator(job, configs, device, [pair] * min(spec.training.global_batch_size, _MOST_PAIRS))
+    pair, all_prompt = _longest_pairs(spec, configs.most_positions())
+    count = min(spec.training.global_batch_size, _MOST_PAIRS)
+    estimator = Estimator(job, configs, device, [pair] * count, all_prompt)
     advisor, ranks = Advisor(job, estimator), spec.workers.replicas * job.resolved.processes_per_replica
     layout = first_layout(job, estimator, ranks, memory)
     run = advisor.least if memory is None else advisor.best

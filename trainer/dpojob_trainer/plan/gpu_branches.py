@@ -1,0 +1,77 @@
+"""Makes traced code take the branches that it takes on a GPU, on any machine.
+
+torch's CPU build cannot make a fake tensor on `cuda`, and has no Triton. So fake tensors on the CPU answer `is_cuda`,
+and the kernels that only a GPU has are replaced by ones that allocate the same and compute nothing. Some of these names
+are private to torch and TRL: `make bench-simulated-gpu` fails when they move.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from trl.kernels import chunked_logprob
+
+from dpojob_trainer import kernels
+
+# Ampere, the first with bf16. It stands for a GPU that is not in this machine.
+_USUAL_CAPABILITY = (8, 0)
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    """A kernel that works in place."""
+
+
+class _FusedNorm(torch.autograd.Function):
+    """CUDA's `rms_norm` keeps its input and a factor for each row. On CPUs the same call keeps copies in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, given: torch.Tensor, _shape: Any, weight: torch.Tensor, _epsilon: float) -> torch.Tensor:
+        ctx.save_for_backward(given, weight, given.new_empty(given.shape[:-1], dtype=torch.float32))
+        return torch.empty_like(given)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        given, weight, _ = ctx.saved_tensors
+        return torch.empty_like(given), None, torch.empty_like(weight), None
+
+
+class _Unlaunched:
+    def __getitem__(self, _grid: Any) -> Any:
+        return _nothing
+
+
+@functools.cache
+def _without_launches() -> ModuleType:
+    """A copy of `triton_kernels` whose functions make their tensors as they always do, and launch nothing."""
+    triton = mock.MagicMock(
+        jit=lambda kernel=None, **_: _Unlaunched() if kernel else lambda _: _Unlaunched(),
+        cdiv=lambda size, block: -(-size // block),
+        next_power_of_2=lambda size: 1 << (size - 1).bit_length(),
+    )
+    spec: Any = importlib.util.find_spec(f"{kernels.__name__}.triton_kernels")
+    module = importlib.util.module_from_spec(spec)
+    with mock.patch.dict(sys.modules, {"triton": triton, "triton.language": triton.language}):
+        spec.loader.exec_module(module)
+    return module
+
+
+@contextlib.contextmanager
+def gpu_branches(gpu: torch.device) -> Iterator[None]:
+    """`gpu` has an index only if it is in this machine."""
+    capability = _USUAL_CAPABILITY if gpu.index is None else torch.cuda.get_device_capability(gpu)
+    with (
+        mock.patch.multiple(FakeTensor, is_cuda=True, is_cpu=False),
+        mock.patch.object(torch.cuda, "get_device_capability", lambda _=None: capability),
+        mock.patch.object(torch, "rms_norm", _FusedNorm.apply),
+        mock.patch.object(kernels, "triton_kernels", _without_launches(), create=True),
+        # TRL's head, for one that trains. On a GPU it works in place on one tile of logits.
+        mock.patch.multiple(chunked_logprob, _forward_tile=_nothing, _backward_tile=_nothing, _addmm_fp32=_nothing),
+    ):
+        yield
