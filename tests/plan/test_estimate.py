@@ -107,6 +107,22 @@ def test_layers_that_are_not_traced_count_as_if_they_were(configure, tmp_path, a
     assert short._left_out and not short.is_rough and type(short.scorer).__name__ == "PackedPairs"
 
 
+@pytest.mark.parametrize(
+    ("architecture", "spec", "precision"),
+    [("qwen3", {"lora": {}}, "bf16"), ("llama", {}, "fp32"), ("mixtral", {}, "fp16"), ("gemma2", {"lora": {}}, "bf16")],
+)
+def test_gpu_branches_are_traced_without_a_gpu_and_recomputation_keeps_less(
+    configure, tmp_path, architecture, spec, precision
+):
+    configure(architecture, num_hidden_layers=2)
+    job = handoff(tmp_path, tmp_path / "out", workers={"gpusPerReplica": 1}, **spec)
+    configs, gpu = Configs(Sources(job, Alone(), {})), Device(torch.device("cuda"), precision)
+    traces = [Activations(job, configs.policy(gpu.dtype).model, gpu, recomputes=it) for it in (False, True)]
+    assert all(type(it.scorer).__name__ == "PackedPairs" for it in traces)
+    keeping, recomputing = (it.of_pairs([PAIR], backward=True).kept for it in traces)
+    assert 0 < recomputing < keeping / 4 and not any(it.is_rough for it in traces)
+
+
 def test_tally_counts_storage_once_and_until_it_is_freed():
     with torch.device("meta"):
         layer = torch.nn.Linear(1000, 10, bias=False)

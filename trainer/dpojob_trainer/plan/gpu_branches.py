@@ -5,10 +5,10 @@ and the kernels that only a GPU has are replaced by ones that allocate the same 
 are private to torch and TRL: `make bench-simulated-gpu` fails when they move.
 """
 
+import builtins
 import contextlib
 import functools
 import importlib.util
-import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -39,7 +39,7 @@ class _FusedNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         given, weight, _ = ctx.saved_tensors
-        return torch.empty_like(given), None, torch.empty_like(weight), None
+        return torch.empty_like(given), None, torch.empty_like(weight) if ctx.needs_input_grad[2] else None, None
 
 
 class _Unlaunched:
@@ -57,8 +57,12 @@ def _without_launches() -> ModuleType:
     )
     spec: Any = importlib.util.find_spec(f"{kernels.__name__}.triton_kernels")
     module = importlib.util.module_from_spec(spec)
-    with mock.patch.dict(sys.modules, {"triton": triton, "triton.language": triton.language}):
-        spec.loader.exec_module(module)
+
+    def importing(name: str, *details: Any) -> Any:
+        return triton if name.partition(".")[0] == "triton" else builtins.__import__(name, *details)
+
+    vars(module)["__builtins__"] = vars(builtins) | {"__import__": importing}
+    spec.loader.exec_module(module)
     return module
 
 

@@ -1,5 +1,6 @@
 """Counts the bytes of tensors that have no storage. torch keeps its fake tensors private, so only this uses them."""
 
+import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,11 +48,17 @@ class Tally(TorchDispatchMode):
         return result
 
 
+@functools.cache
+def _shared_mode() -> FakeTensorMode:
+    """Traced code may cache a tensor for its next call, and the tensors of two modes cannot meet."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
 class Tracer:
     """Makes a model on the meta device pass for one on the CPU, so that it takes the kernels that a real one would."""
 
     def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
-        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._mode = _shared_mode()
         fakes: dict[torch.Tensor, torch.Tensor] = {}
         for module in model.modules():
             holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
