@@ -1,6 +1,8 @@
 """One suite for a real GPU and for the simulated one. With neither, it is skipped."""
 
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ if torch.cuda.is_available():
     # DeepSpeed's CPU Adam takes a minute to compile, so it is kept between runs.
     os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(simulated_gpu.build.ROOT / ".tools" / "torch-extensions"))
     ranks.PATIENCE_SECONDS = 600
+    # It takes the ninja that pip installed. The supervisor does this for ranks that are not forked.
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
     if not simulated_gpu.is_active():
         # Importing the libraries may start CUDA, which a forked process then cannot use.
         ranks.PROCESSES.set_forkserver_preload([])

@@ -176,7 +176,7 @@ def alpaca_files(tmp_path):
     return Path(file).resolve(), tiny.write_rows(tmp_path / "pairs.jsonl", pairs)
 
 
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp32", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
 def test_dpojob_run_trains_and_exports_under_zero3(work, tmp_path, narrow_model, alpaca_files, precision):
     spec = overlay(overlay(settings("lora", "gathered", precision), narrow_model), {"runPolicy": {"maxRestarts": 0}})
     ours, theirs = (overlay(spec, {"data": {"train": {"source": str(file)}}}) for file in alpaca_files)

@@ -68,14 +68,15 @@ static void record_stream(const void* address, int stream) {
 
 // From this size on, memory is mapped, so that the host gives only the pages that are written.
 constexpr size_t kMapped = 1 << 18;
+// These bytes are NaN in every float type, so a read of memory that nothing has written shows in the result.
+constexpr char kUnwritten = '\xff';
 
 static char* take(size_t size) {
   void* memory = size < kMapped
                      ? aligned_alloc(512, size)
                      : mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   TORCH_CHECK(memory && memory != MAP_FAILED, "The host can't allocate memory for the simulated GPU.");
-  // These bytes are NaN in every float type, so a read of memory that nothing has written shows in the result.
-  if (!settings.count_only) memset(memory, 0xff, size);
+  if (!settings.count_only) memset(memory, kUnwritten, size);
   else if (size < kMapped) memset(memory, 0, size);
   return static_cast<char*>(memory);
 }

@@ -44,11 +44,6 @@ static bool host_has_seen(const Clock& clock) {
   return std::equal(clock.begin(), clock.end(), host_clock.begin(), std::less_equal<>());
 }
 
-static void host_waits_for(const Clock& clock, const std::string& operation) {
-  advance(host_clock, clock);
-  settings.on_wait(operation.c_str());
-}
-
 // One operation's access to a range of memory.
 struct Access {
   const char *begin, *end;

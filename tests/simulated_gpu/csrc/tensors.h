@@ -5,7 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
 
-#include "memory.h"
+#include "transfers.h"
 
 namespace simulated {
 
@@ -89,19 +89,32 @@ static Tensor& set_storage(Tensor& tensor, c10::Storage storage, int64_t offset,
   return tensor;
 }
 
+static void copy_values(const Tensor& to, const Tensor& from) {
+  note_access(from, false, "aten::copy_");
+  note_access(to, true, "aten::copy_");
+  if (has_values(to)) on_host(to).copy_(on_host(from));
+}
+
+static void copy_across(const Tensor& to, const Tensor& from, bool non_blocking) {
+  const Tensor& host = to.is_cpu() ? to : from;
+  auto* memory = static_cast<const char*>(host.const_data_ptr());
+  (to.is_cpu() ? totals.bytes_to_host : totals.bytes_to_device) += to.nbytes();
+  finish_transfers_at(memory, extent(host));
+  copy_values(to, from);
+  // Any other copy goes through pageable memory, which CUDA reads or fills before it returns.
+  bool is_direct = is_pinned(memory) && host.is_non_overlapping_and_dense() && host.numel() == to.numel();
+  if (!non_blocking || (to.is_cpu() && !is_direct))
+    host_waits_for(stream_clocks[current_stream], to.is_cpu() ? "copy to host" : "copy to device");
+  else if (is_direct && !settings.count_only)
+    start_transfer(host.storage(), memory, extent(host), to.is_cpu());
+}
+
 static Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   if (to.is_meta() || !to.numel()) return to;
   TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
   totals.operations++;
-  note_access(from, false, "aten::copy_");
-  note_access(to, true, "aten::copy_");
-  if (has_values(to)) on_host(to).copy_(on_host(from));
-  if (to.is_cuda() == from.is_cuda()) return to;
-
-  (to.is_cuda() ? totals.bytes_to_device : totals.bytes_to_host) += to.nbytes();
-  // CUDA writes to pageable memory before it returns, whatever it is asked.
-  if (!non_blocking || (to.is_cpu() && !is_pinned(to.const_data_ptr())))
-    host_waits_for(stream_clocks[current_stream], to.is_cuda() ? "copy to device" : "copy to host");
+  if (to.is_cuda() == from.is_cuda()) copy_values(to, from);
+  else copy_across(to, from, non_blocking);
   return to;
 }
 
