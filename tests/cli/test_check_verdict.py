@@ -165,7 +165,7 @@ def test_adapters_count_only_with_an_active_port(tmp_path, monkeypatch):
 def test_kernel_image_shared_memory_and_destination_problems_name_their_ranks():
     check = Check(4, gpus=2).hear(0, 1, 2, versions={"torch": "2.13", "driver": "580.1"})
     check.hear(3, versions={"torch": "2.11", "driver": "590.1"})
-    check.hear(1, kernels=[{"name": "attention", "error": 0.5, "problem": "it is 50.0% off the plain result"}])
+    check.hear(1, kernels=[{"name": "attention", "error": float("nan"), "problem": "it is nan% off the plain result"}])
     check.hear(0, shared_memory={"free_bytes": 2**26}, destination={"write_megabytes_per_second": 10})
     check.hear(2, shared_memory={"free_bytes": 2**33}, errors={"destination": "It cannot be written."})
 
@@ -176,6 +176,7 @@ def test_kernel_image_shared_memory_and_destination_problems_name_their_ranks():
         ("sharedMemory", [0]),
     ]
     assert [(it.check, it.ranks) for it in check.report().warnings] == [("versions", [3]), ("destination", [0])]
+    assert check.report().to_json()["ranks"][1]["kernels"][0]["error"] is None
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`kubectl dpo check`, against the real API server and the operator. tests/cluster runs it on real pods."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -77,11 +78,25 @@ def test_ctrl_c_deletes_the_check_and_the_operator_would_for_a_dead_client(kube,
     assert spec["runPolicy"].keys() >= {"activeDeadlineSeconds", "ttlSecondsAfterFinished"}
 
 
-def test_pods_that_cannot_start_say_why(kube, dpo):
-    kube("create", "quota", "none", "--hard=count/jobs.batch=0")
-    code, out, _ = dpo("check", "--timeout=10")
-    assert code == 1 and "Problem: The pods have not started in 10 s." in out and "quota" in out
-    assert kube.get("dpojobs")["items"] == []
+def test_pods_that_cannot_start_say_why(kube, plane, tmp_path):
+    """Two checks at once, because each waits out its time: one for a quota, and one for a volume."""
+    full = plane.admin.new_namespace(f"{kube.namespace}-full")
+    full("create", "quota", "none", "--hard=count/jobs.batch=0")
+    (tmp_path / "full").mkdir()
+    with (
+        running(full, tmp_path / "full", "check", "--timeout=10") as (refused, refusal, _),
+        running(kube, tmp_path, "check", "--timeout=10") as (stuck, warning, _),
+    ):
+        (pod,) = kubelet.await_pods(kube, await_check(kube), 1)
+        kubelet.bind(kube, pod)
+        subject = {"kind": "Pod", "namespace": kube.namespace, "uid": kube.get("pod", pod)["metadata"]["uid"]}
+        event = {"type": "Warning", "reason": "FailedAttachVolume", "message": "Multi-Attach error for volume"}
+        kube.apply({"apiVersion": "v1", "kind": "Event", "metadata": {"name": pod}, "involvedObject": subject, **event})
+        assert (refused.wait(60), stuck.wait(60)) == (1, 1)
+
+    assert re.match(r"Problem: The pods have not started in 10 s\. .* refused the Job: .*quota", refusal.read_text())
+    assert f"Pod {pod} on node node: Multi-Attach error" in warning.read_text()
+    assert kube.get("dpojobs")["items"] == full.get("dpojobs")["items"] == []
 
 
 def test_missing_right_or_another_namespace_is_refused_before_anything_is_created(kube, plane, dpo, tmp_path):

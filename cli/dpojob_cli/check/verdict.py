@@ -1,5 +1,6 @@
 """From the ranks' measurements to problems and warnings. No I/O."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -31,7 +32,9 @@ class Report(Record):
     def to_json(self) -> Json:
         """Without the counters by which the ranks show progress."""
         counters = {"ranks": {"__all__": {"step", "beat", "modules", "lost_a_peer"}}}
-        return self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=counters)
+        # Through text, which turns a kernel's error of NaN into null.
+        report: Json = json.loads(self.model_dump_json(by_alias=True, exclude_none=True, exclude=counters))
+        return report
 
 
 def _errors(reports: list[RankReport]) -> Iterator[_Remark]:

@@ -4,6 +4,7 @@ So the installed operator renders the pods, with the chart's image and defaults,
 anything but a DPOJob.
 """
 
+import contextlib
 import secrets
 import time
 from pathlib import Path
@@ -13,7 +14,8 @@ from dpojob_api.failures import Failure, JobError, Reason
 from dpojob_api.manifest import ManifestError
 from dpojob_api.resource import MAX_NAME_LENGTH, DPOJob
 from dpojob_api.schema import Json
-from dpojob_api.status import now
+from dpojob_api.status import Phase, now
+from dpojob_api.timeouts import Timeouts
 from dpojob_cli.check.watch import Watch
 from dpojob_cli.plugin.cluster import Cluster, ClusterError, Outage
 from dpojob_cli.plugin.job import POLL_SECONDS, Job
@@ -21,6 +23,7 @@ from dpojob_cli.plugin.logs import INDEX_LABEL
 from dpojob_cli.plugin.pod_log import PodLog
 from dpojob_cli.terminal import note
 from dpojob_operator.names import ATTEMPT_LABEL, CONTAINER, UID_LABEL
+from dpojob_operator.pods import has_started
 from dpojob_operator.render.merge import merge
 from dpojob_operator.render.objects import render_objects
 
@@ -69,21 +72,25 @@ def _explain(failure: Failure) -> str:
 
 
 class _Follower:
-    def __init__(self, cluster: Cluster, job: Job, watch: Watch, timeout: int) -> None:
-        self._cluster, self._job, self._watch, self._timeout = cluster, job, watch, timeout
+    def __init__(self, cluster: Cluster, job: Job, watch: Watch, timeouts: Timeouts) -> None:
+        self._cluster, self._job, self._watch, self._timeouts = cluster, job, watch, timeouts
         self._logs: dict[int, PodLog] = {}
         self._log_errors: dict[int, ClusterError] = {}
-        self._said, self._unblocked_at, self._answered_at = "", time.monotonic(), time.monotonic()
+        self._said = ""
+        self._admitted_at = self._unblocked_at = self._answered_at = time.monotonic()
 
     def _say(self, text: str) -> None:
         if text != self._said:
             note(f"--- {text}")
         self._said = text
 
+    def _pods(self) -> list[Json]:
+        return self._cluster.pods({UID_LABEL: self._job.metadata["uid"], ATTEMPT_LABEL: "1"})
+
     def _find_pods(self) -> None:
         if len(self._logs) * self._watch.per_pod == len(self._watch.reports):
             return
-        for pod in self._cluster.pods({UID_LABEL: self._job.metadata["uid"], ATTEMPT_LABEL: "1"}):
+        for pod in self._pods():
             index, name = int(pod["metadata"]["labels"][INDEX_LABEL]), pod["metadata"]["name"]
             if node := pod["spec"].get("nodeName"):
                 self._watch.place(index, name, node)
@@ -99,16 +106,39 @@ class _Follower:
             except ClusterError as error:
                 self._log_errors[index] = error
 
+    def _latest_warning(self) -> str | None:
+        """Of a pod that has a node and does not start. Only an Event tells of a volume that cannot be attached."""
+        if pod := next((pod for pod in self._pods() if not has_started(pod)), None):
+            with contextlib.suppress(ClusterError):  # The user need not have the right to read them.
+                events = self._cluster.events(pod["metadata"]["uid"])
+                last = max(events, key=lambda event: event.get("lastTimestamp") or "", default={})
+                if last.get("type") == "Warning":
+                    return f"Pod {pod['metadata']['name']} on node {pod['spec'].get('nodeName')}: {last.get('message')}"
+        return None
+
+    def _obstacle(self) -> str | None:
+        status = self._job.status
+        if not status.conditions:
+            return (
+                status.message or "The operator has not seen the DPOJob. Check that it runs and serves the namespace."
+            )
+        if status.conditions[0].reason in set(Reason):
+            return status.message
+        if status.phase == Phase.QUEUED:
+            self._admitted_at = time.monotonic()
+        elif time.monotonic() - self._admitted_at > self._timeouts.startup_seconds:
+            return f"{status.message} The operator has not acted on timeouts.startupSeconds. Check that it runs."
+        return self._latest_warning() if status.phase == Phase.STARTING else None
+
     def _wait_for_pods(self) -> bool:
         """An image may take long to pull, and a queue to admit. Only an obstacle uses up the time."""
-        status = self._job.status
-        is_blocked = not status.conditions or status.conditions[0].reason in set(Reason)
-        self._say(status.message or "Waiting for the operator.")
-        if not is_blocked:
+        obstacle, limit = self._obstacle(), self._timeouts.stall_seconds
+        message = self._job.status.message
+        self._say((obstacle or message) if message else "Waiting for the operator.")
+        if obstacle is None:
             self._unblocked_at = time.monotonic()
-        elif time.monotonic() - self._unblocked_at > self._timeout:
-            why = status.message or "The operator has not seen the DPOJob. Check that it runs and serves the namespace."
-            self._watch.give_up(f"The pods have not started in {self._timeout} s. {why}", [])
+        elif time.monotonic() - self._unblocked_at > limit:
+            self._watch.give_up(f"The pods have not started in {limit} s. {obstacle}", [])
             return True
         return False
 
@@ -138,7 +168,7 @@ class _Follower:
                     return
                 self._answered_at = time.monotonic()
             except Outage:
-                if time.monotonic() - self._answered_at > self._timeout:
+                if time.monotonic() - self._answered_at > self._timeouts.stall_seconds:
                     raise
                 self._say("The cluster does not answer. Trying again.")
             time.sleep(POLL_SECONDS)
@@ -173,7 +203,7 @@ class Pods:
         try:
             created = Job.of(self._cluster.create_job(resource))
             note(f"--- Created dpojob/{name} in the namespace {self._cluster.namespace}")
-            _Follower(self._cluster, created, watch, job.spec.timeouts.stall_seconds).follow()
+            _Follower(self._cluster, created, watch, job.spec.timeouts).follow()
         finally:
             try:
                 self._cluster.delete_job(name)

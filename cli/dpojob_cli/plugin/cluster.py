@@ -144,6 +144,11 @@ class Cluster:
         found: list[Json] = self._call("GET", self._path("/api/v1", "pods"), None, labelSelector=selector)["items"]
         return found
 
+    def events(self, uid: str) -> list[Json]:
+        about = f"involvedObject.uid={uid}"
+        found: list[Json] = self._call("GET", self._path("/api/v1", "events"), None, fieldSelector=about)["items"]
+        return found
+
     def log(self, pod: str, **query: str) -> Iterator[bytes]:
         """In chunks, as they come."""
         with self._reaching(), self._open("GET", self._path("/api/v1", f"pods/{pod}/log"), None, query) as response:

@@ -48,7 +48,8 @@ class Reporter:
         for beat in itertools.count(1):
             self.note(beat=beat)
             # Loading the libraries from a cold disk can take minutes, and is progress all the same.
-            if modules < (modules := len(sys.modules)):
+            if len(sys.modules) > modules:
+                modules = len(sys.modules)
                 self.note(modules=modules)
                 self._extend_the_limit()
             time.sleep(BEAT_SECONDS)
