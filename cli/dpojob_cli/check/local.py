@@ -44,10 +44,9 @@ def _count_gpus() -> int:
     except subprocess.SubprocessError:
         sys.exit("torch fails or hangs as it counts this machine's GPUs. Check its installation, and the driver.")
     if not count and shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        sys.exit(
-            "This machine has NVIDIA's driver, but torch sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and "
-            "install a CUDA build of torch. To try the CPUs, add --gpus-per-replica 0."
-        )
+        # A pass on the CPUs would mislead. A rank that asks for a GPU reports why there is none, such as an old driver.
+        note("This machine has NVIDIA's driver, but torch counts no GPU. To try its CPUs, add --gpus-per-replica 0.")
+        return 1
     return count
 
 

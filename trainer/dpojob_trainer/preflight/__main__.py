@@ -71,7 +71,7 @@ class _Pod:
 
 
 def _environment(job: Handoff, index: int, local_rank: int, folder: Path) -> dict[str, str]:
-    """A training rank's, but NCCL's records go to the private folder and not to the destination."""
+    """A training rank's, with NCCL's log and flight record in the private folder."""
     each = job.resolved.processes_per_replica
     rank = index * each + local_rank
     place = {
