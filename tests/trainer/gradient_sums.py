@@ -12,11 +12,14 @@ from dpojob_api.zero import Zero, deepspeed_config
 from dpojob_trainer.device import Device, join_process_group
 from dpojob_trainer.zero_config import complete_config, start_deepspeed
 
+NARROW = "with a sum in 16 bits"
+WIDE = {"data_types": {"grad_accum_dtype": "fp32"}}
 LAYOUTS = {
     **{f"stage {stage}": Zero(stage=stage) for stage in range(4)},
-    **{f"stage {stage}, offloaded": Zero(stage=stage, offloadOptimizer=True) for stage in (1, 2, 3)},
+    **{f"stage {stage}, offloaded": Zero(stage=stage, offloadOptimizer=True, overrides=WIDE) for stage in (1, 2)},
+    "stage 3, offloaded": Zero(stage=3, offloadOptimizer=True),
+    f"stage 2, offloaded, {NARROW}": Zero(stage=2, offloadOptimizer=True),
 }
-NARROW = "stage 2, with the sum overridden to 16 bits"
 WEIGHTS = 64
 # Neither bf16 nor fp16 has a value between 4,096 and 4,100, so in them each 1 is lost.
 GRADIENTS = [4096] + [1] * 7
@@ -55,7 +58,7 @@ def _measure(afterwards, job, _config, gang, _workdir):
     where, found = join_process_group(job, gang).where, {}
     for precision in ("bf16", "fp16"):
         narrow = Zero(stage=2, overrides={"data_types": {"grad_accum_dtype": precision}})
-        for name, zero in (LAYOUTS | {NARROW: narrow}).items():
+        for name, zero in (LAYOUTS | {f"stage 2, overridden, {NARROW}": narrow}).items():
             spec = job.spec.model_copy(update={"zero": zero})
             found[f"{precision}, {name}"] = _two_steps(spec, Device(where, precision))
     print("Measured:", json.dumps(found))

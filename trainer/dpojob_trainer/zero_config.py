@@ -40,9 +40,11 @@ def bucket_for(trained: int) -> Json:
 
 def complete_config(config: Json, spec: Spec, device: Device) -> Json:
     if device.precision != "fp32":
-        # Left alone, DeepSpeed sums a step's gradients in 16 bits.
+        # Left alone, DeepSpeed sums a step's gradients in 16 bits. Stages 1 and 2 can offload only such a sum.
+        offloads_the_sum = spec.zero.offload_optimizer and spec.zero.stage < 3
+        default = {} if offloads_the_sum else {"grad_accum_dtype": "fp32"}
         with blaming_overrides(spec):
-            config = config | {"data_types": {"grad_accum_dtype": "fp32", **config.get("data_types", {})}}
+            config = config | {"data_types": {**default, **config.get("data_types", {})}}
         # Stages 0 and 1 send the sum, once a step. The others send each micro-batch's gradient, which has 16 bits.
         wide = {"communication_data_type": "fp32"} if spec.zero.stage < 2 and sums_in_fp32(config) else {}
         # DeepSpeed's own scaling of an fp16 loss would skip steps, so the engine sets the scale. In bf16, stage 1 would
