@@ -5,7 +5,7 @@ product of a LoRA adapter, which starts at zero.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,15 +36,15 @@ class Comparison:
 class _Case(NamedTuple):
     fast: Callable[..., Any]
     plain: Callable[..., Any]
-    trained: list[tuple[int, ...]]
+    trained: Sequence[tuple[int, ...]]
     """The shapes of the inputs that get a gradient."""
     frozen: tuple[tuple[int, ...], ...] = ()
     """The shapes of the inputs that follow them."""
 
 
-def _attend(*inputs: torch.Tensor, pairwise_only: bool) -> torch.Tensor:
+def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *, pairwise_only: bool) -> torch.Tensor:
     attend = functools.partial(packed_attention, torch.nn.Module(), pair_layout=_LAYOUT, pairwise_only=pairwise_only)
-    return torch.cat([attend(*inputs, Window(size))[0] for size in (None, 4)])  # type: ignore[call-arg, arg-type]
+    return torch.cat([attend(query, key, value, Window(size))[0] for size in (None, 4)])
 
 
 def _labels(hidden: torch.Tensor) -> torch.Tensor:

@@ -15,8 +15,9 @@ from dpojob_trainer.scoring import attention
 from dpojob_trainer.scoring.packed import PackedPairs, layout_of
 from dpojob_trainer.scoring.plain import PlainRows
 
-# Relative error that rounding explains. A leak between answers is caught exactly, at any precision.
-_TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.2}
+# The relative error that rounding explains, in the scores and in the gradient. In bf16, sound kernels move SmolLM2's
+# scores by up to 1% and its gradient by up to 12%. A leak between answers is caught exactly, at any precision.
+_TOLERANCE = {"fp32": (1e-3, 1e-3), "fp16": (0.02, 0.1), "bf16": (0.1, 0.4)}
 
 
 def _shortened(pair: Pair, lead: Sequence[int]) -> Pair:
@@ -78,8 +79,9 @@ class Probe:
             if any(it.any() for it in (*earlier, chosen)):
                 return "one answer would see another"
             own = torch.cat((lead, prompt, rejected))
-        for ours, theirs in ((scores, expected[0]), (own, expected[1][-1, : len(own)])):
-            if not (ours - theirs).norm() <= _TOLERANCE[self._engine.device.precision] * theirs.norm():
+        both = (scores, expected[0]), (own, expected[1][-1, : len(own)])
+        for (ours, theirs), tolerance in zip(both, _TOLERANCE[self._engine.device.precision], strict=True):
+            if not (ours - theirs).norm() <= tolerance * theirs.norm():
                 return "the model's result would change"
         return None
 
