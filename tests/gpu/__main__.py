@@ -17,15 +17,17 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[2]
-_SPEED = "tests/gpu/test_speed.py"
-# The most valuable come first. Parts that measure run one test at a time.
+_QUICK, _MATRIX = (["--numprocesses=auto", "-m", marks] for marks in ("not matrix", "matrix"))
+# pytest's arguments for each part, from tests/gpu. The most valuable come first. Those that measure run alone.
 PARTS = {
-    "kernels": ["tests/gpu/test_kernels.py"],
-    "training": ["tests/gpu/test_training.py", "--numprocesses=auto"],
-    "speed": [_SPEED, "-k", "orca"],
-    "recovery": [*(f"tests/gpu/test_{it}.py" for it in ("recovery", "failures", "defaults")), "--numprocesses=auto"],
-    "check": ["tests/gpu/test_check.py"],
-    "speed-short-answers": [_SPEED, "-k", "hh"],
+    "kernels": ["test_kernels.py"],
+    "training": ["test_training.py", *_QUICK],
+    "speed": ["test_speed.py", "-k", "orca"],
+    "recovery": ["test_recovery.py", "test_failures.py", "test_defaults.py", *_QUICK],
+    "check": ["test_check.py"],
+    "speed-short-answers": ["test_speed.py", "-k", "hh"],
+    "matrix-fp32": ["test_training.py", "-k", "test_fp32", *_MATRIX],
+    "matrix-rest": ["test_training.py", "test_recovery.py", "-k", "not test_fp32", *_MATRIX],
 }
 _LIBRARIES = ("torch", "triton", "deepspeed", "transformers", "trl", "peft")
 _ASK_FOR_THE_GPU = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
@@ -56,6 +58,7 @@ def _outcome(case):
 
 def _run(arguments, environment, report):
     began = time.monotonic()
+    arguments = [f"tests/gpu/{it}" if it.endswith(".py") else it for it in arguments]
     command = [sys.executable, "-m", "pytest", *arguments, f"--junitxml={report}", "-o", "junit_family=xunit1"]
     code = subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode
     tests = [_outcome(it) for it in ElementTree.parse(report).iter("testcase")] if report.exists() else []
