@@ -16,12 +16,14 @@ class Case:
     lora: bool
     ranks: int
     gibibytes: int = 80
+    stage: int = 3
 
     def spec(self):
         per_pod = min(self.ranks, 8)
         return {
             "training": {"globalBatchSize": PAIRS * self.ranks, "maxSteps": 1},
             "workers": {"replicas": self.ranks // per_pod, "gpusPerReplica": per_pod},
+            "zero": {"stage": self.stage},
         } | ({"lora": {"rank": LORA_RANK}} if self.lora else {})
 
     def least_flops(self):
@@ -54,6 +56,8 @@ CASES = {
     "7b-lora": Case("7b", lora=True, ranks=1),
     "7b-lora-8": Case("7b", lora=True, ranks=8),
     "7b-lora-22gib": Case("7b", lora=True, ranks=1, gibibytes=22),
+    "7b-lora-26gib": Case("7b", lora=True, ranks=1, gibibytes=26),
+    "7b-all-stage-2": Case("7b", lora=False, ranks=8, stage=2),
     "14b-all": Case("14b", lora=False, ranks=16),
     "70b-lora": Case("70b", lora=True, ranks=8),
 }

@@ -100,12 +100,14 @@ class Estimator:
         """The head needs most for answers, and the layers for prompts, whose keys are kept once for each answer."""
         passes = self._training(layout)
         traced = passes.of_pairs(batch, backward=True)
-        if self._all_prompt is None or layout.recomputes:
+        if self._all_prompt is None:
             return traced
         count, cost = len(self._longest), passes.scorer.cost
         prompts = largest_micro_batch([self._all_prompt] * count, count, layout.ranks, cost(batch), cost)
-        more = max(0, passes.of_pairs(prompts, backward=True).kept - traced.kept)
-        return Pass(traced.peak + more, traced.kept + more)
+        other = passes.of_pairs(prompts, backward=True)
+        # A mixture can need the whole of the head's memory together with nearly all those keys.
+        more = max(0, other.kept - traced.kept)
+        return Pass(max(traced.peak + more, other.peak), traced.kept + more)
 
     def least_budget(self) -> int:
         """Below it nothing is saved, because a longer pair runs alone."""
