@@ -25,6 +25,7 @@ LAYOUTS = {
     "sharded": {},
     "gathered": GATHERED,
     **{f"stage-{stage}": {"zero": {"stage": stage, "overrides": None}} for stage in range(3)},
+    **{f"stage-{stage}-offloaded": {"zero": {"stage": stage, "offloadOptimizer": True}} for stage in (1, 2)},
     "offloaded-optimizer": {"zero": {"offloadOptimizer": True}},
     "offloaded-parameters": {"zero": {"offloadParameters": True}},
     "both-offloads": {"zero": {"offloadOptimizer": True, "offloadParameters": True}},
