@@ -70,6 +70,8 @@ def _properties(device=None):
         minor=0,
         multi_processor_count=132,
         warp_size=32,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
         uuid=f"00000000-0000-0000-0000-{settings.index:012}",
     )
 
