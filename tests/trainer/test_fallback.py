@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from dpojob_trainer.kernels import lora, rms_norm, swiglu
+from dpojob_trainer.kernels import lora, rms_norm, rotary, swiglu
 from dpojob_trainer.kernels.compare import compare_kernels
 from dpojob_trainer.scoring import attention, choice
 from tests import tiny
@@ -28,6 +28,8 @@ def spoil_four_kernels(rank):
     rms_norm.forward = lambda norm, given: rms_norm.normalize(given, norm.weight, 1.0)
     # No pass through the model shows this, because a new adapter's product is zero.
     lora.project = lambda *given: project(*given[:-1], 2 * given[-1])
+    # It raises in the middle of a layer, which ZeRO-3 has then entered and never leaves.
+    rotary.forward = lambda *_, **__: 1 / 0
     if rank == 1:
         swiglu._Gating.apply = None
 
@@ -50,6 +52,7 @@ def test_job_trains_rightly_without_exactly_the_kernels_that_are_wrong(work, tmp
     assert reasons == {
         "SwiGLU": "another rank saw a difference",
         "attention": "the model's result would change",
+        "rotary embedding": "the model fails that way (ZeroDivisionError: division by zero)",
         "RMS norm": "the model's result would change",
     }
     assert "; packed pairs" in log

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from deepspeed.runtime import bf16_optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.fp16 import unfused_optimizer
-from deepspeed.runtime.zero import stage3
+from deepspeed.runtime.zero import parameter_offload, stage3
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import get_z3_leaf_modules, logger, set_z3_leaf_module
 
@@ -72,6 +72,20 @@ def leaf_gradients_unseen(model: Any) -> Iterator[None]:
     finally:
         for block, its_hooks in hooks.items():
             block._backward_hooks = its_hooks
+
+
+@contextmanager
+def surviving_errors(model: Any) -> Iterator[None]:
+    """After an error, ZeRO-3 takes the forward pass to be still running, and adds any weight that is read to it."""
+    depth = len(parameter_offload.FWD_MODULE_STACK)
+    try:
+        yield
+    except Exception:
+        del parameter_offload.FWD_MODULE_STACK[depth:]
+        for module in model.modules():
+            if isinstance(module._parameters, parameter_offload.ZeROOrderedDict):
+                module._parameters._in_forward = False
+        raise
 
 
 @contextmanager

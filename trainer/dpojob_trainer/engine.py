@@ -179,7 +179,7 @@ class Engine:
         """For a pass that is no part of a step: DeepSpeed gathers the weights, and does not see the gradients."""
         self._bypassed = True
         try:
-            with deepspeed_patches.leaf_gradients_unseen(self.model):
+            with deepspeed_patches.leaf_gradients_unseen(self.model), deepspeed_patches.surviving_errors(self.model):
                 yield
         finally:
             self._bypassed = False
