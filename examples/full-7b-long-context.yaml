@@ -22,7 +22,7 @@ spec:
   workers:
     gpusPerReplica: 4
     resources:
-      # The offloaded optimizer runs on these cores, and takes 16 bytes of this memory for each weight: 122 GB.
+      # The offloaded optimizer runs on these cores, and takes 20 bytes of this memory for each weight: 152 GB.
       requests: {cpu: 32, memory: 200Gi}
   timeouts:
     shutdownSeconds: 600 # Time for one long step and a checkpoint.

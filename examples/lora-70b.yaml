@@ -14,7 +14,7 @@ spec:
     maxLength: 2048
   lora: {rank: 16, alpha: 32} # The reference needs no second model: its scores are taken before step 1.
   training:
-    globalBatchSize: 64
+    globalBatchSize: 64 # The trainer chooses the micro-batch, and here recomputes activations: see `dpojob plan`.
     learningRate: 5e-6
     warmupRatio: 0.1
   workers:

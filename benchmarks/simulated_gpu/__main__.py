@@ -26,7 +26,7 @@ def main():
     parser.add_argument("--details", action="store_true", help="also print every count, with where the host waits")
     options, missed = parser.parse_args(), []
     print("One step of rank 0, on a simulated GPU.\n")
-    print(f"| Case | GPUs | {' | '.join(COLUMNS)} |\n" + "|---" * (len(COLUMNS) + 2) + "|")
+    print(f"| Case | Simulated GPUs | {' | '.join(COLUMNS)} |\n" + "|---" * (len(COLUMNS) + 2) + "|")
     for name, counts in count(options.case or list(CASES)):
         case, cells = CASES[name], " | ".join(cell(counts) for cell in COLUMNS.values())
         print(f"| {name} | {case.ranks} of {case.gibibytes} GiB | {cells} |", flush=True)
