@@ -1,6 +1,9 @@
 """Each fast kernel on the device, against its definition in fp32. On a real GPU the sizes are a 7B model's."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -90,3 +93,11 @@ def test_frozen_head_matches_the_log_softmax_without_trls_kernel(monkeypatch, dt
     with torch.no_grad():
         scored = lm_head.log_probabilities(hidden, weight, labels)
     assert torch.equal(scored, lm_head.log_probabilities(hidden.requires_grad_(), weight, labels))
+
+
+def test_triton_kernels_compile_for_real_gpus(tmp_path):
+    from tests.gpu import triton_compile
+
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    compiled = subprocess.check_output([sys.executable, "-m", "tests.gpu.triton_compile"], env=environment, text=True)
+    assert len(compiled.splitlines()) == len(triton_compile.CONSTANTS) * len(triton_compile.TARGETS)
