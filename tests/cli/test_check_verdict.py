@@ -8,7 +8,7 @@ from dpojob_api.manifest import parse
 from dpojob_cli.check.text import describe
 from dpojob_cli.check.verdict import judge
 from dpojob_cli.check.watch import Watch
-from dpojob_trainer.preflight import host, nccl_log
+from dpojob_trainer.preflight import host, nccl_log, reporter
 from dpojob_trainer.preflight.report import line_of
 from tests.manifests import manifest
 
@@ -228,3 +228,10 @@ def test_lines_that_are_not_reports_change_nothing():
     assert check.watch.reports == before
     check.watch.hear(f"Loading... {line_of(0, stage='done')}")
     assert check.watch.is_over()
+
+
+def test_secret_in_a_crash_is_hidden_before_json_can_escape_it(monkeypatch):
+    monkeypatch.setenv("STORE_PASSWORD", secret := 'abc"def\\ghi12345')
+    with pytest.raises(ValueError) as raised:
+        raise ValueError(f"cannot log in with {secret}")
+    assert reporter._explain(raised.value).startswith("ValueError: cannot log in with <STORE_PASSWORD> (")

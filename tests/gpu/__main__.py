@@ -1,6 +1,6 @@
 """The acceptance run for one GPU. It runs the parts in turn, and writes every outcome and figure to one file.
 
-It needs the trainer's libraries and pytest, and no network. dpojob itself need not be installed.
+It needs the trainer's libraries, pytest, pytest-xdist and hypothesis. It needs no network, and no installed dpojob.
 """
 
 import argparse

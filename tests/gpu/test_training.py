@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,24 @@ def test_16_bits_follow_the_oracle_and_the_default_is_bf16(work, tmp_path, narro
     run = train(work, tmp_path, spec)
     assert f" in {precision.replace('auto', 'bf16')})" in run.log()
     assert_follows_the_oracle(run, work, tmp_path, spec)
+
+
+def break_triton_on_one_rank(rank):
+    from triton.runtime.jit import KernelInterface
+
+    def launch_without_a_compiler(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    if rank == 1:
+        KernelInterface.__getitem__ = launch_without_a_compiler
+
+
+def test_job_falls_back_and_matches_the_oracle_where_triton_cannot_run(work, tmp_path):
+    spec = settings("lora", "sharded", "fp32")
+    run = launch.train(work, tmp_path, spec, break_triton_on_one_rank)
+    assert "plain rows in place of packed pairs, because they need TRL's output head" in run.log()
+    assert re.findall("no fast kernel for ([^,]+),", run.log()) == ["output head", "rotary embedding", "SwiGLU"]
+    assert_matches_the_oracle(run, work, tmp_path, spec)
 
 
 @pytest.mark.matrix

@@ -21,7 +21,7 @@ def refuse_packed_rows(_rank):
     attention.kept.attend = attention.pairwise.attend = None
 
 
-def spoil_four_kernels(rank):
+def spoil_five_kernels(rank):
     attend, project = attention.kept.attend, lora.project
     attention.kept.attend = lambda query, key, *rest: attend(query, key.detach(), *rest)
     # Right as a function, and not what this model computes.
@@ -46,7 +46,7 @@ def test_model_that_cannot_take_packed_pairs_trains_rightly_on_plain_rows(work, 
 
 
 def test_job_trains_rightly_without_exactly_the_kernels_that_are_wrong(work, tmp_path):
-    log = check(work, tmp_path, METHODS["lora"], tamper=spoil_four_kernels).log()
+    log = check(work, tmp_path, METHODS["lora"], tamper=spoil_five_kernels).log()
     reasons = dict(re.findall(r"no fast kernel for ([^,]+), because ([^;\n]+)", log))
     assert reasons.pop("LoRA").endswith("off the plain result")
     assert reasons == {

@@ -1,6 +1,7 @@
 """The model in `reference.source`."""
 
 import gc
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,8 @@ from dpojob_trainer.passes import Passes
 from dpojob_trainer.scoring.choice import choose_scorer
 from dpojob_trainer.sharded.slices import on_host, whole_shape
 from dpojob_trainer.sharded.weights import Weights, rounded_slice
+
+_log = logging.getLogger(__name__)
 
 
 class Separate:
@@ -46,7 +49,9 @@ class Separate:
         job = self._job
         engine = Engine(job, self._load(), Weights(), self._zero_config, self._device)
         engine.start([])
-        scorer, _ = choose_scorer(engine, probe, packing=job.spec.training.packing)
+        scorer, why = choose_scorer(engine, probe, packing=job.spec.training.packing)
+        if not engine.kernels.active.issuperset(engine.kernels.suitable) and job.spec.training.packing:
+            _log.warning("The reference is scored on %s", why)
         return Passes(engine, scorer, job.resolved.micro_batch_tokens)
 
     @contextmanager

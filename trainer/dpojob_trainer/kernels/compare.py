@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from dpojob_trainer.kernels import Kernel, lm_head, lora, rms_norm, rotary, swiglu
+from dpojob_trainer.redaction import redact
 from dpojob_trainer.scoring.attention import Window, packed_attention
 from dpojob_trainer.scoring.attention.layout import Layout
 
@@ -22,7 +23,7 @@ _TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _LAYOUT = Layout(2, ((9, 4, 6), (0, 1, 1), (3, 8, 2)))
 _TOKENS = sum(_LAYOUT.lengths())
 _HEAD_SIZE = 128
-_TRAINED_HEAD = "trained output head"
+TRLS_HEAD = "TRL's output head"
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _cases() -> dict[str, _Case]:
             functools.partial(_attend, pairwise_only=False), functools.partial(_attend, pairwise_only=True), heads
         ),
         Kernel.LM_HEAD: _Case(*output_head, [rows], ((300, 64),)),
-        _TRAINED_HEAD: _Case(*output_head, [rows, (300, 64)]),
+        TRLS_HEAD: _Case(*output_head, [rows, (300, 64)]),
         Kernel.LORA: _Case(
             lambda given, down, up, weight, bias: lora.project(given, weight, bias, down, up, 0.5),
             lambda given, down, up, weight, bias: given @ weight.T + bias + 0.5 * (given @ down.T @ up.T),
@@ -105,9 +106,9 @@ def compare(name: str, device: torch.device, dtype: torch.dtype) -> Comparison:
     try:
         error = _error(_cases()[name], device, dtype)
     except Exception as failure:  # Triton runs a C compiler and loads what it builds, which can raise anything.
-        return Comparison(name, None, f"it fails ({type(failure).__name__}: {str(failure)[:200]})")
+        return Comparison(name, None, f"it fails ({type(failure).__name__}: {redact(str(failure))[:200]})")
     return Comparison(name, error, None if error <= _TOLERANCE[dtype] else f"it is {error:.1%} off the plain result")
 
 
 def compare_kernels(device: torch.device, dtype: torch.dtype) -> list[Comparison]:
-    return [compare(str(name), device, dtype) for name in (*Kernel, _TRAINED_HEAD)]
+    return [compare(str(name), device, dtype) for name in (*Kernel, TRLS_HEAD)]

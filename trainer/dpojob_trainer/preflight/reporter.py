@@ -17,6 +17,7 @@ from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.preflight.report import BEAT_SECONDS, Stage, line_of
+from dpojob_trainer.redaction import redact
 
 
 def _explain(error: Exception) -> str:
@@ -25,7 +26,8 @@ def _explain(error: Exception) -> str:
     if failure.reason != Reason.CRASHED or isinstance(error, JobError):
         return failure.message
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{' '.join(f'{type(error).__name__}: {error}'.split())[:1200]} ({frame.filename}, line {frame.lineno})"
+    text = " ".join(redact(f"{type(error).__name__}: {error}").split())
+    return f"{text[:1200]} ({frame.filename}, line {frame.lineno})"
 
 
 class Reporter:

@@ -1,6 +1,6 @@
 """Chooses packed pairs and each fast kernel where they give the model's own result, and the plain way elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.engine import Engine
 from dpojob_trainer.kernels import Kernel
-from dpojob_trainer.kernels.compare import compare
+from dpojob_trainer.kernels.compare import TRLS_HEAD, compare
 from dpojob_trainer.kernels.switch import FOR_PACKED_PAIRS
 from dpojob_trainer.scoring.packed import PackedPairs
 from dpojob_trainer.scoring.plain import PlainRows
@@ -32,20 +32,26 @@ def _usable(kernels: Sequence[Kernel], *, packed: bool) -> list[Kernel]:
     return [kernel for kernel in kernels if packed or kernel not in FOR_PACKED_PAIRS]
 
 
-def _device_problems(engine: Engine, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
-    """The kernels that are wrong on this hardware, whatever the model."""
-    device = engine.device
-    found = {kernel: shared(engine, compare(kernel, device.where, device.dtype).problem) for kernel in kernels}
-    return {kernel: problem for kernel, problem in found.items() if problem}
+def _device_problem(engine: Engine, name: str) -> str | None:
+    """What is wrong with a kernel on the hardware of any rank, whatever the model."""
+    return shared(engine, compare(name, engine.device.where, engine.device.dtype).problem)
+
+
+def _head_obstacle(engine: Engine, left_out: Container[Kernel]) -> str | None:
+    """Packed pairs need TRL's head if ours is left out, or if the head trains."""
+    needs_trls = Kernel.LM_HEAD in left_out or engine.model.get_output_embeddings().weight.requires_grad
+    problem = _device_problem(engine, TRLS_HEAD) if needs_trls else None
+    return problem and f"they need {TRLS_HEAD}, and {problem}"
 
 
 def choose_scorer(engine: Engine, data: Sequence[Pair], *, packing: bool) -> tuple[Scorer, str]:
     """Sets the engine's kernels, and returns the scorer with a line for the log. All ranks come to one choice."""
     obstacle = known_obstacle(engine.model) if packing else "training.packing is false"
+    kernels = _usable(engine.kernels.suitable, packed=obstacle is None)
+    left_out = {kernel: problem for kernel in kernels if (problem := _device_problem(engine, kernel))}
+    obstacle = obstacle or _head_obstacle(engine, left_out)
     probe, packed = Probe(engine, data), obstacle is None
-    kernels = _usable(engine.kernels.suitable, packed=packed)
-    left_out = _device_problems(engine, kernels)
-    kernels = [kernel for kernel in kernels if kernel not in left_out]
+    kernels = _usable([kernel for kernel in kernels if kernel not in left_out], packed=packed)
 
     if (packed or kernels) and probe.problem(kernels, packed=packed):
         # Something differs. To find out what, start from the model's own code and add one thing at a time.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from trl.trainer.utils import selective_log_softmax
+import torch.nn.functional as F
 
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.engine import Engine
@@ -24,6 +24,7 @@ class PlainRows:
         columns = torch.arange(width)
         real, scored = (columns < ends).to(where), ((columns >= starts) & (columns < ends)).to(where)
         output = engine(input_ids=ids, attention_mask=real.long(), use_cache=False, **router_arguments(routed))
-        per_token = selective_log_softmax(output.logits[:, :-1].float(), ids[:, 1:])
-        sums = per_token.masked_fill(~scored[:, 1:], 0).sum(1)
+        # torch's own code: this is what a job falls back to, and TRL's function would need Triton.
+        losses = F.cross_entropy(output.logits[:, :-1].float().flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
+        sums = -losses.view(len(rows), -1).masked_fill(~scored[:, 1:], 0).sum(1)
         return Scored(sums.view(-1, 2), output.aux_loss if routed else None)

@@ -1,10 +1,12 @@
 """A short pass, forward and backward, that compares a faster way to score pairs with the model's own code."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from dpojob_api.failures import Reason
 from dpojob_trainer.data.pair import Pair
@@ -14,6 +16,8 @@ from dpojob_trainer.kernels import Kernel
 from dpojob_trainer.scoring import attention
 from dpojob_trainer.scoring.packed import PackedPairs, layout_of
 from dpojob_trainer.scoring.plain import PlainRows
+
+_log = logging.getLogger(__name__)
 
 # The relative error that rounding explains, in the scores and in the gradient. In bf16, sound kernels move SmolLM2's
 # scores by up to 1% and its gradient by up to 12%. A leak between answers is caught exactly, at any precision.
@@ -72,7 +76,12 @@ class Probe:
         except Exception as error:
             if diagnose(error).reason != Reason.CRASHED:
                 raise
-            return f"the model fails that way ({type(error).__name__}: {str(error)[:200]})"
+            who = "the model fails that way" if self._expected else "the model's own code fails in the probe"
+            problem = f"{who} ({type(error).__name__}: {str(error)[:200]})"
+            if rank := dist.get_rank():
+                # If only this rank failed, the others now wait inside their pass, and no vote will report it.
+                _log.error("Rank %d, in the start-up probe: %s", rank, problem)
+            return problem
         own = gradient[-1]
         if packed:
             lead, *earlier, prompt, chosen, rejected = gradient[0].split(layout_of(self._pairs).lengths())

@@ -5,6 +5,7 @@ sequence's queries with its last keys. The queries lie in the row as they are, a
 """
 
 import functools
+import inspect
 import itertools
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 
 from dpojob_trainer.scoring.attention.layout import Layout
+
+# torch 2.11 has no such argument, and takes fewer heads of keys than of queries without it.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class _Sequences(NamedTuple):
@@ -79,7 +83,7 @@ def attend(
     repeated = (_Repeated.apply(it, sequences) for it in (key, value))  # type: ignore[no-untyped-call]
     inputs = query.contiguous(), *repeated, *sequences.bounds
     kernel: Any = varlen_attn
-    output: torch.Tensor = kernel(*inputs, scale=scale, window_size=((window or 0) - 1, 0), enable_gqa=True)
+    output: torch.Tensor = kernel(*inputs, scale=scale, window_size=((window or 0) - 1, 0), **_GROUPED)
     return output.unsqueeze(0)
 
 
