@@ -32,6 +32,7 @@ from dpojob_trainer.lisa import find_layers
 from dpojob_trainer.loop import Loop
 from dpojob_trainer.model import policy
 from dpojob_trainer.model.load import prepare_model
+from dpojob_trainer.plan.advice import Advisor
 from dpojob_trainer.plan.report import report
 from dpojob_trainer.scoring import choice, probe
 from dpojob_trainer.validate import Alone
@@ -143,7 +144,9 @@ def _job(case, work):
 
 def count(case, work):
     job, settings.capacity = _job(case, work), case.gibibytes * 2**30
-    planned = report(job, settings.capacity)["job"]
+    # The other layouts that the plan would try take most of its time.
+    with mock.patch.multiple(Advisor, choices=lambda *_: [], fewest_ranks=lambda *_: None):
+        planned = report(job, settings.capacity)["job"]
     os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(case.ranks)}
     with (
         contextlib.closing(Guard(job, threading.Event())),
