@@ -169,4 +169,6 @@ def attempt(work, folder, ranks=2, tamper=None, **spec):
 def train(work, folder, ranks=2, **spec):
     run = attempt(work, folder, ranks, **spec)
     assert run.failures == [None] * ranks and not any(run.killed)
+    # A job that leaves out a fast kernel still trains correctly, so nothing else would show it.
+    assert spec.get("tamper") or "no fast kernel" not in run.log()
     return run

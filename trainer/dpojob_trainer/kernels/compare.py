@@ -17,6 +17,7 @@ from dpojob_trainer.kernels import Kernel, lm_head, lora, rms_norm, rotary, swig
 from dpojob_trainer.redaction import redact
 from dpojob_trainer.scoring.attention import Window, packed_attention
 from dpojob_trainer.scoring.attention.layout import Layout
+from dpojob_trainer.transformers_patches import unsharded
 
 # The relative error that rounding explains, with TF32 too.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -97,7 +98,8 @@ def _error(case: _Case, device: torch.device, dtype: torch.dtype) -> float:
         gradients = torch.autograd.grad(output, trained, draw(output.shape).to(output.dtype))
         return [it.detach().float().cpu() for it in (output, *gradients)]
 
-    with torch.enable_grad():
+    # Under ZeRO-3, TRL's head would try to gather these weights.
+    with torch.enable_grad(), unsharded():
         both = zip(results(case.fast, device, dtype), results(case.plain, torch.float32), strict=True)
     return float(torch.stack([(fast - plain).norm() / plain.norm() for fast, plain in both]).max())
 
