@@ -70,7 +70,7 @@ def test_job_that_does_not_fit_exits_3_and_names_what_would(plan, configure):
     spec = SHORT | {"zero": {"stage": 1}, "workers": {"gpusPerReplica": 1}}
     code, text = plan("--gpu-memory=12Gi", **spec)
     assert code == 3 and "It does not fit" in text and "of the 8.8 GiB that tensors may take of 12.0 GiB" in text
-    assert "The lightest ZeRO settings that fit: stage 3, offloadOptimizer." in text
+    assert "The lightest ZeRO settings that fit: stage 2, offloadOptimizer." in text
     # Each holds 6 bytes a weight, its share of another 12, and some buffers.
     assert "With its own settings it needs 8 GPUs." in text
 
