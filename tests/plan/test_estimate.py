@@ -33,6 +33,7 @@ def estimator(configure, tmp_path):
 
 
 NARROW_SUMS = {"data_types": {"grad_accum_dtype": "bf16"}}
+WIDE_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,8 @@ NARROW_SUMS = {"data_types": {"grad_accum_dtype": "bf16"}}
         ({"stage": 0}, (2, 4, 12), 0),
         ({"stage": 1}, (2, 4, 6), 0),
         ({"stage": 2}, (2, 2, 6), 0),
-        ({"stage": 2, "offloadOptimizer": True}, (2, 2, 0), 2 + 6 + 1),
+        ({"stage": 2, "offloadOptimizer": True}, (2, 0, 0), 3 + 6 + 1),
+        ({"stage": 2, "offloadOptimizer": True, "overrides": WIDE_SUMS}, (2, 2, 0), 2 + 6 + 1),
         ({"stage": 3}, (1, 2, 6), 0),
         ({"stage": 3, "offloadOptimizer": True, "offloadParameters": True}, (0, 0, 0), 1 + 4 + 6),
     ],
