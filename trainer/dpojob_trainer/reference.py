@@ -61,7 +61,7 @@ class Separate:
         passes.engine.stay_gathered_if_there_is_room()
         yield passes
         passes.engine.stop()
-        del passes.engine.model
+        del passes.engine.model, passes.engine.kernels
         gc.collect()
 
     def keep_weights(self) -> None:
