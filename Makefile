@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .tools/.installed
+PYTEST := $(BIN)/python -m pytest --ignore=tests/cluster --numprocesses=3 --dist=loadscope --no-loadscope-reorder
 
-.PHONY: demo test test-matrix test-simulated-gpu test-gpu test-cluster lint generate
+.PHONY: demo test test-slow test-matrix test-simulated-gpu test-gpu test-cluster lint generate
 .PHONY: bench bench-data bench-long bench-memory bench-online bench-operator bench-plan bench-recovery
 .PHONY: bench-simulated-gpu
 
@@ -12,7 +13,10 @@ demo: $(INSTALLED)
 	$(BIN)/dpojob run examples/quickstart.yaml
 
 test: $(TOOLS)
-	$(BIN)/python -m pytest --ignore=tests/cluster --numprocesses=3 --dist=loadscope --no-loadscope-reorder -m "not matrix" $(ARGS)
+	$(PYTEST) -m "not matrix and not slow" $(ARGS)
+
+test-slow: $(TOOLS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-matrix: $(TOOLS)
 	$(BIN)/python -m pytest tests/online tests/trainer --numprocesses=2 --dist=loadscope -m matrix $(ARGS)

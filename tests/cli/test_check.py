@@ -40,6 +40,7 @@ def have_ended(processes):
     return all(map(has_ended, processes))
 
 
+@pytest.mark.slow
 def test_three_healthy_pods_pass_and_leave_the_run_at_the_destination_as_it_was(job):
     job.write(workers={"replicas": 3})
     (job.out / "checkpoints").mkdir(parents=True)

@@ -13,6 +13,8 @@ from tests.trainer.compare import METHODS, assert_undisturbed
 from tests.trainer.ranks import train
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def write(job, method, *faults, **changes):
     workers = {"replicas": 2, "env": fault_env(*faults)}

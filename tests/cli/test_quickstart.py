@@ -3,10 +3,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.cli.conftest import DPOJOB
 from tests.manifests import read_metrics
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 

@@ -1,7 +1,11 @@
 import json
 
+import pytest
+
 from tests.cli.conftest import Job
 from tests.online.jobs import online
+
+pytestmark = pytest.mark.slow
 
 
 def test_judge_that_hangs_is_named_and_its_config_map_comes_from_the_jobs_file(work, tmp_path):

@@ -1,9 +1,11 @@
 """`kubectl dpo`, against the real API server and the operator."""
 
 import contextlib
+import functools
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -47,7 +49,9 @@ def running(kube, folder, *arguments):
     env = os.environ | {"KUBECONFIG": str(kube.kubeconfig), "PATH": str(PLUGIN.parent)}
     with out.open("w") as stdout, err.open("w") as stderr:
         command = [BIN / "kubectl", "dpo", *arguments, "-n", kube.namespace]
-        process = subprocess.Popen(command, env=env, stdout=stdout, stderr=stderr)
+        # Where the tests run in a shell's background, they inherit an order to ignore Ctrl-C.
+        hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = subprocess.Popen(command, env=env, stdout=stdout, stderr=stderr, preexec_fn=hear_ctrl_c)
     try:
         yield process, out, err
     finally:

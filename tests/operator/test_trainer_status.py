@@ -88,6 +88,7 @@ def test_garbage_in_its_status_neither_stops_the_operator_nor_buys_a_restart(kub
 
 
 @pytest.mark.one_method("lora")
+@pytest.mark.slow
 def test_api_outage_does_not_disturb_training_and_progress_reaches_the_status_after_it(
     kube, plane, work, tmp_path, method
 ):

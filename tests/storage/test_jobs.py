@@ -26,6 +26,8 @@ from tests.trainer.ranks import attempt, handoff, train
 from tests.trainer.test_destination import guard
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 SPEC = overlay(METHODS["lora"], {"checkpoint": {"everySteps": 2}})
 
 
