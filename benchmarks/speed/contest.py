@@ -141,16 +141,18 @@ class Contest:
         return self.trials[settings].seconds(0) if self.trials[settings] else math.inf
 
     def search(self):
-        """From a batch of some 500 tokens, in each direction for as long as it gets faster."""
+        """From a batch of some 500 tokens, or 4,000 on GPUs, in each direction for as long as it gets faster."""
         shardings = list(theirs.SHARDING)[: 2 if self.options.sharded else 3] if self.stage == 3 else [None]
         share = self.options.batch // self.count
         sizes = [2**it for it in range(share.bit_length()) if share % 2**it == 0]
-        guess = (8000 if self.options.gpus else 500) / fmean(2 * it.length for it in self.pairs)
+        guess = (4000 if self.options.gpus else 500) / fmean(2 * it.length for it in self.pairs)
         best = theirs.Settings(min(sizes, key=lambda it: abs(math.log(it / guess))), True, shardings[-1], self.stage)
         if self.options.gpus and self.count == 1:
             # One GPU has nothing to shard, so TRL may use whichever stage is the fastest.
             best = best._replace(stage=0, sharding=None)
-        self.trial(best)
+        # A batch that fails has most likely run out of memory.
+        while self.trial(best) == math.inf and best.batch // 2 in sizes:
+            sizes, best = [it for it in sizes if it < best.batch], best._replace(batch=best.batch // 2)
         if self.options.gpus and importlib.util.find_spec("liger_kernel"):
             best = min(best, best._replace(liger=True), key=self.trial)
         for factor in (2, 0.5):

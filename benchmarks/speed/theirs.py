@@ -14,6 +14,7 @@ from peft import LoraConfig
 from torch.utils.data import SequentialSampler
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
 from trl import DPOConfig, DPOTrainer
+from trl.trainer import dpo_trainer
 
 from benchmarks.speed.meter import Meter, results
 from benchmarks.speed.ours import prepare_processes
@@ -134,6 +135,8 @@ def _train(folder, job, settings, rows, steps, worth_going_on):
             if not verdict[0]:
                 meter.finish()
 
+    # TRL hashes every weight to name its cache of the reference's scores. That is slow, untimed, and of no use here.
+    dpo_trainer.hash_module = lambda _: "unused"
     source = job.spec.model.source
     # By default transformers would download kernels from the Hub. Liger's take their place.
     loading = {"dtype": torch.bfloat16 if job.on_gpus else torch.float32, "use_kernels": False}

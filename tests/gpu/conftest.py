@@ -7,19 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import ON_GPUS
 from tests import simulated_gpu
 from tests.trainer import ranks
 
 if torch.cuda.is_available():
-    os.environ["DS_ACCELERATOR"] = "cuda"
+    os.environ |= ON_GPUS
     # DeepSpeed's CPU Adam takes a minute to compile, so it is kept between runs.
     os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(simulated_gpu.build.ROOT / ".tools" / "torch-extensions"))
     ranks.PATIENCE_SECONDS = 600
     # It takes the ninja that pip installed. The supervisor does this for ranks that are not forked.
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-    if not simulated_gpu.is_active():
-        # Importing the libraries may start CUDA, which a forked process then cannot use.
-        ranks.PROCESSES.set_forkserver_preload([])
 
 
 @pytest.fixture(scope="session", autouse=True)
