@@ -1,5 +1,6 @@
 import pytest
 import torch
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,3 +45,16 @@ def test_onednn_takes_only_large_products_in_fp32(count, dtype, taken):
 def test_autocast_reaches_large_products_too():
     with torch.autocast("cpu", torch.bfloat16):
         assert products.linear(torch.ones(64, 256), torch.ones(256, 256)).dtype == torch.bfloat16
+
+
+def test_products_go_around_the_function_that_zero_3_installs(monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "linear", zero3_linear_wrap)
+    operands = torch.ones(2, 3), torch.ones(4, 3), torch.ones(4)
+
+    def through_deepspeed(product):
+        with torch.profiler.profile() as profile:
+            assert product(*operands).tolist() == [[4] * 4] * 2
+        return any("ZeroStage3" in it.name for it in profile.events())
+
+    assert through_deepspeed(torch.nn.functional.linear)
+    assert not through_deepspeed(products.linear)

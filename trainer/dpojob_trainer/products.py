@@ -5,7 +5,6 @@ reaches oneDNN without copies. `test_products.py` fails when it moves.
 """
 
 import torch
-import torch.nn.functional as F
 
 _ON_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
 # oneDNN compiles a kernel for each new shape, which a smaller product does not repay.
@@ -30,4 +29,5 @@ def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None =
     if _suits(rows, weight, bias):
         product: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
         return product
-    return F.linear(rows, weight, bias)
+    # ZeRO-3 puts a function of its own in `F.linear`, which takes the host longer than a GPU takes for a thin product.
+    return rows @ weight.T if bias is None else torch.addmm(bias, rows, weight.T)

@@ -43,7 +43,7 @@ def _others_on_cpu(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Ten
 def _others_on_gpu(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, mean: torch.Tensor | None) -> Any:
     from dpojob_trainer.kernels import triton_kernels
 
-    tile = F.linear(hidden, weight)
+    tile = linear(hidden, weight)
     result = triton_kernels.softmax_of_others(tile, labels, factor=0 if mean is None else _HEADROOM)
     if mean is not None:
         mean.add_(tile @ weight, alpha=1 / _HEADROOM)
