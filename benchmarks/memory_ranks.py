@@ -15,6 +15,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from dpojob_api.zero import deepspeed_config
+from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.guard import Guard
 from dpojob_trainer.device import join_process_group
 from dpojob_trainer.engine import Engine
@@ -44,7 +45,7 @@ def streamed(jobs, gang, device, config, measured):
         if gang.rank == 0:
             Guard(job, threading.Event()).close()
         with measured("merge" if job.spec.lora else "save"):
-            Exporter(job, policy, start.tokenizer, gang).export()
+            Exporter(job, policy, start.tokenizer, gang).export(claim.destination(job))
         engine.stop()
 
 

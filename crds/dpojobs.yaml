@@ -715,7 +715,7 @@ spec:
                     type: string
                   warmupSteps:
                     default: 0
-                    description: Steps over which the learning rate rises from zero.
+                    description: Steps over which the learning rate rises from zero. It must be less than the number of steps.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
@@ -723,7 +723,7 @@ spec:
                     exclusiveMaximum: true
                     minimum: 0
                     type: number
-                    description: Warm-up as a share of all steps, in place of warmupSteps.
+                    description: Warm-up as a share of all steps, in place of warmupSteps. It never takes the last step.
                     maximum: 1
                   weightDecay:
                     default: 0
@@ -756,6 +756,13 @@ spec:
                     maximum: 4294967295
                     minimum: 0
                     type: integer
+                  resumeFrom:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A checkpoint of another run to carry on from, such as pvc://work/run1/checkpoints/step-00000200.
+                      The job takes its weights, optimizer, reference and step, and may have more steps, another learning
+                      rate or other data.
                   reportTo:
                     default: []
                     description: 'Trackers that get the metrics, as one run across restarts: any of tensorboard, wandb and
@@ -776,6 +783,10 @@ spec:
                 - fieldPath: .warmupRatio
                   message: cannot be set together with warmupSteps
                   rule: '!has(self.warmupRatio) || self.warmupSteps == 0'
+                - fieldPath: .resumeFrom
+                  message: must be pvc://CLAIM/PATH, s3://BUCKET/KEY or a path, and a PATH or KEY cannot contain '..'
+                  rule: '!has(self.resumeFrom) || !self.resumeFrom.contains(''://'') || (self.resumeFrom.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/]+)*/?)$'')
+                    && !self.resumeFrom.matches(''/[.][.](/|$)''))'
                 default: {}
                 description: Batch size, length of the run, and optimizer.
               zero:
@@ -1193,7 +1204,9 @@ spec:
                     description: 'With lora, write the merged model as well as the adapter. Default: true.'
                   dtype:
                     default: auto
-                    description: The type that the trained weights are converted to for the export. auto is the training precision.
+                    description: 'The type of the exported weights. auto is the training precision. Choose the type that the
+                      model will be served in: a server that narrows the weights as it loads them can round a small update
+                      away.'
                     enum:
                     - auto
                     - bf16
@@ -1266,9 +1279,41 @@ spec:
             - rule: has(self.reference) == has(oldSelf.reference) && (!has(self.reference) || self.reference == oldSelf.reference)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .reference
-            - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
+            - rule: has(self.data.train) == has(oldSelf.data.train) && (!has(self.data.train) || self.data.train == oldSelf.data.train)
               message: 'cannot change: delete the DPOJob and apply it again'
-              fieldPath: .data
+              fieldPath: .data.train
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.data.eval) == has(oldSelf.data.eval)
+                && (!has(self.data.eval) || self.data.eval == oldSelf.data.eval))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
+              fieldPath: .data.eval
+            - rule: has(self.data.evalFraction) == has(oldSelf.data.evalFraction) && (!has(self.data.evalFraction) || self.data.evalFraction
+                == oldSelf.data.evalFraction)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .data.evalFraction
+            - rule: has(self.data.columns) == has(oldSelf.data.columns) && (!has(self.data.columns) || self.data.columns ==
+                oldSelf.data.columns)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .data.columns
+            - rule: has(self.data.filters) == has(oldSelf.data.filters) && (!has(self.data.filters) || self.data.filters ==
+                oldSelf.data.filters)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .data.filters
+            - rule: has(self.data.maxSamples) == has(oldSelf.data.maxSamples) && (!has(self.data.maxSamples) || self.data.maxSamples
+                == oldSelf.data.maxSamples)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .data.maxSamples
+            - rule: has(self.data.applyChatTemplate) == has(oldSelf.data.applyChatTemplate) && (!has(self.data.applyChatTemplate)
+                || self.data.applyChatTemplate == oldSelf.data.applyChatTemplate)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .data.applyChatTemplate
+            - rule: has(self.data.maxLength) == has(oldSelf.data.maxLength) && (!has(self.data.maxLength) || self.data.maxLength
+                == oldSelf.data.maxLength)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .data.maxLength
+            - rule: has(self.data.maxPromptLength) == has(oldSelf.data.maxPromptLength) && (!has(self.data.maxPromptLength)
+                || self.data.maxPromptLength == oldSelf.data.maxPromptLength)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .data.maxPromptLength
             - rule: has(self.loss) == has(oldSelf.loss) && (!has(self.loss) || self.loss == oldSelf.loss)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .loss
@@ -1278,7 +1323,24 @@ spec:
             - rule: has(self.lisa) == has(oldSelf.lisa) && (!has(self.lisa) || self.lisa == oldSelf.lisa)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .lisa
-            - rule: has(self.online) == has(oldSelf.online) && (!has(self.online) || self.online == oldSelf.online)
+            - rule: '!has(self.online) || !has(oldSelf.online) || (has(self.online.judge) == has(oldSelf.online.judge) &&
+                (!has(self.online.judge) || self.online.judge == oldSelf.online.judge))'
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .online.judge
+            - rule: '!has(self.online) || !has(oldSelf.online) || (has(self.online.maxNewTokens) == has(oldSelf.online.maxNewTokens)
+                && (!has(self.online.maxNewTokens) || self.online.maxNewTokens == oldSelf.online.maxNewTokens))'
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .online.maxNewTokens
+            - rule: '!has(self.online) || !has(oldSelf.online) || (has(self.online.temperature) == has(oldSelf.online.temperature)
+                && (!has(self.online.temperature) || self.online.temperature == oldSelf.online.temperature))'
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .online.temperature
+            - rule: '!has(self.online) || !has(oldSelf.online) || (oldSelf.runPolicy.suspend || self.runPolicy.suspend ||
+                (has(self.online.gatherWeights) == has(oldSelf.online.gatherWeights) && (!has(self.online.gatherWeights) ||
+                self.online.gatherWeights == oldSelf.online.gatherWeights)))'
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
+              fieldPath: .online.gatherWeights
+            - rule: has(self.online) == has(oldSelf.online)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .online
             - rule: has(self.training.globalBatchSize) == has(oldSelf.training.globalBatchSize) && (!has(self.training.globalBatchSize)
@@ -1297,13 +1359,13 @@ spec:
                 == oldSelf.training.maxSteps)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .training.maxSteps
-            - rule: has(self.training.evalEverySteps) == has(oldSelf.training.evalEverySteps) && (!has(self.training.evalEverySteps)
-                || self.training.evalEverySteps == oldSelf.training.evalEverySteps)
-              message: 'cannot change: delete the DPOJob and apply it again'
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.training.evalEverySteps) == has(oldSelf.training.evalEverySteps)
+                && (!has(self.training.evalEverySteps) || self.training.evalEverySteps == oldSelf.training.evalEverySteps))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
               fieldPath: .training.evalEverySteps
-            - rule: has(self.training.packing) == has(oldSelf.training.packing) && (!has(self.training.packing) || self.training.packing
-                == oldSelf.training.packing)
-              message: 'cannot change: delete the DPOJob and apply it again'
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.training.packing) == has(oldSelf.training.packing)
+                && (!has(self.training.packing) || self.training.packing == oldSelf.training.packing))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
               fieldPath: .training.packing
             - rule: has(self.training.learningRate) == has(oldSelf.training.learningRate) && (!has(self.training.learningRate)
                 || self.training.learningRate == oldSelf.training.learningRate)
@@ -1337,20 +1399,25 @@ spec:
                 == oldSelf.training.precision)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .training.precision
-            - rule: has(self.training.gradientCheckpointing) == has(oldSelf.training.gradientCheckpointing) && (!has(self.training.gradientCheckpointing)
-                || self.training.gradientCheckpointing == oldSelf.training.gradientCheckpointing)
-              message: 'cannot change: delete the DPOJob and apply it again'
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.training.gradientCheckpointing) == has(oldSelf.training.gradientCheckpointing)
+                && (!has(self.training.gradientCheckpointing) || self.training.gradientCheckpointing == oldSelf.training.gradientCheckpointing))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
               fieldPath: .training.gradientCheckpointing
             - rule: has(self.training.seed) == has(oldSelf.training.seed) && (!has(self.training.seed) || self.training.seed
                 == oldSelf.training.seed)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .training.seed
-            - rule: has(self.training.reportTo) == has(oldSelf.training.reportTo) && (!has(self.training.reportTo) || self.training.reportTo
-                == oldSelf.training.reportTo)
+            - rule: has(self.training.resumeFrom) == has(oldSelf.training.resumeFrom) && (!has(self.training.resumeFrom) ||
+                self.training.resumeFrom == oldSelf.training.resumeFrom)
               message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .training.resumeFrom
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.training.reportTo) == has(oldSelf.training.reportTo)
+                && (!has(self.training.reportTo) || self.training.reportTo == oldSelf.training.reportTo))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
               fieldPath: .training.reportTo
-            - rule: has(self.zero) == has(oldSelf.zero) && (!has(self.zero) || self.zero == oldSelf.zero)
-              message: 'cannot change: delete the DPOJob and apply it again'
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.zero) == has(oldSelf.zero) && (!has(self.zero)
+                || self.zero == oldSelf.zero))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
               fieldPath: .zero
             - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.workers) == has(oldSelf.workers) && (!has(self.workers)
                 || self.workers == oldSelf.workers))
@@ -1364,9 +1431,18 @@ spec:
                 && (!has(self.checkpoint) || self.checkpoint == oldSelf.checkpoint))
               message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
               fieldPath: .checkpoint
-            - rule: has(self.output) == has(oldSelf.output) && (!has(self.output) || self.output == oldSelf.output)
+            - rule: has(self.output.destination) == has(oldSelf.output.destination) && (!has(self.output.destination) || self.output.destination
+                == oldSelf.output.destination)
               message: 'cannot change: delete the DPOJob and apply it again'
-              fieldPath: .output
+              fieldPath: .output.destination
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.output.mergeAdapter) == has(oldSelf.output.mergeAdapter)
+                && (!has(self.output.mergeAdapter) || self.output.mergeAdapter == oldSelf.output.mergeAdapter))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
+              fieldPath: .output.mergeAdapter
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.output.dtype) == has(oldSelf.output.dtype)
+                && (!has(self.output.dtype) || self.output.dtype == oldSelf.output.dtype))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
+              fieldPath: .output.dtype
             description: What to train, and on what.
           status:
             properties:

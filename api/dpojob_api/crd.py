@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dpojob_api import GROUP, KIND, PLURAL, VERSION
+from dpojob_api.changes import WHILE_SUSPENDED
 from dpojob_api.resource import DPOJob
 from dpojob_api.schema import Json
 from dpojob_api.spec import Spec
@@ -61,22 +62,24 @@ def _openapi(model: Any) -> Json:
     return _structural(schema, definitions)
 
 
-_WHILE_SUSPENDED = ("workers", "timeouts", "checkpoint", "training.microBatchTokens")
-
-
-def _transition_rules(schema: Json, prefix: str = "") -> Iterator[Json]:
+def _transition_rules(schema: Json, prefix: str = "", unless: str = "") -> Iterator[Json]:
     """Transition rules skip absent fields, so they stand on `spec`, where they can ask what is there."""
     for name, field in schema["properties"].items():
         path = prefix + name
-        if path == "training":
-            yield from _transition_rules(field, "training.")
-        elif path != "runPolicy":
-            rule = f"has(self.{path}) == has(oldSelf.{path}) && (!has(self.{path}) || self.{path} == oldSelf.{path})"
-            message = "cannot change: delete the DPOJob and apply it again"
-            if path in _WHILE_SUSPENDED:
-                rule = f"oldSelf.runPolicy.suspend || self.runPolicy.suspend || ({rule})"
-                message = "cannot change unless the job is suspended: set runPolicy.suspend to true first"
-            yield {"rule": rule, "message": message, "fieldPath": f".{path}"}
+        rule = f"has(self.{path}) == has(oldSelf.{path})"
+        message = "cannot change: delete the DPOJob and apply it again"
+        if any(changeable.startswith(f"{path}.") for changeable in WHILE_SUSPENDED):
+            if name in schema["required"] or "default" in field:
+                yield from _transition_rules(field, f"{path}.")
+                continue
+            yield from _transition_rules(field, f"{path}.", f"!has(self.{path}) || !has(oldSelf.{path}) || ")
+        else:
+            rule += f" && (!has(self.{path}) || self.{path} == oldSelf.{path})"
+        if path in WHILE_SUSPENDED:
+            rule = f"oldSelf.runPolicy.suspend || self.runPolicy.suspend || ({rule})"
+            message = "cannot change unless the job is suspended: set runPolicy.suspend to true first"
+        if path != "runPolicy":
+            yield {"rule": f"{unless}({rule})" if unless else rule, "message": message, "fieldPath": f".{path}"}
 
 
 def spec_schema() -> Json:

@@ -11,6 +11,9 @@ class Reason(StrEnum):
     BAD_DATA = "BadData"
     BAD_MODEL = "BadModel"
     BAD_JUDGE = "BadJudge"
+    BAD_CHECKPOINT = "BadCheckpoint"
+    BAD_EXPORT = "BadExport"
+    NOTHING_LEARNED = "NothingLearned"
     JUDGE_FAILED = "JudgeFailed"
     DOWNLOAD_FAILED = "DownloadFailed"
     DESTINATION_IN_USE = "DestinationInUse"
@@ -35,7 +38,7 @@ class Reason(StrEnum):
 
 
 OUT_OF_MEMORY_REMEDY = (
-    "Lower training.microBatchTokens or data.maxLength, raise zero.stage, or give the job more memory."
+    "Lower training.microBatchTokens, raise zero.stage, set zero.offloadOptimizer, or give the job more memory."
 )
 OLDER_CUDA_REMEDY = (
     "Or use torch's build for CUDA 12.6, which runs on older drivers and GPUs: build the trainer's image with "

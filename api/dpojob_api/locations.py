@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
+from pydantic.alias_generators import to_snake
 
 from dpojob_api.schema import Rule
 
@@ -26,7 +27,7 @@ def location_rule(field: str, *, hub: bool = False) -> Rule:
     forms = "pvc://CLAIM/PATH, s3://BUCKET/KEY" + ", hf://OWNER/NAME" * hub
 
     def holds(section: object) -> bool:
-        text = getattr(section, field) or ""
+        text = getattr(section, to_snake(field)) or ""
         return "://" not in text or bool(re.fullmatch(url, text) and not re.search(_PARENT, text))
 
     # CEL reserves this word, and Kubernetes escapes such a field's name.

@@ -1,10 +1,9 @@
 """When an attempt starts, and what its end means for the job. The operator and `dpojob run` both follow this."""
 
-import hashlib
-import json
 from datetime import datetime
 from itertools import takewhile
 
+from dpojob_api.changes import need_the_same_memory, shape_of
 from dpojob_api.failures import Failure, Reason
 from dpojob_api.history import Attempt, History
 from dpojob_api.policy import RunPolicy
@@ -30,18 +29,6 @@ _PASSING = {
 }
 
 
-def shape_of(spec: Spec) -> str:
-    """Two digests: of what decides the need for memory, and of the rest that can change.
-
-    Defaults are left out, so that a release that adds a field restarts no job.
-    """
-    workers, *rest = (
-        it.model_dump(mode="json", exclude_defaults=True) for it in (spec.workers, spec.timeouts, spec.checkpoint)
-    )
-    parts = ([workers, spec.training.micro_batch_tokens], rest)
-    return "/".join(hashlib.sha256(json.dumps(it, sort_keys=True).encode()).hexdigest()[:12] for it in parts)
-
-
 def new_history(spec: Spec, now: datetime, uid: str | None = None, default_image: str | None = None) -> History:
     return History(uid=uid, default_image=default_image, resolved=resolve(spec, default_image), start_time=now)
 
@@ -50,8 +37,8 @@ def begin_attempt(history: History, spec: Spec, now: datetime) -> History:
     last, resolved = history.attempts[-1] if history.attempts else None, history.resolved
     if last is None or last.shape != shape_of(spec):
         # What decides the result stays as the first attempt had it.
-        pinned = {name: getattr(resolved, name) for name in ("learning_rate", "epochs", "lora", "merge_adapter")}
-        if last and last.shape.partition("/")[0] == shape_of(spec).partition("/")[0]:
+        pinned = {name: getattr(resolved, name) for name in ("learning_rate", "epochs", "lora")}
+        if last and need_the_same_memory(last.shape, shape_of(spec)):
             pinned["micro_batch_tokens"] = resolved.micro_batch_tokens
         resolved = resolve(spec, history.default_image).model_copy(update=pinned)
     attempt = Attempt(number=last.number + 1 if last else 1, shape=shape_of(spec), start_time=now)
@@ -67,9 +54,8 @@ def _smaller_budget(history: History, failure: Failure) -> int:
 
 
 def _shortages(history: History) -> list[Failure]:
-    """Since the workers last changed."""
-    workers = history.attempt.shape.partition("/")[0]
-    alike = takewhile(lambda it: it.shape.startswith(workers), reversed(history.attempts))
+    """Since the last change to what decides the need for memory."""
+    alike = takewhile(lambda it: need_the_same_memory(it.shape, history.attempt.shape), reversed(history.attempts))
     return [it.failure for it in alike if it.failure and it.failure.reason == Reason.OUT_OF_MEMORY]
 
 

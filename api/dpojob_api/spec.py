@@ -108,9 +108,9 @@ class Training(Section):
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after warm-up."""
     warmup_steps: int = Field(default=0, ge=0, le=2**31 - 1)
-    """Steps over which the learning rate rises from zero."""
+    """Steps over which the learning rate rises from zero. It must be less than the number of steps."""
     warmup_ratio: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """Warm-up as a share of all steps, in place of warmupSteps."""
+    """Warm-up as a share of all steps, in place of warmupSteps. It never takes the last step."""
     weight_decay: float = Field(default=0, ge=0)
     """Weight decay for matrices. Biases and norms do not decay."""
     max_grad_norm: float = Field(default=1.0, ge=0)
@@ -123,6 +123,9 @@ class Training(Section):
     seed: int = Field(default=42, ge=0, le=2**32 - 1)
     """Seeds the order of the pairs, the held-out split, LoRA's first weights and dropout, LISA's layers, and
     online answers."""
+    resume_from: Location | None = None
+    """A checkpoint of another run to carry on from, such as pvc://work/run1/checkpoints/step-00000200. The job takes
+    its weights, optimizer, reference and step, and may have more steps, another learning rate or other data."""
     # A job keeps its image through an upgrade, and an older trainer would refuse even an empty list.
     report_to: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default=[], max_length=3, exclude_if=not_)
     """Trackers that get the metrics, as one run across restarts: any of tensorboard, wandb and mlflow. Their own
@@ -141,6 +144,7 @@ class Training(Section):
             "!has(self.warmupRatio) || self.warmupSteps == 0",
             lambda it: it.warmup_ratio is None or it.warmup_steps == 0,
         ),
+        location_rule("resumeFrom"),
     )
 
 
@@ -151,7 +155,8 @@ class Output(Section):
     merge_adapter: bool | None = None
     """With lora, write the merged model as well as the adapter. Default: true."""
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """The type that the trained weights are converted to for the export. auto is the training precision."""
+    """The type of the exported weights. auto is the training precision. Choose the type that the model will be served
+    in: a server that narrows the weights as it loads them can round a small update away."""
 
     rules = (location_rule("destination"),)
 
@@ -238,6 +243,7 @@ class Spec(Section):
             "data.train.source": self.data.train.source,
             "data.eval.source": self.data.eval.source if self.data.eval else None,
             **(self.online.judge.locations() if self.online else {}),
+            "training.resumeFrom": self.training.resume_from,
             "output.destination": self.output.destination,
         }
         return {field: it for field, it in locations.items() if it}

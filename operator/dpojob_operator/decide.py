@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from dpojob_api import restart
+from dpojob_api.changes import has_shape
 from dpojob_api.failures import Reason
 from dpojob_api.history import History, Waiting
 from dpojob_api.spec import Spec
@@ -71,7 +72,7 @@ def _during_attempt(spec: Spec, history: History, observed: Observed, now: datet
         return Decision(history.noting(abandoned=ending.abandoned), look_again=0)
     history = _noting_the_job(history, observed, now)
     # A job can be suspended, changed and resumed between two looks.
-    if policy.suspend or history.attempt.shape != restart.shape_of(spec):
+    if policy.suspend or not has_shape(spec, history.attempt.shape):
         history = restart.stop_attempt(history, now).noting(abandoned=True)
         return Decision(history, _stopping(history), look_again=0)
     deadline = restart.seconds_to_deadline(history, policy, now)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from time import monotonic
 
+from dpojob_api.changes import has_shape
 from dpojob_api.history import History
 from dpojob_api.manifest import ManifestError, parse
-from dpojob_api.restart import new_history, shape_of
+from dpojob_api.restart import new_history
 from dpojob_api.status import now
 from dpojob_operator.announce import announce, headline
 from dpojob_operator.children import Children
@@ -77,7 +78,7 @@ class Reconciler:
         stored = record.history()
         history = stored or new_history(job.spec, now(), job.metadata.uid, self.default_image)
         children = Children(self.client, job, self.defaults, self.complaints)
-        current = history.is_attempting and history.attempt.shape == shape_of(job.spec)
+        current = history.is_attempting and has_shape(job.spec, history.attempt.shape)
         may_launch = current and not job.spec.run_policy.suspend
         observed = await children.observe(history, may_launch=may_launch, is_first=entry.phase is None)
         decision = decide(job.spec, history, replace(observed, heartbeat=record.heartbeat(now())), now())

@@ -27,11 +27,11 @@ class Curve:
     """When the points would be too many, each takes twice as many steps."""
 
     def __init__(self) -> None:
-        self._width, self._step = 1, 0
+        self._width, self._first, self._step = 1, 0, 0
         self._loss, self._accuracy = _Means(), _Means()
 
     def add(self, step: int, metrics: Metrics) -> None:
-        self._step = step
+        self._first, self._step = self._first or step, step
         while step > self._width * CURVE_POINTS:
             self._width *= 2
             self._loss.join_in_pairs()
@@ -46,4 +46,5 @@ class Curve:
                 step=min(start + self._width, self._step), loss=self._loss.of(it), reward_accuracy=self._accuracy.of(it)
             )
             for it, start in enumerate(range(0, self._step, self._width))
+            if start + self._width >= self._first
         ]

@@ -28,6 +28,13 @@ from dpojob_trainer.zero_config import blaming_overrides, start_deepspeed
 Cohorts = Sequence[Sequence[torch.Tensor]]
 
 
+def _copy_out_of_the_files(model: torch.nn.Module) -> None:
+    """transformers leaves weights mapped, so they would change with their file. A move to a GPU copies them too."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not is_sharded(tensor):
+            tensor.data = tensor.data.clone()
+
+
 class Engine:
     def __init__(self, job: Handoff, model: Any, weights: Weights, config: Json, device: Device) -> None:
         self.model, self.device, self.weights = model, device, weights
@@ -38,6 +45,8 @@ class Engine:
         self._bypassed = False
         self._inputs_need_gradients = False
         self._resident: Resident | None = None
+        if not device.is_gpu:
+            _copy_out_of_the_files(model)
         self.kernels = Kernels(model)
         if self._stage == 3:
             self._config = mark_units(model, self.kernels.layers[Kernel.LORA], config)

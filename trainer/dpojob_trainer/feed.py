@@ -25,20 +25,33 @@ class Lesson(NamedTuple):
     """Those that do not follow from the loss."""
 
 
+class Resumption(NamedTuple):
+    """What a checkpoint holds for a feed."""
+
+    step: int
+    kept: dict[str, torch.Tensor]
+    is_own: bool
+    """False for the checkpoint in `training.resumeFrom`."""
+    is_same_precision: bool
+
+
 class Feed(Protocol):
     """Every method is collective."""
 
     largest: Dataset[Pair]
     """Pairs at least as large as any that will come."""
 
-    def prepare(self, kept: dict[str, torch.Tensor] | None) -> None:
-        """Before the policy is loaded, with what the checkpoint has kept, if there is one."""
+    def prepare(self, resumption: Resumption | None) -> None:
+        """Before the policy is loaded."""
 
     def attach(self, passes: Passes, policy: Policy, average: Average | None) -> None:
         """While the policy has its starting weights."""
 
     def rehearse(self, most: int) -> Sequence[Pair]:
-        """Tries what only this feed does, and gives at most that many of the run's first pairs."""
+        """Tries what only this feed does, and makes what the checkpoint lacks of the starting model.
+
+        Returns at least one and at most that many of the run's first pairs.
+        """
 
     def follow_reference(self, step: int, pace: Pace) -> None:
         """Before the first step, and after each sync."""

@@ -48,8 +48,9 @@ class Loop:
                 metrics = self._step(step, lesson, rates(step), start)
                 self.progress.stepped(step, metrics)
                 if lesson.pairs and (metrics.loss is None or metrics.grad_norm is None):
-                    message = f"The loss or its gradient is not finite at step {step}. Lower training.learningRate."
-                    raise JobError(Reason.NON_FINITE_LOSS, message)
+                    wider = ", or set training.precision: bf16" if self.passes.engine.scale else ""
+                    message = f"The loss or its gradient is not finite at step {step}."
+                    raise JobError(Reason.NON_FINITE_LOSS, f"{message} Lower training.learningRate{wider}.")
                 state.step, state.synced = step, False
                 self.keeper.after_step(last=step == self.schedule.steps)
                 self._after_step()

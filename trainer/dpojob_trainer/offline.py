@@ -15,7 +15,7 @@ from dpojob_trainer.checkpoints.keeper import Interrupted
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.data.schedule import Schedule, in_chunks
-from dpojob_trainer.feed import Lesson, Pace
+from dpojob_trainer.feed import Lesson, Pace, Resumption
 from dpojob_trainer.loss import Batch, measure
 from dpojob_trainer.model.policy import Policy
 from dpojob_trainer.passes import Passes
@@ -35,65 +35,81 @@ class Lookahead:
     """The steps between changes of the reference, if it changes."""
     first: FirstScores
 
-    def score(self, passes: Passes, pace: Pace, done: int) -> Scores:
-        """All that is needed from step `done` until the reference next changes.
+    def missing(self, scores: Scores, done: int) -> tuple[list[list[int]], list[list[int]]]:
+        """The training and held-out rows that `scores` lacks, from step `done` until the reference next changes.
 
         The batches are those of the steps: against its own scores, a first step has margins of exactly zero.
         """
-        data, schedule = self.data, self.schedule
-        change = min(done + self.period, schedule.steps + 1) if self.period else schedule.steps + 1
-        steps = range(done + 1, min(change, schedule.steps) + 1)
+        schedule, end = self.schedule, self.schedule.steps + 1
+        change = min((done // self.period + 1) * self.period, end) if self.period else end
         # As in TRL, an evaluation comes after its step's sync.
         evaluates = any(map(schedule.evaluates, range(done, change)))
-        held_out = in_chunks(range(len(data.eval) if evaluates else 0), schedule.batch_size)
-        scores = Scores.none(len(data.train), len(data.eval))
-        if done == 0:
+        held_out = in_chunks(range(len(self.data.eval) if evaluates else 0), schedule.batch_size)
+
+        def unscored(chunks: list[list[int]], known: list[bool]) -> list[list[int]]:
+            return [rows for chunk in chunks if (rows := [row for row in chunk if not known[row]])]
+
+        train = schedule.once(range(done + 1, min(change + 1, end)))
+        return unscored(train, scores.train.any(1).tolist()), unscored(held_out, scores.eval.any(1).tolist())
+
+    def score(self, passes: Passes, pace: Pace, done: int, scores: Scores) -> None:
+        """Adds what is missing to `scores`."""
+        if is_first_reference := done == 0 or not self.period:
             self.first.fill(scores)
+        train, held_out = self.missing(scores, done)
         for what, pairs, into, chunks in (
-            ("training", data.train, scores.train, schedule.once(steps)),
-            ("held-out", data.eval, scores.eval, held_out),
+            ("training", self.data.train, scores.train, train),
+            ("held-out", self.data.eval, scores.eval, held_out),
         ):
-            left = pace(f"{what} pairs with the reference", [it for it in chunks if not into[it].any()])
-            passes.score(pairs, self.first.keeping(scores, left) if done == 0 else left, into)
-        return scores
+            left = pace(f"{what} pairs with the reference", chunks)
+            passes.score(pairs, self.first.keeping(scores, left) if is_first_reference else left, into)
 
 
 class Offline:
     def __init__(self, job: Handoff, ahead: Lookahead, separate: Separate | None, progress: Progress) -> None:
         self._job, self._ahead, self._separate, self._progress = job, ahead, separate, progress
         self._data = self.largest = ahead.data
-        self._schedule, self._reference = ahead.schedule, Scores.none()
+        self._schedule, self._reference, self._done = ahead.schedule, self._no_scores(), 0
         self._tokens = torch.tensor(list(self._data.summary.digest.encode()), dtype=torch.uint8)
-        self._doubted: Scores | None = None
+        self._doubted: torch.Tensor | None = None
 
-    def prepare(self, kept: dict[str, torch.Tensor] | None) -> None:
-        if kept:
-            scores = Scores(kept["train"], kept["eval"])
-            # Another release may have made other tokens of the same file, and scores hold only for their own.
-            if torch.equal(kept.get("tokens", self._tokens[:0]), self._tokens):
-                self._reference = scores
-                return
-            self._doubted = scores
-        if self._separate and not self._job.spec.sync:
+    def _no_scores(self) -> Scores:
+        return Scores.none(len(self._data.train), len(self._data.eval))
+
+    def _lacks_scores(self) -> bool:
+        """A checkpoint holds those of its own steps, tokens and held-out pairs, and any of them may have changed."""
+        return any(self._ahead.missing(self._reference, self._done))
+
+    def prepare(self, resumption: Resumption | None) -> None:
+        if resumption:
+            self._done, kept = resumption.step, resumption.kept
+            if not torch.equal(kept.get("tokens", self._tokens[:0]), self._tokens):
+                self._doubted = kept["train"] if resumption.is_own else None
+            # Another run may have stopped between a sync and the scores that follow it.
+            elif "train" in kept and resumption.is_same_precision and (resumption.is_own or not self._job.spec.sync):
+                self._reference = Scores(kept["train"], kept["eval"])
+        if self._separate and not self._job.spec.sync and self._lacks_scores():
             with self._separate.for_a_while(self._data.train) as passes:
-                self._reference = self._ahead.score(passes, self._progress.scoring, 0)
+                self._ahead.score(passes, self._progress.scoring, self._done, self._reference)
 
     def attach(self, passes: Passes, policy: Policy, average: Average | None) -> None:
         self._passes, self._average = passes, average
 
     def rehearse(self, most: int) -> Sequence[Pair]:
-        if self._doubted and not self._average:
-            self.follow_reference(0, self._progress.scoring)
+        if self._done and not self._average and self._lacks_scores():
+            self._ahead.score(self._passes, self._progress.scoring, self._done, self._reference)
         schedule = self._schedule
-        steps = range(1, min(schedule.steps, math.ceil(most / schedule.batch_size)) + 1)
+        steps = range(schedule.first + 1, schedule.steps + 1)[: math.ceil(most / schedule.batch_size)]
         return [self._data.train[row] for row in itertools.islice(itertools.chain(*schedule.once(steps)), most)]
 
     def follow_reference(self, step: int, pace: Pace) -> None:
         # Until the first step the model is its own reference, so one pass now saves keeping a second model.
         if self._average or not self._separate:
             self._progress.doing(Activity.EVALUATING)
+            scores = self._no_scores()
             with self._average.in_the_model(even_after=Interrupted) if self._average else contextlib.nullcontext():
-                self._reference = self._ahead.score(self._passes, pace, step)
+                self._ahead.score(self._passes, pace, step, scores)
+            self._reference = scores
 
     def lesson(self, step: int) -> Lesson:
         rows = self._schedule.rows(step)
@@ -114,12 +130,19 @@ class Offline:
         return {"train": self._reference.train, "eval": self._reference.eval, "tokens": self._tokens}
 
     def restore(self, step: int) -> None:
-        if self._doubted is None:
-            return
-        if sync := self._job.spec.sync:
-            self.follow_reference(step - step % sync.every_steps, self._progress.scoring)
-        if not self._reference.agree_with(self._doubted):
+        # At a sync's own step, the loop scores the new reference.
+        if self._average and step % (self._ahead.period or 1) and self._lacks_scores():
+            with self._average.in_the_model():
+                self._ahead.score(self._passes, self._progress.scoring, step, self._reference)
+        if self._doubted is not None and not _agree(self._reference.train, self._doubted):
             self._progress.warn(
                 "This trainer makes other tokens of the data than the one that saved the checkpoint. The run goes on "
                 "with the new ones, and has scored the reference again. To start afresh, use another destination."
             )
+
+
+def _agree(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """On the rows that both have scored, as far as rounding in 16 bits allows."""
+    if ours.shape != theirs.shape:
+        return False
+    return bool((ours.isclose(theirs, rtol=0.02, atol=0.5) | (ours * theirs == 0)).all())

@@ -24,7 +24,7 @@ def learning_rates(job: Handoff, steps: int) -> Callable[[int], float]:
     schedule = get_scheduler(
         "constant_with_warmup" if training.schedule == "constant" else training.schedule,
         torch.optim.SGD([torch.zeros(1)]),
-        num_warmup_steps=training.warmup_steps or math.ceil(steps * (training.warmup_ratio or 0)),
+        num_warmup_steps=training.warmup_steps or min(math.ceil(steps * (training.warmup_ratio or 0)), steps - 1),
         num_training_steps=steps,
     )
     return lambda step: float(job.resolved.learning_rate * schedule.lr_lambdas[0](step - 1))

@@ -107,7 +107,7 @@ class Progress:
         if self._samples:
             self._samples.rewind(step)
         if checkpoint:
-            self._update(checkpoint=self._job.place(f"checkpoints/{checkpoint}"))
+            self._update(checkpoint=checkpoint)
             self.say(f"Resuming from step {step}, in {self._status.checkpoint}")
 
     def flush(self) -> None:

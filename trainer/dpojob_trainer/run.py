@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
 from dpojob_api.status import Activity
@@ -10,16 +11,20 @@ from dpojob_trainer import pulse
 from dpojob_trainer.card import model_card
 from dpojob_trainer.checkpoints.first_scores import FirstScores
 from dpojob_trainer.checkpoints.keeper import Keeper
+from dpojob_trainer.checkpoints.origin import open_parent
 from dpojob_trainer.checkpoints.state import TrainingState
 from dpojob_trainer.checkpoints.store import Store
 from dpojob_trainer.data.dataset import Dataset, load_dataset
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.data.prompts import load_prompts
 from dpojob_trainer.data.schedule import Schedule
-from dpojob_trainer.destination.identity import Run, current_run, write_run
+from dpojob_trainer.destination import claim
+from dpojob_trainer.destination.exports import keep_edits, why_export_again
+from dpojob_trainer.destination.identity import Export, Run, check_models_unchanged, current_run, write_run
 from dpojob_trainer.destination.space import check_free_space
 from dpojob_trainer.device import Device, join_process_group
 from dpojob_trainer.engine import Engine
+from dpojob_trainer.export.check import PAIRS, ExportCheck
 from dpojob_trainer.feed import Feed
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.lisa import Layers
@@ -38,7 +43,6 @@ from dpojob_trainer.plan.budget import with_budget
 from dpojob_trainer.progress import Progress
 from dpojob_trainer.reference import Separate
 from dpojob_trainer.rehearsal import rehearse
-from dpojob_trainer.rounding import PAIRS, RoundingCheck
 from dpojob_trainer.scoring.choice import choose_scorer
 from dpojob_trainer.sharded.average import Average
 from dpojob_trainer.sharded.export import Exporter
@@ -65,17 +69,34 @@ def _choose_passes(job: Handoff, engine: Engine, probe: Sequence[Pair], progress
     return Passes(engine, scorer, job.resolved.micro_batch_tokens, job.spec.loss.router_aux_weight)
 
 
-def _train(job: Handoff, zero_config: Json, gang: Gang, progress: Progress, identity: Run) -> Run:
+def _export(job: Handoff, exporter: Exporter, check: ExportCheck, run: Run, gang: Gang, progress: Progress) -> Export:
+    progress.doing(Activity.EXPORTING)
+    check.before_export()
+    for copy in gang.announce(lambda: keep_edits(job, run.export) if run.export else []):
+        progress.say(f"A file of the last export may have been edited, and is kept as {job.place(copy)}")
+    checksums = exporter.export(claim.destination(job), lambda: check.before_publishing(progress, job.spec.loss.beta))
+    return Export(dtype=job.spec.output.dtype, held_out=run.held_out, checksums=checksums)
+
+
+def _train(job: Handoff, zero_config: Json, gang: Gang, progress: Progress, identity: Run, again: str | None) -> Run:
+    """`again` says why a run that had finished is exported again."""
     spec = job.spec
     device = join_process_group(job, gang)
     config = complete_config(zero_config, spec, device)
+    parent = None if identity.has_checkpoint else open_parent(job, identity)
 
     # What is cheap and may be wrong comes first: the data is checked before any weight is fetched.
-    sources = Sources(job, gang, identity.commits)
+    sources = Sources(job, gang, identity.commits | (parent.commits if parent else {}))
     start = Start(job, sources)
     data: Dataset[Any] = (load_prompts if spec.online else load_dataset)(job, start.tokenizer, sources)
     check_tokens(start.source, start.config, data)
-    schedule = Schedule(len(data.train), spec.training, job.resolved.epochs)
+    identity = identity.model_copy(update={"commits": sources.commits})
+    identity = parent.carried_on_by(identity) if parent else identity
+    schedule = Schedule(len(data.train), spec.training, job.resolved.epochs, identity.origin)
+    store = Store(job, gang)
+    if not (stored := store.newest(identity, progress, again)):
+        schedule.check()
+        stored = store.open_parent(parent) if parent else None
     progress.planned(data.counts, schedule.steps, gang.size, device.describe())
     for doubt in data.summary.warnings:
         progress.warn(doubt)
@@ -84,32 +105,32 @@ def _train(job: Handoff, zero_config: Json, gang: Gang, progress: Progress, iden
     judge = make_judge(job, spec.online.judge, sources, config, device) if spec.online else None
 
     # Every source has now pinned its commit.
-    identity = identity.model_copy(update={"commits": sources.commits, "finished": None})
-    gang.announce(lambda: write_run(job, identity))
-    store = Store(job, gang, identity)
-    stored = store.newest(progress)
+    facts = {"commits": sources.commits, "has_checkpoint": bool(stored and stored.is_own), "finished": None}
+    store.record(identity := identity.model_copy(update=facts))
     step = stored.manifest.state.step if stored else 0
-    progress.starting_from(step, stored.folder.name if stored else None)
+    progress.starting_from(step, stored.location if stored else None)
 
     feed: Feed
     if spec.online and judge:
         writer, panel = Writer(job, spec.online, start.tokenizer, gang), Panel(judge, gang, progress, schedule.steps)
         feed = OnlineFeed(job, data, schedule, writer, panel, separate, progress)
     else:
-        first = FirstScores(job, identity, data.summary.digest)
+        first = FirstScores(job, identity, f"{data.summary.digest} in {device.precision}")
         ahead = Lookahead(data, schedule, spec.sync.every_steps if spec.sync else None, first)
         feed = Offline(job, ahead, separate, progress)
-    feed.prepare(stored.scores() if stored else None)
+    feed.prepare(stored.resumption(device.precision) if stored else None)
     if separate and spec.sync and not stored:
         separate.keep_weights()
     # No smaller micro-batch makes room for weights that have never fitted.
     pulse.note(tokens=None if stored else 0)
     compile_optimizer(job)
-    policy = start.load(config, device.dtype)
+    policy = start.load(config, device.dtype, identity.start_rounding)
     first_average = separate.weights_for(policy) if separate and spec.sync and not stored else {}
     layers = Layers(policy, spec.lisa, spec.training.seed) if spec.lisa else None
     gang.wait_for_all()
     engine = _start_engine(job, policy, layers, step, config, device)
+    gang.wait_for_all()
+    gang.announce(lambda: check_models_unchanged(job, identity))
     passes = _choose_passes(job, engine, feed.largest.train, progress)
     average = Average(engine, policy.trainable, first_average) if spec.sync else None
     feed.attach(passes, policy, average)
@@ -122,20 +143,20 @@ def _train(job: Handoff, zero_config: Json, gang: Gang, progress: Progress, iden
     if gang.rank == 0:
         check_free_space(job, exporter.size(), state.size(schedule.steps) * (step < schedule.steps), progress.warn)
     rehearse(passes, exporter, store, feed.largest, schedule.batch_size)
-    rounding = RoundingCheck(policy, exporter, passes, feed.rehearse(PAIRS))
+    check = ExportCheck(policy, exporter, passes, feed.rehearse(PAIRS))
     if stored:
         progress.doing(Activity.LOADING)
         state.restore(stored)
         gang.wait_for_all()
 
-    Loop(job, passes, feed, schedule, progress, state, Keeper(job, gang, store, state, progress)).run()
-
-    progress.doing(Activity.EXPORTING)
-    engine.release()
-    exporter.export()
-    if warning := rounding.warning(spec.loss.beta):
-        progress.warn(warning)
-    return identity
+    try:
+        Loop(job, passes, feed, schedule, progress, state, Keeper(job, gang, store, state, progress)).run()
+        export = _export(job, exporter, check, identity, gang, progress)
+    except JobError as error:
+        if error.failure.reason != Reason.NON_FINITE_LOSS:
+            raise
+        raise JobError(Reason.NON_FINITE_LOSS, f"{error} {store.way_back(state.step)}") from None
+    return store.run.model_copy(update={"export": export})
 
 
 def run(job: Handoff, zero_config: Json, gang: Gang, workdir: Workdir) -> None:
@@ -143,8 +164,11 @@ def run(job: Handoff, zero_config: Json, gang: Gang, workdir: Workdir) -> None:
     gang.join()
 
     identity = Run.model_validate(gang.announce(lambda: current_run(job).to_json()))
-    if identity.finished:
+    again = gang.announce(lambda: why_export_again(job, identity)) if identity.finished else None
+    if identity.finished and not again:
         progress.already_done(identity.finished)
-    else:
-        identity = _train(job, zero_config, gang, progress, identity)
-        gang.announce(lambda: write_run(job, identity.model_copy(update={"finished": progress.done()})))
+        return
+    if again:
+        progress.say(f"This run has finished, and is exported again because {again}")
+    trained = _train(job, zero_config, gang, progress, identity, again)
+    gang.announce(lambda: write_run(job, trained.model_copy(update={"finished": progress.done()})))

@@ -11,6 +11,7 @@ from safetensors.torch import load, save
 from dpojob_api.handoff import Handoff
 from dpojob_trainer.checkpoints.manifest import CHECKPOINTS, FIRST_SCORES
 from dpojob_trainer.destination import claim
+from dpojob_trainer.destination.fingerprint import digest
 from dpojob_trainer.destination.identity import Run
 from dpojob_trainer.scoring.scores import Scores
 
@@ -20,7 +21,7 @@ SECONDS = 60
 class FirstScores:
     def __init__(self, job: Handoff, run: Run, tokens: str) -> None:
         self._folder = claim.destination(job) / CHECKPOINTS
-        self._label = {"run": json.dumps(run.to_json(), sort_keys=True), "tokens": tokens}
+        self._label = {"run": digest([run.settings, run.contents, run.commits]), "tokens": tokens}
         self._saved_at = time.monotonic()
 
     def _read(self) -> Scores | None:
@@ -35,12 +36,12 @@ class FirstScores:
         return Scores(tensors["train"], tensors["eval"]) if label == self._label else None
 
     def fill(self, scores: Scores) -> None:
-        """With what an earlier attempt had scored. Collective."""
+        """Adds what an earlier attempt had scored. Collective."""
         found = [self._read() if dist.get_rank() == 0 else None]
         dist.broadcast_object_list(found)
         if found[0] and (found[0].train.shape, found[0].eval.shape) == (scores.train.shape, scores.eval.shape):
-            scores.train.copy_(found[0].train)
-            scores.eval.copy_(found[0].eval)
+            for ours, theirs in ((scores.train, found[0].train), (scores.eval, found[0].eval)):
+                ours.copy_(ours.where(ours.any(1, keepdim=True), theirs))
         self._saved_at = time.monotonic()
 
     def keeping(self, scores: Scores, chunks: Iterable[list[int]]) -> Iterator[list[int]]:

@@ -2,17 +2,20 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
+from dpojob_api.failures import JobError, Reason
+from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Record
-from dpojob_trainer.destination.identity import Run, refuse_newer
+from dpojob_trainer.destination.identity import Run, parse_run, refuse_newer
 from dpojob_trainer.storage.folder import Folder, crc32, file_chunks
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
 SCORES = "reference.safetensors"
 FIRST_SCORES = ".first-scores.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Damaged(Exception):
@@ -27,6 +30,8 @@ class Progressed(Record):
     """Whether the reference has already been averaged with this step's weights."""
     optimizer_steps: dict[str, int]
     loss_scale: tuple[float, int] | None = None
+    precision: str | None = None
+    """What the model computed in. Version 1 did not record it."""
 
 
 class Manifest(Record):
@@ -58,13 +63,35 @@ def stored_checkpoints(destination: Folder) -> list[Folder]:
     return [it for it in step_folders(destination) if it.is_complete(MANIFEST)]
 
 
-def read_manifest(folder: Folder) -> Manifest:
+def location_of(job: Handoff, checkpoint: Folder) -> str:
+    """Of one of the job's own checkpoints, as `training.resumeFrom` takes it."""
+    return f"{job.spec.output.destination.rstrip('/')}/{CHECKPOINTS}/{checkpoint.name}"
+
+
+def read_manifest(job: Handoff, folder: Folder) -> Manifest:
     try:
         stored = json.loads(folder.read(MANIFEST))
         refuse_newer(str(folder), stored["version"], FORMAT_VERSION)
-        return Manifest.model_validate(stored)
+        return Manifest.model_validate(stored | {"run": parse_run(stored["run"], job)})
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         raise Damaged(f"{MANIFEST} is missing or cannot be read") from None
+
+
+def first_damage(folder: Folder, checksums: Iterable[tuple[str, int]]) -> str | None:
+    for name, expected in checksums:
+        try:
+            if crc32(folder.chunks(name)) != expected:
+                return f"{name} is cut short or changed"
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except OSError as error:
+            # That says nothing of the file, which may read well once the storage has recovered.
+            raise JobError(
+                Reason.STORAGE_ERROR,
+                f"{folder}/{name} cannot be read: {error.strerror}. Check the volume, its server and the file's "
+                "owner. If the file is lost for good, move its checkpoint away, and the one before it is used.",
+            ) from None
+    return None
 
 
 def checksum(file: Path) -> int:

@@ -5,13 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
 
 from dpojob_trainer import pulse
 from dpojob_trainer.checkpoints.manifest import Manifest, checksum, part_name
 from dpojob_trainer.destination.drafts import Draft
-from dpojob_trainer.sharded.slices import on_host, slice_size
+from dpojob_trainer.sharded.slices import on_host, rank_and_size, slice_size
 from dpojob_trainer.storage.folder import Folder
 
 PART_BYTES = 256 * 2**20
@@ -34,7 +33,7 @@ class PartWriter:
         self.checksums: dict[str, int] = {}
 
     def _flush(self) -> None:
-        name = part_name(dist.get_rank(), len(self.parts))
+        name = part_name(rank_and_size()[0], len(self.parts))
         self.checksums[name] = write_file(self._draft, name, self._pending)
         self.parts.append(list(self._pending))
         self._pending = {}
@@ -60,6 +59,10 @@ class PartReader:
         self._parts = {name: number for number, names in enumerate(manifest.parts) for name in names}
         self._offsets: dict[str, dict[str, int]] = {}
 
+    def weights(self) -> set[str]:
+        """The names of the parameters that it holds."""
+        return {name.removeprefix("weight/") for name in self._parts if name.startswith("weight/")}
+
     def _offset(self, file: str, name: str) -> int:
         if file not in self._offsets:
             start = 8 + int.from_bytes(self._folder.read(file, range(8)), "little")
@@ -72,7 +75,7 @@ class PartReader:
         """This rank's slice, from the slices of those ranks that it overlaps."""
         pulse.tick("a read")
         size, stored = slice_size(shape), -(-shape.numel() // self._ranks)
-        start = size * dist.get_rank()
+        start = size * rank_and_size()[0]
         end, part = min(start + size, shape.numel()), torch.zeros(size, dtype=torch.float32)
         for rank in range(start // stored, -(-end // stored)) if start < end else ():
             first, last = max(start, rank * stored), min(end, (rank + 1) * stored)

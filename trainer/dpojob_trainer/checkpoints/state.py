@@ -1,7 +1,7 @@
 """All that training changes, as named slices: what a checkpoint saves and restores."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -24,11 +24,12 @@ class TrainingState:
     feed: Feed
     step: int = 0
     synced: bool = False
+    _restored: set[str] = field(default_factory=set)
 
     def _changed(self, step: int) -> dict[str, torch.Tensor]:
         """The weights that differ from the source."""
         untouched = self.layers.untouched(step) if self.layers else set()
-        return {name: it for name, it in self.trainable.items() if it not in untouched}
+        return {name: it for name, it in self.trainable.items() if it not in untouched or name in self._restored}
 
     def _training(self) -> dict[str, torch.Tensor]:
         return {name: it for name, it in self.trainable.items() if it in self.engine.weights.masters}
@@ -48,6 +49,7 @@ class TrainingState:
                 name: engine.optimizer.steps(engine.weights.masters[it]) for name, it in self._training().items()
             },
             loss_scale=(engine.scale.value, engine.scale.calm) if engine.scale else None,
+            precision=engine.device.precision,
         )
 
     def slices(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -64,13 +66,20 @@ class TrainingState:
         return self.feed.kept()
 
     def restore(self, stored: Stored) -> None:
-        """The engine must be training what it trained at the checkpoint's step."""
+        """The engine must be training what this run trains at the checkpoint's step."""
         engine, facts, files = self.engine, stored.manifest.state, stored.parts()
         self.step, self.synced = facts.step, facts.synced
         engine.release()
-        for name, parameter in self._changed(self.step).items():
+        self._restored = files.weights()
+        for name in sorted(self._restored):
+            parameter = self.trainable[name]
             engine.weights.write(parameter, files.read(f"weight/{name}", whole_shape(parameter)))
-        for name, parameter in self._training().items():
+        training = self._training()
+        if self.layers and training.keys() != facts.optimizer_steps.keys():
+            # The checkpoint's run drew other layers, and a new set of layers starts with a fresh optimizer state.
+            lasting = set(self.layers.lasting)
+            training = {name: parameter for name, parameter in training.items() if parameter in lasting}
+        for name, parameter in training.items():
             moments = {it: files.read(f"{it}/{name}", whole_shape(parameter)) for it in engine.optimizer.moments}
             engine.optimizer.write(engine.weights.masters[parameter], State(facts.optimizer_steps[name], moments))
         for name, part in self.average.slices.items() if self.average else ():

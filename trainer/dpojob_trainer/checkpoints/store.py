@@ -11,14 +11,16 @@ from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_trainer.checkpoints import manifest
 from dpojob_trainer.checkpoints.manifest import MANIFEST, Damaged, Manifest, Progressed
+from dpojob_trainer.checkpoints.origin import Parent, refuse_damaged
 from dpojob_trainer.checkpoints.parts import PartReader, PartWriter, write_file
 from dpojob_trainer.destination import claim, drafts
 from dpojob_trainer.destination.drafts import Draft
-from dpojob_trainer.destination.identity import Run
+from dpojob_trainer.destination.identity import Run, describe, write_run
+from dpojob_trainer.feed import Resumption
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.progress import Progress
 from dpojob_trainer.storage.bucket import BucketFolder
-from dpojob_trainer.storage.folder import Folder, crc32
+from dpojob_trainer.storage.folder import Folder
 from dpojob_trainer.storage.volume import SET_ASIDE
 
 
@@ -26,17 +28,22 @@ from dpojob_trainer.storage.volume import SET_ASIDE
 class Stored:
     folder: Folder
     manifest: Manifest
+    location: str
+    is_own: bool = True
+    """False for the checkpoint in `training.resumeFrom`."""
 
     def parts(self) -> PartReader:
         return PartReader(self.folder, self.manifest)
 
-    def scores(self) -> dict[str, torch.Tensor]:
-        return {name: it.clone() for name, it in load(self.folder.read(manifest.SCORES)).items()}
+    def resumption(self, precision: str) -> Resumption:
+        kept = {name: tensor.clone() for name, tensor in load(self.folder.read(manifest.SCORES)).items()}
+        state = self.manifest.state
+        return Resumption(state.step, kept, self.is_own, state.precision in (None, precision))
 
 
 class Store:
-    def __init__(self, job: Handoff, gang: Gang, run: Run) -> None:
-        self._job, self._gang, self._run = job, gang, run
+    def __init__(self, job: Handoff, gang: Gang) -> None:
+        self._job, self._gang = job, gang
         self._destination = claim.destination(job)
         self._root = self._destination / manifest.CHECKPOINTS
 
@@ -59,43 +66,79 @@ class Store:
         self._gang.wait_for_all()
         self._gang.announce(lambda: self._destination.remove(name))
 
-    def _check_my_share(self, folder: Folder, found: Manifest) -> str:
-        for name, expected in sorted(found.checksums.items())[self._gang.rank :: self._gang.size]:
-            try:
-                if crc32(folder.chunks(name)) != expected:
-                    return f"{name} is cut short or changed"
-            except FileNotFoundError:
-                return f"{name} is missing"
-            except OSError as error:
-                # Once, the storage may only have faltered, and the checkpoint is worth another attempt.
-                earlier = self._job.history.last_failure
-                if earlier is None or earlier.reason != Reason.STORAGE_ERROR:
-                    raise
-                return f"{name} cannot be read ({error.strerror})"
-        return ""
-
-    def _open(self, folder: Folder) -> Stored:
-        found = manifest.read_manifest(folder)
-        if differences := found.run.differences(self._run):
-            message = f"{folder} is of another run, which differs in {', '.join(differences)}. Move it away."
-            raise JobError(Reason.DESTINATION_IN_USE, message)
-        problems = self._gang.gather(self._check_my_share(folder, found))
+    def _verify(self, folder: Folder, found: Manifest) -> None:
+        share = sorted(found.checksums.items())[self._gang.rank :: self._gang.size]
+        problems = self._gang.gather(manifest.first_damage(folder, share))
         if problem := self._gang.announce(lambda: next(filter(None, problems), None)):
             raise Damaged(problem)
-        return Stored(folder, found)
 
-    def newest(self, progress: Progress) -> Stored | None:
+    def _open(self, folder: Folder, run: Run) -> Stored:
+        found = manifest.read_manifest(self._job, folder)
+        if differences := found.run.differences(run):
+            message = f"{folder} is of another run: {describe(differences)}. Move it away."
+            raise JobError(Reason.DESTINATION_IN_USE, message)
+        self._verify(folder, found)
+        return Stored(folder, found, self._job.place(f"{manifest.CHECKPOINTS}/{folder.name}"))
+
+    def open_parent(self, parent: Parent) -> Stored:
+        try:
+            self._verify(parent.folder, parent.manifest)
+        except Damaged as problem:
+            refuse_damaged(self._job, problem)
+        return Stored(parent.folder, parent.manifest, str(self._job.spec.training.resume_from), is_own=False)
+
+    def _set_aside(self) -> list[str]:
+        return [name for name in self._root.names() if name.startswith(f"{SET_ASIDE}step-")]
+
+    def _none_is_sound(self, damaged: dict[str, str], needed_for: str | None) -> JobError:
+        found = "; ".join([f"in {name}, {problem}" for name, problem in damaged.items()][:4]) or "none is complete"
+        need = f"The run must be exported again, because {needed_for}. But " if needed_for else ""
+        undo = "Undo that change, restore" if needed_for else "Restore"
+        return JobError(
+            Reason.BAD_CHECKPOINT,
+            f"{need}{self._job.place(manifest.CHECKPOINTS)} has no sound checkpoint: {found}. Nothing was deleted. "
+            f"{undo} a checkpoint from a backup, or finish copying it, and run the job again. "
+            "To train from the start instead, choose another output.destination.",
+        )
+
+    def newest(self, run: Run, progress: Progress, needed_for: str | None = None) -> Stored | None:
+        """None only for a run that never had a checkpoint. `needed_for` says why a finished run needs one."""
         if self._job.spec.workers.replicas > 1:
             self._check_all_see_it()
+        damaged: dict[str, str] = {}
         for name in self._gang.announce(lambda: [it.name for it in manifest.stored_checkpoints(self._destination)]):
             try:
-                return self._open(self._root / name)
+                sound = self._open(self._root / name, run)
+                break
             except Damaged as problem:
-                progress.warn(f"Skipped checkpoints/{name}: {problem}. Check the storage.")
-                self._gang.wait_for_all()
-                if self._gang.rank == 0:
-                    (self._root / name).set_aside(MANIFEST)
-        return None
+                damaged[name] = str(problem)
+        else:
+            if damaged or run.has_checkpoint or self._gang.announce(self._set_aside):
+                raise self._none_is_sound(damaged, needed_for)
+            return None
+        # Training goes through these steps again, so their checkpoints can go.
+        for name, why in damaged.items():
+            progress.warn(f"Skipped checkpoints/{name}: {why}. Check the storage.")
+            if self._gang.rank == 0:
+                (self._root / name).set_aside(MANIFEST)
+        return sound
+
+    def record(self, run: Run) -> None:
+        """Writes `run.json`. Checkpoints from now on are of this run."""
+        self.run = run
+        self._gang.announce(lambda: write_run(self._job, run))
+
+    def way_back(self, spoilt_step: int) -> str:
+        """How to keep the work of a run whose weights after that step gave a result that is not finite."""
+        found = manifest.stored_checkpoints(self._destination)
+        earlier = [folder for folder in found if folder.name < manifest.folder_name(spoilt_step)]
+        if not found:
+            return "Then run the job again."
+        advice = "Then carry on in a new output.destination, with training.resumeFrom:"
+        if earlier:
+            return f"{advice} {manifest.location_of(self._job, earlier[0])}"
+        doubt = "The only checkpoint has the very weights that gave this, so if it fails too, start without it."
+        return f"{advice} {manifest.location_of(self._job, found[0])} ({doubt})"
 
     def _check_all_arrived(self, draft: Draft, names: Iterable[str]) -> set[str]:
         """Returns what else is there."""
@@ -116,7 +159,7 @@ class Store:
 
     def _prune(self) -> None:
         kept = [it.name for it in manifest.stored_checkpoints(self._destination)[: self._job.spec.checkpoint.keep]]
-        damaged = [self._root / it for it in self._root.names() if it.startswith(f"{SET_ASIDE}step-")]
+        damaged = [self._root / name for name in self._set_aside()]
         for old in (*manifest.step_folders(self._destination), *damaged):
             if old.name not in kept:
                 old.discard(MANIFEST)
@@ -136,13 +179,14 @@ class Store:
             # In a bucket, an attempt with more ranks may have begun the same step.
             for stale in self._check_all_arrived(draft, checksums):
                 folder.remove(stale)
-            listed = Manifest(
-                run=self._run, state=state, ranks=self._gang.size, parts=writer.parts, checksums=checksums
-            )
+            run = self.run.model_copy(update={"has_checkpoint": True, "export": None})
+            listed = Manifest(run=run, state=state, ranks=self._gang.size, parts=writer.parts, checksums=checksums)
             (draft.path / MANIFEST).write_text(json.dumps(listed.to_json()) + "\n")
             draft.add(draft.path / MANIFEST)
             draft.publish()
             self._prune()
         draft.leave()
         self._gang.wait_for_all()
+        if not self.run.has_checkpoint:
+            self.record(self.run.model_copy(update={"has_checkpoint": True}))
         return folder

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from dpojob_api.failures import JobError, Reason
 from dpojob_api.spec import Training
+from dpojob_trainer.destination.identity import Origin
 
 
 def lottery(*key: object) -> bytes:
@@ -25,18 +27,31 @@ def in_chunks(rows: Sequence[int], size: int) -> list[list[int]]:
 
 
 class Schedule:
-    def __init__(self, pairs: int, training: Training, epochs: int | None) -> None:
-        self._pairs, self._seed = pairs, training.seed
+    def __init__(self, pairs: int, training: Training, epochs: int | None, origin: Origin | None = None) -> None:
+        self._pairs, self._training, self._seed = pairs, training, training.seed
         self.batch_size = training.global_batch_size
+        self.first = origin.step if origin else 0
+        """The step that the run starts from."""
+        self._epochs_start = origin.epochs_start if origin else 0
         self._steps_per_epoch = math.ceil(pairs / self.batch_size)
-        self.steps = training.max_steps or self._steps_per_epoch * (epochs or 1)
+        self.steps = training.max_steps or self._epochs_start + self._steps_per_epoch * (epochs or 1)
         self._eval_every = training.eval_every_steps
         self._epoch = -1
         self._order = np.empty(0, np.intp)
 
+    def check(self) -> None:
+        """Refuses a run that would have no step at its full learning rate."""
+        more = f"training.{'maxSteps' if self._training.max_steps else 'epochs'}"
+        if self.steps <= self.first:
+            message = f"training.resumeFrom is at step {self.first}, and the job ends at step {self.steps}."
+            raise JobError(Reason.BAD_SPEC, f"{message} Raise {more}, which counts the steps that are already done.")
+        if (warmup := self._training.warmup_steps) >= self.steps:
+            message = f"training.warmupSteps is {warmup}, and the run ends at step {self.steps}, within its warm-up."
+            raise JobError(Reason.BAD_SPEC, f"{message} Lower it to {self.steps - 1} or less, or raise {more}.")
+
     def rows(self, step: int) -> list[int]:
         """The pairs of a step, counted from 1. An epoch's last step takes what is left."""
-        epoch, index = divmod(step - 1, self._steps_per_epoch)
+        epoch, index = divmod(step - 1 - self._epochs_start, self._steps_per_epoch)
         if epoch != self._epoch:
             tickets = bytearray()
             for row in range(self._pairs):
@@ -60,5 +75,5 @@ class Schedule:
         return batches
 
     def evaluates(self, step: int) -> bool:
-        """Whether held-out pairs are scored after this step. Step 0 is the start."""
-        return step in (0, self.steps) or bool(self._eval_every and step % self._eval_every == 0)
+        """Whether held-out pairs are scored after this step."""
+        return step in (self.first, self.steps) or bool(self._eval_every and step % self._eval_every == 0)

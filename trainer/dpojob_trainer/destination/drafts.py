@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from dpojob_api.failures import JobError, Reason
@@ -17,19 +18,23 @@ from dpojob_trainer.storage.volume import VolumeFolder
 class VolumeDraft:
     """It lies beside its folder, under a name of this attempt's own."""
 
-    def __init__(self, job: Handoff, folder: VolumeFolder) -> None:
-        self._folder = folder
+    def __init__(self, job: Handoff, folder: VolumeFolder, marker: str) -> None:
+        self._folder, self._marker = folder, marker
+        self.checksums: dict[str, int] = {}
+        """Of the files that were read back."""
         self.path = folder.path.with_name(claim.draft_name(job, folder.name))
         self.path.mkdir(parents=True, exist_ok=True)
 
-    def clear(self) -> None:
-        """What is there stays until `publish` replaces it."""
+    def clear(self, is_outdated: Callable[[str], bool]) -> None:
+        """What is there stays until it is replaced."""
 
     def add(self, file: Path, *, read_back: bool = False) -> None:
         # safetensors makes files that only their owner can read, and the next reader may be another user.
         if file.suffix == ".safetensors":
             file.chmod(self.path.stat().st_mode & 0o666)
         flush_to_disk(file)
+        if read_back and file.is_file() and file.name not in self.checksums:
+            self.checksums[file.name] = crc32(file_chunks(file))
 
     def names(self) -> set[str]:
         # Listing the folder gets past what a network file system remembers of it.
@@ -38,6 +43,18 @@ class VolumeDraft:
     def publish(self) -> None:
         self._folder.fence()
         publish(self.path, self._folder.path)
+
+    def publish_over(self, is_outdated: Callable[[str], bool]) -> None:
+        """Files that others have put in the folder stay."""
+        folder, ours = self._folder, self.names()
+        if not folder.path.exists():
+            self.publish()
+            return
+        for name in (self._marker, *(name for name in folder.names() if name in ours or is_outdated(name))):
+            folder.remove(name)
+        for name in sorted(ours, key=lambda name: name == self._marker):
+            (self.path / name).rename(folder.path / name)
+        flush_to_disk(folder.path)
 
     def close(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -52,13 +69,19 @@ class BucketDraft:
     def __init__(self, folder: BucketFolder, marker: str) -> None:
         self._folder, self._marker = folder, marker
         self.path = Path(tempfile.mkdtemp(prefix=".", dir=outbox()))
+        self.checksums: dict[str, int] = {}
 
-    def clear(self) -> None:
-        self._folder.discard(self._marker)
+    def clear(self, is_outdated: Callable[[str], bool]) -> None:
+        """Files that others have put in the folder stay."""
+        names = self._folder.names() if self._marker else []
+        for name in [self._marker] * (self._marker in names) + list(filter(is_outdated, names)):
+            self._folder.remove(name)
 
     def _send(self, file: Path, *, read_back: bool) -> None:
         self._folder.upload(file)
-        if read_back and crc32(self._folder.chunks(file.name)) != crc32(file_chunks(file)):
+        if read_back:
+            self.checksums[file.name] = crc32(file_chunks(file))
+        if read_back and crc32(self._folder.chunks(file.name)) != self.checksums[file.name]:
             self._folder.remove(file.name)
             message = f"{self._folder}/{file.name} does not read back as it was written. Check the object store."
             raise JobError(Reason.STORAGE_ERROR, message)
@@ -79,6 +102,9 @@ class BucketDraft:
     def publish(self) -> None:
         self._send(self.path / self._marker, read_back=True)
 
+    def publish_over(self, is_outdated: Callable[[str], bool]) -> None:
+        self.publish()
+
     def close(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
@@ -94,7 +120,7 @@ def begin(job: Handoff, folder: Folder, marker: str) -> Draft:
     if isinstance(folder, BucketFolder):
         return BucketDraft(folder, marker)
     assert isinstance(folder, VolumeFolder)
-    return VolumeDraft(job, folder)
+    return VolumeDraft(job, folder, marker)
 
 
 def begin_trial(job: Handoff, parent: Folder, name: str) -> Draft:

@@ -9,10 +9,19 @@ import time
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.status import Status
-from dpojob_trainer.checkpoints.manifest import CHECKPOINTS, Damaged, read_manifest, stored_checkpoints
+from dpojob_trainer.checkpoints.manifest import CHECKPOINTS, Damaged, location_of, read_manifest, stored_checkpoints
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.claim import DRAFTS, LOCK, Claim
-from dpojob_trainer.destination.identity import EXPORT_MARKERS, RUN_FILE, Run, identify, read_run, write_run
+from dpojob_trainer.destination.exports import EXPORT_MARKERS
+from dpojob_trainer.destination.identity import (
+    FIXED_BY_A_CHECKPOINT,
+    RUN_FILE,
+    Run,
+    describe,
+    identify,
+    read_run,
+    write_run,
+)
 from dpojob_trainer.destination.locks import State, lock_of
 from dpojob_trainer.diagnosis import is_about_the_file
 from dpojob_trainer.storage.bucket import BucketFolder
@@ -71,12 +80,21 @@ class Guard:
         name = self._job.spec.output.destination
         return JobError(reason, f"output.destination: {name} {problem} Choose another destination.")
 
+    def _another_run(self, work: str, differences: dict[str, str]) -> JobError:
+        remedy = "To go on with that run, put back what differs. For a new run, choose another output.destination"
+        if not FIXED_BY_A_CHECKPOINT & differences.keys() and (newest := stored_checkpoints(self._folder)[:1]):
+            remedy += (
+                f", and to keep the work so far, also set training.resumeFrom: {location_of(self._job, newest[0])}"
+            )
+        holds = f"output.destination: {self._job.spec.output.destination} holds {work}/ of another run"
+        return JobError(Reason.DESTINATION_IN_USE, f"{holds}: {describe(differences)}. {remedy}")
+
     def _stored_run(self) -> Run | None:
-        if run := read_run(self._folder):
+        if run := read_run(self._job, self._folder):
             return run
         for folder in stored_checkpoints(self._folder):
             try:
-                return read_manifest(folder).run
+                return read_manifest(self._job, folder).run
             except Damaged:
                 continue
         return None
@@ -94,9 +112,14 @@ class Guard:
             return None
         if differences := stored.differences(ours):
             if work:
-                raise self._refusal(f"holds {work[0]}/ of another run, which differs in {', '.join(differences)}.")
+                raise self._another_run(work[0], differences)
             return None
-        return stored if work or self._job.attempt > 1 else None
+        if not work and self._job.attempt == 1:
+            return None
+        commits = dict(stored.commits)
+        if stored.held_out != ours.held_out:
+            commits.pop("data.eval.source", None)
+        return stored.model_copy(update={"held_out": ours.held_out, "commits": commits})
 
     def _take(self, run: Run) -> Run | None:
         ours, deadline = Claim.of(self._job), time.monotonic() + self._job.spec.timeouts.grace_seconds

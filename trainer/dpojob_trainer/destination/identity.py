@@ -1,59 +1,114 @@
-"""`run.json`: a run is its model, its data, and the parts of its spec that cannot change."""
+"""`run.json`: which run a destination holds, and how far it has come."""
 
-import hashlib
 import json
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any, Literal
 
 from pydantic import Field
 
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
-from dpojob_api.locations import hub_id_of, is_s3
-from dpojob_api.schema import Record
+from dpojob_api.schema import Json, Record
 from dpojob_api.status import TrainingStatus
-from dpojob_trainer.data.digest import data_digest, file_digest
-from dpojob_trainer.destination import claim
-from dpojob_trainer.diagnosis import is_about_the_file
+from dpojob_trainer.destination import claim, version1
+from dpojob_trainer.destination.fingerprint import (
+    OPTIONAL_SECTIONS,
+    RESUME_FROM,
+    UNREADABLE,
+    content_of,
+    held_out_of,
+    settings_of,
+)
 from dpojob_trainer.storage.folder import Folder
-from dpojob_trainer.storage.listing import MODEL_FILES, list_location, list_model
 
 RUN_FILE = "run.json"
-FORMAT_VERSION = 1
-# Nothing loads an export without this file, so in a bucket it comes last.
-EXPORT_MARKERS = {"model": "config.json", "adapter": "adapter_config.json"}
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
-# Locations count by what they hold, so that a run can move. The rest can change between attempts.
-_LEFT_OUT: Any = {
-    "model": {"source", "adapter"},
-    "reference": {"source"},
-    "data": {"train": {"source"}, "eval": {"source"}},
-    "online": {
-        "gather_weights": True,
-        "judge": {
-            "reward_model": {"source"},
-            "python": True,
-            "http": {"url", "api_key_secret", "timeout_seconds", "retries", "concurrency"},
-        },
-    },
-    "training": {"micro_batch_tokens", "report_to"},
-    "output": {"destination"},
-    **dict.fromkeys(("workers", "timeouts", "checkpoint", "run_policy"), True),
+FORMAT_VERSION = 2
+MODEL_FIELDS = ("model.source", "model.adapter", "reference.source")
+FIXED_BY_A_CHECKPOINT = {
+    *MODEL_FIELDS,
+    *("model", "model.revision", "model.trustRemoteCode", "reference", "reference.sync", "lisa", "training.optimizer"),
+    *("lora", "lora.rank", "lora.alpha", "lora.targetModules", "lora.modulesToSave"),
 }
+"""The fields that give a checkpoint's tensors their meaning. `training.resumeFrom` allows any other to differ."""
+
+_SHOWN, _SHOWN_CHARACTERS = 6, 60
+
+
+class Origin(Record):
+    """Where a run with `training.resumeFrom` began."""
+
+    step: int
+    epochs_start: int
+    """The step after which its first epoch began."""
+
+
+class Export(Record):
+    """How the run was last exported."""
+
+    dtype: str
+    held_out: str | None = None
+    checksums: dict[str, int] = Field(default={})
+    """By the files' paths in the destination."""
 
 
 class Run(Record):
     version: int = FORMAT_VERSION
-    fingerprint: dict[str, str]
-    """A digest for each section of the spec, and for what each location holds."""
+    settings: Json
+    """By field, all that decides the result."""
+    contents: dict[str, str]
+    """By field, a digest of what each location holds."""
+    unknown: list[str] = Field(default=[], exclude=True)
+    """The sections of a migrated run that are known only to differ from the job's."""
+    held_out: str | None = None
+    """A digest of `data.eval`, which may change."""
     commits: dict[str, str] = Field(default={})
     """By field, the Hub commits that the first attempt took."""
+    start_rounding: Literal["stochastic", "nearest"] = "stochastic"
+    """How `model.adapter` is rounded where it is merged into a 16-bit starting model."""
+    origin: Origin | None = None
     tracker_id: str | None = None
     """With training.reportTo, the name of the run there."""
+    has_checkpoint: bool = False
+    """Whether it has ever saved one."""
+    export: Export | None = None
     finished: TrainingStatus | None = None
 
-    def differences(self, other: "Run") -> list[str]:
-        return sorted({name for name, _ in self.fingerprint.items() ^ other.fingerprint.items()})
+    def differences(self, new: "Run") -> dict[str, str]:
+        """By field, how `new` differs from this run, in words."""
+        found = dict.fromkeys(self.unknown, "was otherwise, and the run's format kept only a digest of the section")
+        for field in sorted(self.settings.keys() | new.settings.keys()):
+            before, after = self.settings.get(field), new.settings.get(field)
+            # Once a whole method differs, its fields add nothing.
+            if before != after and not any(field.startswith(f"{name}.") for name in found.keys() & OPTIONAL_SECTIONS):
+                found[field] = _change(before, after, is_section=field in OPTIONAL_SECTIONS)
+        for field in sorted(self.contents.keys() | new.contents.keys()):
+            before, after = self.contents.get(field), new.contents.get(field)
+            # A run that has its own checkpoints no longer needs the one that it began with.
+            if before != after and not (field == RESUME_FROM and before and after == UNREADABLE):
+                found[field] = f"was {_content(before)}, and is now {_content(after)}"
+        return found
+
+
+def _change(before: Any, after: Any, *, is_section: bool) -> str:
+    texts = ["unset" if value is None else "set" if is_section else json.dumps(value) for value in (before, after)]
+    # Long values, such as templates, are shown from just before their first difference.
+    shared = sum(1 for _ in takewhile(bool, map(str.__eq__, *texts)))
+    start = max(0, shared - 20) if max(map(len, texts)) > _SHOWN_CHARACTERS else 0
+    end = start + _SHOWN_CHARACTERS
+    old, new = ("..." * (start > 0) + text[start:end] + "..." * (len(text) > end) for text in texts)
+    return f"was {old}, and is now {new}"
+
+
+def _content(digest: str | None) -> str:
+    if digest is None or digest == UNREADABLE:
+        return "missing or unreadable" if digest else "unset"
+    return f"{digest} on the Hub" if "/" in digest else f"content with the digest {digest[:8]}"
+
+
+def describe(differences: dict[str, str]) -> str:
+    lines = [f"{field} {change}" for field, change in differences.items()]
+    return "; ".join(lines[:_SHOWN] + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN))
 
 
 def refuse_newer(path: str, version: Any, known: int) -> None:
@@ -62,71 +117,42 @@ def refuse_newer(path: str, version: Any, known: int) -> None:
         raise JobError(Reason.DESTINATION_IN_USE, message)
 
 
-def read_run(destination: Folder) -> Run | None:
+def parse_run(stored: Json, job: Handoff) -> Run:
+    return Run.model_validate(version1.migrate(stored, job) if stored["version"] == 1 else stored)
+
+
+def read_run(job: Handoff, destination: Folder) -> Run | None:
     try:
         stored = json.loads(destination.read(RUN_FILE))
         refuse_newer(f"{destination}/{RUN_FILE}", stored["version"], FORMAT_VERSION)
-        return Run.model_validate(stored)
+        return parse_run(stored, job)
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
 
 
 def current_run(job: Handoff) -> Run:
-    """Once the supervisor has found the destination to be this run's. With an export gone, it has not finished."""
-    if (found := read_run(folder := claim.destination(job))) is None:
+    """Once the supervisor has found the destination to be this run's."""
+    if (found := read_run(job, claim.destination(job))) is None:
         raise RuntimeError("run.json has gone from the destination")
-    exported = all((folder / it).is_complete(EXPORT_MARKERS[it]) for it in job.resolved.exports)
-    return found.model_copy(update={} if exported else {"finished": None})
+    return found
 
 
 def write_run(job: Handoff, run: Run) -> None:
     claim.destination(job).write(RUN_FILE, (json.dumps(run.to_json(), indent=2) + "\n").encode(), durable=True)
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+def identify(job: Handoff, only: Iterable[str] | None = None) -> Run:
+    """The run that the job describes. `only` names the locations to read, in place of all."""
+    fields = job.spec.locations().keys() - {"output.destination"}
+    contents = {field: content_of(job, field) for field in sorted(fields if only is None else fields & set(only))}
+    held_out = held_out_of(job, contents.pop("data.eval.source", None))
+    return Run(settings=settings_of(job), contents=contents, held_out=held_out)
 
 
-def _sampled(file: Path) -> str:
-    """Reading all of a large model would double its load time. Training changes nearly every part of a file."""
-    size = file.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with file.open("rb", buffering=0) as stream:
-        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-            stream.seek(start)
-            digest.update(stream.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
-
-
-def _contents(job: Handoff, field: str, location: str) -> str:
-    if is_s3(location):
-        is_model = not field.startswith(("data.", "online.judge.python"))
-        return (list_model(job, location) if is_model else list_location(job, location).only_data()).digest()
-    if field.startswith("data."):
-        return data_digest(job, location)
-    path = job.path(location)
-    try:
-        if path.is_dir():
-            return _digest(
-                {it.name: _sampled(it) for it in path.iterdir() if it.suffix in MODEL_FILES and it.is_file()}
-            )
-        return file_digest(path)
-    except OSError as error:
-        if not is_about_the_file(error):
-            raise
-        # It is on the Hub, or the ranks will say what is wrong with it.
-        return hub_id_of(location) or "unreadable"
-
-
-def identify(job: Handoff) -> Run:
-    """Defaults are left out, so that a release that adds a field changes no fingerprint."""
-    settings = job.spec.model_dump(mode="json", by_alias=True, exclude=_LEFT_OUT, exclude_defaults=True)
-    settings["training"] = settings.get("training", {}) | {
-        "learningRate": job.resolved.learning_rate,
-        "epochs": job.resolved.epochs,
-    }
-    if job.spec.online and (python := job.spec.online.judge.python):
-        settings["online"]["judge"]["python"] = python.name
-    fingerprint = {f"spec.{name}": _digest(it) for name, it in settings.items()}
-    sources = {field: it for field, it in job.spec.locations().items() if field != "output.destination"}
-    return Run(fingerprint=fingerprint | {field: _contents(job, field, it) for field, it in sources.items()})
+def check_models_unchanged(job: Handoff, run: Run) -> None:
+    """Once the weights are in memory, they must be those that the run is known by."""
+    for field, location in job.spec.locations().items():
+        is_model = field in (*MODEL_FIELDS, "online.judge.rewardModel.source")
+        if is_model and content_of(job, field) != run.contents[field]:
+            message = f"{field}: {location} changed while the job was loading it."
+            raise JobError(Reason.BAD_MODEL, f"{message} Let whatever writes there finish, and run the job again.")

@@ -104,9 +104,10 @@ def _untie_if_stored_apart(source: Source, config: Any) -> None:
                 untie(config)
 
 
-def _load(kind: Any, noun: str, source: Source, config: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
+def _load(kind: Any, noun: str, source: Source, config: Any, deepspeed_config: Json | None, dtype: torch.dtype) -> Any:
+    """With no DeepSpeed configuration, the model is on the meta device and no weight is read."""
     # transformers and TRL look for this object, through a weak reference, to learn that ZeRO-3 is on.
-    sharding = HfDeepSpeedConfig(deepspeed_config)
+    sharding = deepspeed_config and HfDeepSpeedConfig(deepspeed_config)
     with loading(source, "weights"):
         model, report = kind.from_pretrained(
             source.folder,
@@ -114,6 +115,7 @@ def _load(kind: Any, noun: str, source: Source, config: Any, deepspeed_config: J
             dtype=dtype,
             trust_remote_code=source.trusted,
             output_loading_info=True,
+            device_map=None if deepspeed_config else {"": "meta"},
             # By default, transformers may fetch GPU kernels from the Hub, and swap them between training and scoring.
             use_kernels=False,
         )
@@ -135,7 +137,7 @@ def prepare_model(model: Any) -> None:
     add_fused_lm_head(model)
 
 
-def load_model(source: Source, config: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
+def load_model(source: Source, config: Any, deepspeed_config: Json | None, dtype: torch.dtype) -> Any:
     source.fetch_weights()
     with loading(source, "weights"):
         _untie_if_stored_apart(source, config)

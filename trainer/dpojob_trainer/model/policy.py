@@ -13,6 +13,7 @@ from dpojob_api.schema import Json
 from dpojob_trainer.model.adapter import check_all_linear, load_adapter, load_adapter_config
 from dpojob_trainer.model.load import load_config, load_model, load_tokenizer
 from dpojob_trainer.model.lora import Adapter, new_adapter
+from dpojob_trainer.model.on_disk import SourceFiles, WeightsOnDisk
 from dpojob_trainer.model.source import Source, Sources
 from dpojob_trainer.sharded.merge import absorb_adapter
 from dpojob_trainer.sharded.weights import Weights
@@ -50,8 +51,16 @@ class Start:
         if spec.model.chat_template:
             self.tokenizer.chat_template = spec.model.chat_template
 
-    def load(self, deepspeed_config: Json, dtype: torch.dtype) -> Policy:
-        model, weights = load_model(self.source, self.config, deepspeed_config, dtype), Weights()
+    def load(self, deepspeed_config: Json, dtype: torch.dtype, rounding: str = "stochastic") -> Policy:
+        """`rounding` is that of an adapter that is merged into the model."""
+        return self._adapt(load_model(self.source, self.config, deepspeed_config, dtype), Weights(), dtype, rounding)
+
+    def open_on_disk(self, dtype: torch.dtype, rounding: str) -> Policy:
+        """The same policy, but it cannot compute: its weights are read only as `Policy.weights` is asked for them."""
+        model = load_model(self.source, self.config, None, dtype)
+        return self._adapt(model, WeightsOnDisk(SourceFiles(model, self.source.folder)), dtype, rounding)
+
+    def _adapt(self, model: Any, weights: Weights, dtype: torch.dtype, rounding: str) -> Policy:
         if model.config.model_type != self.config.model_type:
             _log.warning("Only the language model of %s is trained and exported.", self.source.name)
         frozen = {it for it in model.parameters() if not it.requires_grad}
@@ -63,7 +72,7 @@ class Start:
             adapter = load_adapter(model, self._adapter, self._adapter_config, self.source, weights)
             check_all_linear(model, self._adapter, self._spec.lora)
         if adapter and self._spec.lora is None:
-            absorb_adapter(model, weights)
+            absorb_adapter(model, weights, rounding)
             model, adapter = adapter.wrapper.unload(), None
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter not in frozen)

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from dpojob_api.failures import Reason
+from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.status import Activity, Judgements, Metrics
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.pair import Pair, Prompt
 from dpojob_trainer.data.schedule import Schedule, in_chunks
-from dpojob_trainer.feed import Lesson, Pace
+from dpojob_trainer.feed import Lesson, Pace, Resumption
 from dpojob_trainer.loss import NOTHING_MEASURED, Batch, measure
 from dpojob_trainer.model.policy import Policy
 from dpojob_trainer.online.baseline import Baseline
@@ -56,12 +56,18 @@ class OnlineFeed:
         self.largest: Dataset[Pair] = replace(untyped, train=train, eval=held_out)
         self._baseline = Baseline(len(data.eval), writer.most)
         self._counts = torch.zeros(3, dtype=torch.int64)
+        self._tokens = torch.tensor(list(data.summary.digest.encode()), dtype=torch.uint8)
         self._other: Passes | None = None
 
-    def prepare(self, kept: dict[str, torch.Tensor] | None) -> None:
-        if kept:
-            self._baseline.ids, self._baseline.scores = kept["start_ids"], kept["start_scores"]
+    def prepare(self, resumption: Resumption | None) -> None:
+        self._lacks_baseline = resumption is not None
+        # Another run may have had another judge, so nothing that it judged is kept.
+        if resumption and resumption.is_own:
+            kept = resumption.kept
             self._counts = kept["judgements"]
+            if torch.equal(kept.get("tokens", self._tokens[:0]), self._tokens):
+                self._baseline.ids, self._baseline.scores = kept["start_ids"], kept["start_scores"]
+                self._lacks_baseline = False
         if self._separate and not self._job.spec.sync:
             self._other = self._separate.passes(self.largest.train)
 
@@ -72,15 +78,18 @@ class OnlineFeed:
 
     def rehearse(self, most: int) -> Sequence[Pair]:
         self._progress.say(self._writer.start(self._holder))
-        rows, largest = self._schedule.rows(1)[:most], list(self.largest.train)
+        step, largest = self._schedule.first + 1, list(self.largest.train)
+        rows = self._schedule.rows(step)[:most]
         with self._holder.frozen():
             for prompts in filter(None, self._longest):
                 self._writer.rehearse(prompts)
             self._reference(largest, [])
-            matches = self._writer.write([self._data.train[it] for it in rows], rows, 1)
+            matches = self._writer.write([self._data.train[it] for it in rows], rows, step)
             first = Round(matches, self._panel.rehearse(matches, has_worked=bool(self._counts.any())))
-        pairs = first.pairs()
-        return [pairs[it] for it in first.decided()]
+            chunks = in_chunks(range(len(self._data.eval) if self._lacks_baseline else 0), self._schedule.batch_size)
+            for rows in self._progress.scoring("held-out prompts with the starting model", chunks):
+                self._baseline.remember(rows, self._play(self._data.eval, rows, None, 0))
+        return first.pairs()
 
     def follow_reference(self, step: int, pace: Pace | None = None) -> None:
         if self._average:
@@ -107,7 +116,11 @@ class OnlineFeed:
         if step == self._schedule.steps and not decided:
             if not tied:
                 raise self._panel.down("on every prompt of the run", Reason.BAD_JUDGE)
-            self._progress.warn("The judge never picked an answer, so no weight has changed. See completions.jsonl.")
+            raise JobError(
+                Reason.NOTHING_LEARNED,
+                "The judge never picked an answer, so no weight has changed. completions.jsonl shows the ties. Use a "
+                "judge that tells the answers apart, or raise online.temperature, in a new output.destination.",
+            )
         self._counts = counts
         self._progress.judged(self._judgements())
 
@@ -148,7 +161,8 @@ class OnlineFeed:
         return learned.model_copy(update=judged.model_dump(exclude_unset=True) | {"win_rate": mean(points)})
 
     def kept(self) -> dict[str, torch.Tensor]:
-        return {"start_ids": self._baseline.ids, "start_scores": self._baseline.scores, "judgements": self._counts}
+        baseline = {"start_ids": self._baseline.ids, "start_scores": self._baseline.scores, "tokens": self._tokens}
+        return baseline | {"judgements": self._counts}
 
     def restore(self, step: int) -> None:
         self._progress.judged(self._judgements())

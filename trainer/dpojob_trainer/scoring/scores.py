@@ -15,11 +15,3 @@ class Scores:
     @classmethod
     def none(cls, train: int = 0, held_out: int = 0) -> "Scores":
         return cls(torch.zeros(train, 2), torch.zeros(held_out, 2))
-
-    def agree_with(self, other: "Scores") -> bool:
-        """On the rows that both have scored, as far as rounding in 16 bits allows."""
-        return all(
-            ours.shape == theirs.shape
-            and bool((ours.isclose(theirs, rtol=0.02, atol=0.5) | (ours * theirs == 0)).all())
-            for ours, theirs in ((self.train, other.train), (self.eval, other.eval))
-        )

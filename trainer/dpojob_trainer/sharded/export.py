@@ -13,25 +13,25 @@ import torch
 from dpojob_api.handoff import Handoff
 from dpojob_trainer.destination import claim, drafts
 from dpojob_trainer.destination.drafts import Draft
-from dpojob_trainer.destination.identity import EXPORT_MARKERS
+from dpojob_trainer.destination.exports import EXPORT_MARKERS, holds_weights
 from dpojob_trainer.device import DTYPES
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.model.policy import Policy
-from dpojob_trainer.sharded.merge import Entry, entries, merged
-from dpojob_trainer.sharded.slices import whole_shape
+from dpojob_trainer.sharded import stochastic
+from dpojob_trainer.sharded.merge import Entry, entries, factors_of, layer_of, merged
+from dpojob_trainer.sharded.slices import slice_of, whole_shape
 from dpojob_trainer.sharded.tensorfiles import ModelFiles, Tensors, write_checked
-from dpojob_trainer.sharded.weights import rounded_slice
+from dpojob_trainer.sharded.weights import rounded_slice, write_rounded
+from dpojob_trainer.storage.folder import Folder
 from dpojob_trainer.transformers_patches import saved_names, skeleton_of
 
 Layer = dict[str, Entry]
 
 
 def _by_layer(tensors: Layer) -> list[Layer]:
-    """A layer ends at the first number in a name. Outside the layers, each module stands alone."""
     layers: dict[str, Layer] = {}
     for name, entry in tensors.items():
-        numbered = re.match(r".*?\.\d+\.", name)
-        layers.setdefault(numbered[0] if numbered else name.rpartition(".")[0], {})[name] = entry
+        layers.setdefault(layer_of(name), {})[name] = entry
     return list(layers.values())
 
 
@@ -57,6 +57,10 @@ class Exporter:
         if lost := [name for name in self._skeleton.all_tied_weights_keys if everything[name].tensor not in written]:
             raise RuntimeError(f"The config says that {lost[0]} is tied, and it is not. The export would lack it")
         self._contents = {part: it for part, it in contents.items() if part in job.resolved.exports}
+        self.writes_model = "model" in self._contents
+        # A parameter's own name seeds its rounding, so it has one value under all the names that it is saved by.
+        self._names = {parameter: name for name, parameter in policy.base.named_parameters()}
+        self._trained = set(policy.trainable.values())
 
     def _dtype(self, entry: Entry) -> torch.dtype:
         """Buffers keep their type, and so does a weight that the model holds in fp32 on purpose."""
@@ -64,8 +68,33 @@ class Exporter:
             return entry.tensor.dtype
         return torch.float32 if entry.tensor in self._policy.wide else self.dtype
 
-    def model_dtypes(self) -> dict[str, torch.dtype]:
-        return {name: self._dtype(it) for name, it in self._contents.get("model", {}).items()}
+    def read_as(self, parameter: torch.Tensor) -> torch.dtype:
+        """A 16-bit export starts from the values that were evaluated, and one in fp32 from the optimizer's."""
+        return torch.float32 if self.dtype == torch.float32 or parameter in self._policy.wide else self._policy.dtype
+
+    def _value(self, entry: Entry) -> torch.Tensor:
+        """Whole, and as the export holds it."""
+        weights, tensor, dtype = self._policy.weights, entry.tensor, self._dtype(entry)
+        if not isinstance(tensor, torch.nn.Parameter):
+            return weights.buffer(tensor)
+        if entry.lora is not None:
+            return merged(entry, lambda it: weights.whole(it, self.read_as(it)), dtype, self._names[tensor])
+        if tensor in self._trained:
+            return stochastic.rounded(weights.whole(tensor, self.read_as(tensor)), dtype, self._names[tensor])
+        return weights.whole(tensor, dtype)
+
+    def put_in_the_model(self) -> None:
+        """Makes the model compute what its export would: `model/` if there is one. The engine must be released."""
+        for entry in {
+            it.tensor: it for it in self._contents["model" if self.writes_model else "adapter"].values()
+        }.values():
+            if isinstance(tensor := entry.tensor, torch.nn.Parameter):
+                # A model in bf16 cannot hold fp16's values, and rounding them to nearest would lose what they keep.
+                value = stochastic.rounded(self._value(entry), tensor.dtype, f"{self._names[tensor]} again")
+                write_rounded(tensor, slice_of(value))
+            if entry.lora is not None:
+                _, up = factors_of(entry.lora)
+                write_rounded(up, torch.zeros_like(self._policy.weights.read(up)))
 
     def _bytes(self, tensors: Layer) -> int:
         return sum(whole_shape(it.tensor).numel() * self._dtype(it).itemsize for it in tensors.values())
@@ -84,7 +113,7 @@ class Exporter:
         tensors = {}
         for name, entry in layer.items():
             self._check_master(name, entry.tensor)
-            tensors[name] = merged(entry, self._policy.weights, self._dtype(entry))
+            tensors[name] = self._value(entry)
             if self._writes:
                 tensors[name] = tensors[name].cpu()
             else:
@@ -136,7 +165,7 @@ class Exporter:
             for part in self._contents:
                 if draft := begin(part) if self._writes else None:
                     begun.append(draft)
-                    draft.clear()
+                    draft.clear(holds_weights)
                     self._begin(part, draft.path)
                 if part == "model":
                     self._write_model(draft, sample=sample)
@@ -158,8 +187,13 @@ class Exporter:
             for part in self._contents if self._writes else ():
                 drafts.end_trial(job, destination, part)
 
-    def export(self) -> None:
-        job, destination = self._job, claim.destination(self._job)
+    def export(self, destination: Folder, check: Callable[[], None] = lambda: None) -> dict[str, int]:
+        """No part appears unless the collective `check` passes. The rank that writes gets the files' checksums."""
+        job = self._job
         with self._drafts(lambda it: drafts.begin(job, destination / it, EXPORT_MARKERS[it]), sample=False) as begun:
+            self._gang.wait_for_all()
+            check()
             for draft in begun:
-                draft.publish()
+                draft.publish_over(holds_weights)
+        parts = zip(self._contents, begun, strict=False)
+        return {f"{part}/{name}": checksum for part, draft in parts for name, checksum in draft.checksums.items()}

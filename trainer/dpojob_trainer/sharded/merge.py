@@ -1,16 +1,19 @@
 """The model's tensors under their own names, and their values with LoRA's updates merged in."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 
-from dpojob_trainer.sharded.slices import slice_of
-from dpojob_trainer.sharded.weights import Weights, write_rounded
+from dpojob_trainer.sharded import stochastic
+from dpojob_trainer.sharded.weights import Weights
 
-_CHUNK = 2**20
+Read = Callable[[torch.Tensor], torch.Tensor]
+"""Gives a parameter's whole value, in memory of its own."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,24 @@ def entries(model: torch.nn.Module) -> dict[str, Entry]:
     return dict(_walk(model, ""))
 
 
+def layer_of(name: str) -> str:
+    """A layer ends at the first number in a tensor's name. Outside the layers, each module stands alone."""
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered[0] if numbered else name.rpartition(".")[0]
+
+
 def factors_of(lora: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if lora.lora_embedding_A:
         return lora.lora_embedding_A["default"], lora.lora_embedding_B["default"]
     return lora.lora_A["default"].weight, lora.lora_B["default"].weight
 
 
-def _update(lora: Any, weights: Weights) -> tuple[torch.Tensor, torch.Tensor]:
+def _update(lora: Any, read: Read) -> tuple[torch.Tensor, torch.Tensor]:
     """The update as left @ right, each with a first axis for the experts.
 
-    PEFT's own product is the size of the weight, and comes from the rounded factors.
+    PEFT's own product is the size of the weight.
     """
-    down, up = (weights.whole(it, torch.float32) for it in factors_of(lora))
+    down, up = (read(it).double() for it in factors_of(lora))
     experts = getattr(lora, "num_experts", 1)
     left = up.reshape(len(up), -1, experts).permute(2, 0, 1) * lora.scaling["default"]
     right = down.reshape(experts, len(down) // experts, -1)
@@ -60,39 +69,34 @@ def _update(lora: Any, weights: Weights) -> tuple[torch.Tensor, torch.Tensor]:
     return (right.mT, left.mT) if inputs_first else (left, right)
 
 
-def merged(entry: Entry, weights: Weights, dtype: torch.dtype) -> torch.Tensor:
-    """W + ΔW, summed in fp32 and rounded once. The model stays as it is."""
-    if not isinstance(entry.tensor, torch.nn.Parameter):
-        return entry.tensor.clone()
-    if entry.lora is None:
-        return weights.whole(entry.tensor, dtype)
-    base = weights.whole(entry.tensor)
+def merged(entry: Entry, read: Read, dtype: torch.dtype, name: str) -> torch.Tensor:
+    """W + ΔW, rounded once and without bias. The model stays as it is.
+
+    The sum is in fp64, so that the order in which a device adds cannot change a bit of the result.
+    """
+    base = read(entry.tensor)
     result = base if base.dtype == dtype else torch.empty_like(base, dtype=dtype)
-    left, right = _update(entry.lora, weights)
-    shape, rows = (*left.shape[:2], right.shape[2]), max(1, _CHUNK // right.shape[2])
+    left, right = _update(entry.lora, read)
+    shape, rows = (*left.shape[:2], right.shape[2]), max(1, stochastic.CHUNK // right.shape[2])
+    start = 0
     for expert, columns in enumerate(right):
         chunks = (it[expert].split(rows) for it in (base.view(shape), left, result.view(shape)))
         for weight, factor, into in zip(*chunks, strict=True):
-            into.copy_(torch.addmm(weight.float(), factor, columns))
+            stochastic.round_into(into, torch.addmm(weight.double(), factor, columns), name, start)
+            start += into.numel()
     return result
 
 
-def absorb_adapter(model: torch.nn.Module, weights: Weights) -> None:
-    """Adds LoRA's updates to the weights themselves, at full precision. The caller then removes its layers."""
-    for entry in entries(model).values():
+def _absorbed(entry: Entry, dtype: torch.dtype, name: str, weights: Weights) -> torch.Tensor:
+    return merged(entry, weights.whole, dtype, name)
+
+
+def absorb_adapter(model: torch.nn.Module, weights: Weights, rounding: str) -> None:
+    """Adds LoRA's updates to the weights themselves. The caller then removes its layers."""
+    for name, entry in entries(model).items():
         if entry.lora is not None:
-            weights.write(entry.tensor, slice_of(merged(entry, weights, torch.float32)))
+            # A finer value stays as the master, and the model computes with the one nearest to it.
+            dtype = torch.float32 if rounding == "nearest" else entry.tensor.dtype
+            weights.replace(entry.tensor, partial(_absorbed, entry, dtype, name))
             for factor in factors_of(entry.lora):
                 weights.forget(factor)
-
-
-def become_export(model: torch.nn.Module, weights: Weights, dtypes: dict[str, torch.dtype]) -> None:
-    """Makes the model compute what its export would. It cannot train afterwards."""
-    everything = entries(model)
-    for name, dtype in dtypes.items():
-        entry = everything[name]
-        if isinstance(entry.tensor, torch.nn.Parameter):
-            write_rounded(entry.tensor, slice_of(merged(entry, weights, dtype)))
-        if entry.lora is not None:
-            _, up = factors_of(entry.lora)
-            write_rounded(up, torch.zeros_like(weights.read(up)))

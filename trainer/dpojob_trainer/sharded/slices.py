@@ -23,13 +23,18 @@ def whole_bytes(parameters: Iterable[torch.Tensor]) -> int:
     return sum(whole_shape(it).numel() * it.dtype.itemsize for it in parameters)
 
 
+def rank_and_size() -> tuple[int, int]:
+    """A process with no group, as in `dpojob export`, holds everything."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
 def slice_size(shape: torch.Size) -> int:
-    return math.ceil(shape.numel() / dist.get_world_size())
+    return math.ceil(shape.numel() / rank_and_size()[1])
 
 
 def slice_of(whole: torch.Tensor) -> torch.Tensor:
     size = slice_size(whole.shape)
-    part = whole.detach().reshape(-1)[dist.get_rank() * size :][:size]
+    part = whole.detach().reshape(-1)[rank_and_size()[0] * size :][:size]
     return part if len(part) == size else F.pad(part, (0, size - len(part)))
 
 

@@ -24,8 +24,10 @@ def _digests(tensors: Iterable[tuple[str, torch.Tensor]]) -> Digests:
     digests = {}
     for name, tensor in tensors:
         if tensor.is_floating_point() and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-            message = f"{name} is not finite in the export. Lower training.learningRate, or widen output.dtype."
-            raise JobError(Reason.NON_FINITE_LOSS, message)
+            if tensor.dtype == torch.float16:
+                message = f"{name} is too large for fp16. Set output.dtype to bf16 or fp32, and run the job again."
+                raise JobError(Reason.BAD_EXPORT, message)
+            raise JobError(Reason.NON_FINITE_LOSS, f"{name} is not finite in the export. Lower training.learningRate.")
         digests[name] = tensor.shape, tensor.dtype, zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digests
 

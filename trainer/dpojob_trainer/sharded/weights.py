@@ -1,5 +1,6 @@
 """Reads and writes parameters alike on every stage, at their full precision."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,6 +53,20 @@ class Weights:
         elif parameter.dtype != torch.float32 or parameter in self._kept:
             self._kept[parameter] = on_host(part)
         write_rounded(parameter, part)
+
+    def replace(self, parameter: torch.Tensor, compute: "Callable[[Weights], torch.Tensor]") -> None:
+        """With the whole tensor that `compute` makes of the present weights."""
+        self.write(parameter, slice_of(compute(self)))
+
+    def untied(self, parameter: torch.Tensor) -> torch.nn.Parameter:
+        """A new parameter with the same value."""
+        return torch.nn.Parameter(self.whole(parameter).to(parameter.device))
+
+    def buffer(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer.clone()
+
+    def write_buffer(self, buffer: torch.Tensor, value: torch.Tensor) -> None:
+        buffer.copy_(value)
 
     def keep(self, parameter: torch.Tensor) -> None:
         self._kept[parameter] = on_host(self.read(parameter))

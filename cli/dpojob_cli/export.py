@@ -1,0 +1,37 @@
+"""`dpojob export`: a model from one of a job's checkpoints."""
+
+import importlib
+from pathlib import Path
+
+from dpojob_api.failures import JobError, Reason
+from dpojob_api.locations import claim_of
+from dpojob_api.manifest import ManifestError
+from dpojob_api.resource import DPOJob
+from dpojob_cli.run import has_trainer_extra
+from dpojob_cli.terminal import note, say
+from dpojob_cli.validate import in_this_process
+
+_NEEDED = ("model.source", "model.adapter", "output.destination")
+
+
+def export(job: DPOJob, file: Path, volumes: dict[str, str], step: int | None, to: Path) -> int:
+    claims = {claim_of(location) for field, location in job.spec.locations().items() if field in _NEEDED}
+    if missing := sorted(claim for claim in claims if claim and claim not in volumes):
+        raise ManifestError(
+            "\n".join(f"pvc://{claim} needs a folder here: add --volume {claim}=DIR" for claim in missing)
+        )
+    if not has_trainer_extra():
+        note('dpojob export needs the trainer extra. In a checkout: pip install ".[trainer]"')
+        return 1
+    handoff = in_this_process(job, file.absolute().parent, volumes)
+    # By name, because the command line must load without torch.
+    exporting = importlib.import_module("dpojob_trainer.checkpoints.to_model")
+    try:
+        exporting.export_checkpoint(handoff, step, to.expanduser(), say)
+    except JobError as error:
+        note(f"No export ({error.failure.reason}): {error.failure.message}")
+        return 2 if error.failure.reason == Reason.BAD_SPEC else 1
+    except OSError as error:
+        note(f"No export: {error}. Check that --to names a folder that you can write, with room for the model.")
+        return 1
+    return 0

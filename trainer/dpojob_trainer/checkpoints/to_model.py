@@ -1,0 +1,103 @@
+"""`dpojob export`: makes `model/` and `adapter/` from a checkpoint, in one process that holds a layer at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dpojob_api.failures import JobError, Reason
+from dpojob_api.handoff import Handoff
+from dpojob_api.status import Metrics, StepMetrics, TrainingStatus
+from dpojob_trainer.card import model_card
+from dpojob_trainer.checkpoints.manifest import (
+    CHECKPOINTS,
+    Damaged,
+    Manifest,
+    first_damage,
+    folder_name,
+    read_manifest,
+    stored_checkpoints,
+)
+from dpojob_trainer.checkpoints.origin import check_fits
+from dpojob_trainer.checkpoints.parts import PartReader
+from dpojob_trainer.destination import claim
+from dpojob_trainer.destination.identity import MODEL_FIELDS, identify, read_run
+from dpojob_trainer.destination.step_log import StepLog
+from dpojob_trainer.device import DTYPES, precision_of
+from dpojob_trainer.model.policy import Start
+from dpojob_trainer.model.source import Sources
+from dpojob_trainer.sharded.export import Exporter
+from dpojob_trainer.storage.folder import Folder
+from dpojob_trainer.storage.volume import VolumeFolder
+from dpojob_trainer.validate import Alone
+
+
+def _sound_checkpoint(job: Handoff, step: int | None, say: Callable[[str], None]) -> tuple[Folder, Manifest]:
+    found, place = stored_checkpoints(claim.destination(job)), job.place(CHECKPOINTS)
+    if not found:
+        raise JobError(Reason.BAD_CHECKPOINT, f"{place} holds no checkpoint. Check output.destination and --volume.")
+    steps = ", ".join(str(int(folder.name.removeprefix("step-"))) for folder in reversed(found))
+    if not (wanted := [folder for folder in found if step is None or folder.name == folder_name(step)]):
+        raise JobError(Reason.BAD_CHECKPOINT, f"{place} has no step {step}. Give --step one of: {steps}.")
+    for folder in wanted:
+        try:
+            manifest = read_manifest(job, folder)
+            # The optimizer's state may be lost, and the model still be there.
+            parts = [number for number, names in enumerate(manifest.parts) if any(map(_is_weight, names))]
+            endings = tuple(f"-{number:04}.safetensors" for number in parts)
+            needed = [(name, checksum) for name, checksum in manifest.checksums.items() if name.endswith(endings)]
+            if problem := first_damage(folder, needed):
+                raise Damaged(problem)
+            return folder, manifest
+        except Damaged as damage:
+            say(f"Warning: {place}/{folder.name} is damaged: {damage}.")
+    remedy = "Restore one from a backup." if step is None else f"Restore it, or give --step another of: {steps}."
+    raise JobError(Reason.BAD_CHECKPOINT, f"There is no sound checkpoint to export. {remedy}")
+
+
+def _is_weight(name: str) -> bool:
+    return name.startswith("weight/")
+
+
+def _status_at(job: Handoff, step: int) -> TrainingStatus:
+    """For the model card."""
+    run = read_run(job, claim.destination(job))
+    if run and run.finished and run.finished.step == step:
+        return run.finished
+    lines = {line["split"]: line for line in StepLog(job, "metrics.jsonl").lines(step + 1) if line["step"] == step}
+    return TrainingStatus(
+        step=step,
+        metrics=StepMetrics.model_validate(lines["train"]) if "train" in lines else None,
+        eval_metrics=Metrics.model_validate(lines["eval"]) if "eval" in lines else None,
+    )
+
+
+def export_checkpoint(job: Handoff, step: int | None, to: Path, say: Callable[[str], None]) -> None:
+    if taken := [to / part for part in job.resolved.exports if (to / part).exists()]:
+        raise JobError(Reason.DESTINATION_IN_USE, f"{taken[0]} already exists. Move it away, or give another --to.")
+    folder, manifest = _sound_checkpoint(job, step, say)
+    run, ours = manifest.run, identify(job, only=MODEL_FIELDS[:2])
+    # The export needs nothing of the reference, which need not be on this machine.
+    reference = {field: content for field, content in run.contents.items() if field == "reference.source"}
+    check_fits(job, manifest, ours.model_copy(update={"contents": ours.contents | reference}), str(folder))
+    if template := run.differences(ours).get("model.chatTemplate"):
+        raise JobError(Reason.BAD_SPEC, f"{folder} does not fit this job: model.chatTemplate {template}. Put it back.")
+    say(f"Exporting step {manifest.state.step}, from {folder}")
+
+    alone: Any = Alone()
+    start = Start(job, Sources(job, alone, run.commits))
+    precision = manifest.state.precision or precision_of(job, has_bf16_gpu=job.on_gpus)
+    policy = start.open_on_disk(DTYPES[precision], run.start_rounding)
+    files = PartReader(folder, manifest)
+
+    def from_the_checkpoint(name: str, _weights: object) -> torch.Tensor:
+        return files.read(f"weight/{name}", policy.trainable[name].shape)
+
+    for name in files.weights():
+        policy.weights.replace(policy.trainable[name], partial(from_the_checkpoint, name))
+    card = partial(model_card, job, run.commits, _status_at(job, manifest.state.step))
+    Exporter(job, policy, start.tokenizer, alone, card).export(VolumeFolder(to, fence=lambda: None))
+    for part in job.resolved.exports:
+        say(f"The {part} is in {to / part}")

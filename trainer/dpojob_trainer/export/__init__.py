@@ -1,0 +1,1 @@
+"""What makes an export trustworthy, beside the writing of its files."""

@@ -1,0 +1,97 @@
+"""Checks, on the job's own pairs, that the model has learned and that its export is the model that was evaluated."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dpojob_api.failures import JobError, Reason
+from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.device import DTYPES
+from dpojob_trainer.loss import gap
+from dpojob_trainer.model.policy import Policy
+from dpojob_trainer.passes import Passes
+from dpojob_trainer.progress import Progress
+from dpojob_trainer.sharded.export import Exporter
+
+PAIRS = 32
+# An export may be off by this share of what was learned, and by this many times the model's own rounding noise.
+_SHARE, _NOISES = 0.15, 3
+# In nats. Sums in another order move a margin by less than this.
+_FLOOR = 1e-3
+
+
+def _rms(values: torch.Tensor) -> float:
+    return float(values.square().mean().sqrt())
+
+
+class ExportCheck:
+    """Make it while the model has its starting weights. Every method is collective."""
+
+    def __init__(self, policy: Policy, exporter: Exporter, passes: Passes, pairs: Sequence[Pair]) -> None:
+        self._policy, self._exporter, self._passes, self._pairs = policy, exporter, passes, pairs
+        self._first_checksums = self._checksums()
+        # Otherwise the export has the very weights that compute, or finer ones than this model can hold.
+        is_converted = policy.adapter is not None or exporter.dtype != policy.dtype
+        is_finer = exporter.dtype.itemsize > policy.dtype.itemsize
+        self._first_scores = self._scores() if is_converted and not is_finer else None
+
+    def _checksums(self) -> list[int]:
+        weights = self._policy.weights
+        parts = (weights.read(it).to("cpu", self._exporter.read_as(it)) for it in self._policy.trainable.values())
+        return [zlib.crc32(part.view(torch.uint8).numpy().data) for part in parts]
+
+    def _scores(self) -> torch.Tensor:
+        return self._passes.score(self._pairs, [list(range(len(self._pairs)))])
+
+    def _noise(self, scores: torch.Tensor) -> float:
+        """How far the pairs' margins move when the embeddings move by one rounding step, and nothing else does."""
+        step = max(torch.finfo(dtype).eps for dtype in (self._policy.dtype, self._exporter.dtype))
+
+        def nudge(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            signs = 1 - 2 * (torch.arange(output.shape[-1], device=output.device) % 2)
+            return (output * (1 + step * signs)).to(output.dtype)
+
+        with self._policy.base.get_input_embeddings().register_forward_hook(nudge):
+            return _rms(gap(self._scores() - scores)) + step
+
+    def before_export(self) -> None:
+        if not self._passes.engine.device.on_any_rank(self._checksums() != self._first_checksums)[0]:
+            raise JobError(
+                Reason.NOTHING_LEARNED,
+                "Training changed no weight, so the export would be the starting model. Raise training.learningRate "
+                "or train for more steps, in a new output.destination.",
+            )
+        self._last_scores = self._scores()
+        if not self._last_scores.isfinite().all():
+            message = "After the last step, the model's log-probabilities are not finite. Lower training.learningRate."
+            raise JobError(Reason.NON_FINITE_LOSS, message)
+        self._passes.engine.release()
+
+    def before_publishing(self, progress: Progress, beta: float) -> None:
+        """The model takes the exported values, and cannot train afterwards."""
+        if (first := self._first_scores) is None:
+            return
+        noise = self._noise(last := self._last_scores)
+        self._passes.engine.release()
+        self._exporter.put_in_the_model()
+        exported = self._scores()
+
+        learned, kept = gap(last - first), gap(exported - first)
+        name = next(name for name, dtype in DTYPES.items() if dtype == self._exporter.dtype)
+        figures = (
+            f"on {len(learned)} of the job's pairs, its reward margin over the starting model is "
+            f"{beta * kept.mean():+.3g}, and the trained model's is {beta * learned.mean():+.3g}"
+        )
+        is_all_lost = name != "fp32" and torch.equal(exported, first) and not torch.equal(last, first)
+        if is_all_lost or not _rms(kept - learned) <= _SHARE * _rms(learned) + _NOISES * noise + _FLOOR:
+            merges = self._policy.adapter and self._exporter.writes_model
+            remedies = ["output.mergeAdapter: false"] * bool(merges) + ["output.dtype: fp32"] * (name != "fp32")
+            raise JobError(
+                Reason.BAD_EXPORT,
+                f"The export in {name} is not the model that was trained: {figures}. A pair's differs by "
+                f"{beta * _rms(kept - learned):.3g}. Set {' or '.join(remedies) or 'another output.dtype'}, and run "
+                "the job again. It trains no step again.",
+            )
+        progress.say(f"Checked the export: {figures}")

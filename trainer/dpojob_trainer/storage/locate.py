@@ -1,0 +1,20 @@
+"""Opens any location as a folder to read."""
+
+from typing import NoReturn
+
+from dpojob_api.handoff import Handoff
+from dpojob_api.locations import bucket_and_key, is_s3
+from dpojob_trainer.storage.bucket import BucketFolder
+from dpojob_trainer.storage.folder import Folder
+from dpojob_trainer.storage.objects import connect
+from dpojob_trainer.storage.volume import VolumeFolder
+
+
+def read_only_folder(job: Handoff, location: str) -> Folder:
+    def fence() -> NoReturn:
+        raise RuntimeError(f"{location} is only to be read")
+
+    if not is_s3(location):
+        return VolumeFolder(job.path(location), fence)
+    bucket, key = bucket_and_key(location)
+    return BucketFolder(connect(bucket, job.spec.timeouts.stall_seconds), f"{key}/" if key else "", fence)
