@@ -46,7 +46,7 @@ def test_later_attempt_takes_over_at_once_and_another_job_only_once_it_has_ended
 
 
 def test_lease_of_a_job_that_was_killed_runs_out(store, prefix, job, monkeypatch, capsys):
-    look = locks.BucketLock.look
+    look = locks.Lease.look
 
     def look_then_shorten_the_lease(lock):
         """The first look finds it running, however slow the machine is."""
@@ -54,7 +54,7 @@ def test_lease_of_a_job_that_was_killed_runs_out(store, prefix, job, monkeypatch
         monkeypatch.setattr(locks, "LEASE_SECONDS", 1.5)
         return seen
 
-    monkeypatch.setattr(locks.BucketLock, "look", look_then_shorten_the_lease)
+    monkeypatch.setattr(locks.Lease, "look", look_then_shorten_the_lease)
     store.put(f"{prefix}/.lock", json.dumps({"job": "dead", "uid": "0", "attempt": 1, "lease": "0"}).encode())
     guard(ours := job()).close()
     assert claim.is_ours(ours) and "whether dead still writes" in capsys.readouterr().out
