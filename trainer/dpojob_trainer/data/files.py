@@ -11,8 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from dpojob_trainer import pulse
+from dpojob_trainer.data.budget import step_done
 from dpojob_trainer.data.errors import bad_data
 from dpojob_trainer.data.json_rows import json_rows
+from dpojob_trainer.data.limits import GZIP_RATIO, check_row_count, check_unpacked
 from dpojob_trainer.data.table_rows import IsKnown, table_rows
 from dpojob_trainer.diagnosis import is_about_the_file
 
@@ -34,12 +37,23 @@ def _unpacked(path: Path) -> Iterator[Any]:
         yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
 
 
+def _check_gzip(path: Path, name: str) -> None:
+    """Unpacking is far quicker than reading rows, so it is done once beforehand."""
+    with _unpacked(path) as file:
+        is_gzip = isinstance(file, gzip.GzipFile)
+        while is_gzip and file.read(2**20):
+            check_unpacked(name, file.tell(), file.fileobj.tell(), GZIP_RATIO)
+            step_done()
+            pulse.tick("the data")
+
+
 def _line_that_cannot_be_decoded(path: Path, encoding: str) -> int:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     with _unpacked(path) as file:
         try:
             while chunk := file.read(2**16):
                 line += decoder.decode(chunk).count("\n")
+                step_done()
         except UnicodeDecodeError as error:
             line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
     return line
@@ -57,7 +71,7 @@ def _rows(path: Path, name: str, is_known: IsKnown) -> Iterator[tuple[str, Any]]
         if start.startswith(_ARROW):
             from dpojob_trainer.data.arrow_rows import arrow_rows
 
-            yield from arrow_rows(file, name, start)
+            yield from arrow_rows(file, name, start, path.stat().st_size)
             return
         for sign, problem in _UNREAD.items():
             if start.startswith(sign):
@@ -91,4 +105,9 @@ def reading(path: Path, name: str) -> Iterator[None]:
 def read_rows(path: Path, name: str, is_known: IsKnown = lambda _: False) -> Iterator[tuple[str, Any]]:
     """Each row, with its place for error messages. `is_known` tells a column's name, and so a table's header."""
     with reading(path, name):
-        yield from _rows(path, name, is_known)
+        _check_gzip(path, name)
+        stored_bytes = path.stat().st_size
+        for count, row in enumerate(_rows(path, name, is_known), 1):
+            check_row_count(name, count, stored_bytes)
+            step_done()
+            yield row

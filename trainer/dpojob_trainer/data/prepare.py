@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from dpojob_api.schema import Record
 from dpojob_api.spec import Spec
 from dpojob_api.status import DataCounts
+from dpojob_trainer import pulse
 from dpojob_trainer.data.digest import file_digest
 from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, bad_data
 from dpojob_trainer.data.messages import Template
@@ -104,14 +106,18 @@ class _Writer:
             columns[similarity.column] = as_text(row.get(similarity.column))
         return prompt_record(Prompt(ids, entry.example.prompt, columns))
 
+    def _encode(self, batch: list[Entry]) -> list[list[Ids]]:
+        pulse.tick("the data")
+        return encode([it.example for it in batch], self._tokenizer, self._spec.data.max_length)
+
     def _records(self, batch: list[Entry]) -> Iterator[bytes]:
         try:
-            together = encode([it.example for it in batch], self._tokenizer)
+            together = self._encode(batch) if len(batch) > 1 else None
         except RowError:
             together = None  # One at a time, the error will have a line.
         for number, entry in enumerate(batch):
             try:
-                encoded = together[number] if together else encode([entry.example], self._tokenizer)[0]
+                encoded = together[number] if together else self._encode([entry])[0]
                 yield self._prompt(entry, encoded) if self._spec.online else self._pair(entry, encoded)
             except DroppedRow as drop:
                 self.tally.dropped[drop.reason.value] += 1
@@ -122,9 +128,10 @@ class _Writer:
         """The start and the end of each record."""
         ends, before = array("q", [self._file.tell()]), self.tally.dropped.copy()
         reader = Reader(self._spec, origin, Template(self._tokenizer.chat_template), self.tally)
-        for batch in reader.batches(lambda: most and most - (len(ends) - 1)):
-            for record in self._records(batch):
-                ends.append(ends[-1] + self._file.write(record))
+        with closing(reader.batches(lambda: most and most - (len(ends) - 1))) as batches:
+            for batch in batches:
+                for record in self._records(batch):
+                    ends.append(ends[-1] + self._file.write(record))
         if len(ends) == 1:
             dropped = (self.tally.dropped - before).most_common()
             remedy = _REMEDIES.get(Drop(dropped[0][0]), "Check the columns with dpojob validate.")

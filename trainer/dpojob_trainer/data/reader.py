@@ -1,26 +1,36 @@
 """Goes through a source's rows, and accounts for each."""
 
 import functools
+import sys
+import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from dpojob_api.spec import Spec
 from dpojob_trainer import pulse
+from dpojob_trainer.data.budget import OverBudget, within_budget
 from dpojob_trainer.data.columns import is_known
 from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, bad_data, quoted
 from dpojob_trainer.data.example import Example, Layout
-from dpojob_trainer.data.files import read_rows
+from dpojob_trainer.data.files import read_rows, reading
 from dpojob_trainer.data.filters import apply_filters
 from dpojob_trainer.data.layouts import Layouts
 from dpojob_trainer.data.limits import measure
 from dpojob_trainer.data.messages import Template
 from dpojob_trainer.data.origin import Origin
 from dpojob_trainer.data.row import Row, as_text
+from dpojob_trainer.log_lines import duration
 
 _BATCH_ROWS = 128
 _BATCH_CHARACTERS = 2**18
+PROGRESS_SECONDS = 5.0
+# An Arrow file may be one compressed batch, which can only be unpacked whole.
+_MEMORY_PER_STORED_BYTE = 8
+_TOO_COSTLY = "Remove very large cells and long runs of blank lines, or save Parquet and Arrow in smaller row groups."
 
 
 @dataclass(frozen=True)
@@ -51,12 +61,15 @@ class Reader:
     def __init__(self, spec: Spec, origin: Origin, template: Template, tally: Tally) -> None:
         self._spec, self._origin, self._tally = spec, origin, tally
         self._layouts = Layouts(spec.data, template, self._objects)
+        self._place = origin.source
 
     def _values(self) -> Iterator[tuple[str, Any]]:
         for name, path in self._origin.files.items():
-            for entry in read_rows(path, name, functools.partial(is_known, self._spec.data)):
+            self._place = name
+            for where, value in read_rows(path, name, functools.partial(is_known, self._spec.data)):
                 pulse.tick("the data")
-                yield entry
+                self._place = where
+                yield where, value
 
     def _objects(self) -> Iterator[Row]:
         return (Row(it) for _, it in self._values() if isinstance(it, dict))
@@ -72,8 +85,42 @@ class Reader:
                 raise RowError(f'"{name}" must be text for the judge, and is {quoted(row.get(name))}. {row.found()}')
         return example
 
-    def batches(self, room: Callable[[], int | None]) -> Iterator[list[Entry]]:
+    @contextmanager
+    def _showing_progress(self) -> Iterator[None]:
+        done, start = threading.Event(), time.monotonic()
+
+        def show() -> None:
+            interval = PROGRESS_SECONDS
+            while not done.wait(interval):
+                elapsed = duration(time.monotonic() - start)
+                print(f"Reading the data for {elapsed}: at {self._place!r}", file=sys.stderr, flush=True)
+                interval = min(2 * interval, 6 * PROGRESS_SECONDS)
+
+        threading.Thread(target=show, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def batches(self, room: Callable[[], int | None]) -> Generator[list[Entry], None, None]:
         """`room` says how many more usable rows are wanted. Rows past that are counted, and not looked into."""
+        largest = 0
+        for name, path in self._origin.files.items():
+            with reading(path, name):
+                largest = max(largest, path.stat().st_size)
+        batches = self._batches(room)
+        with self._showing_progress():
+            while True:
+                try:
+                    with within_budget(_MEMORY_PER_STORED_BYTE * largest):
+                        batch = next(batches, None)
+                except OverBudget as excess:
+                    raise bad_data(self._place, f"reading on from here takes {excess}. {_TOO_COSTLY}") from None
+                if batch is None:
+                    return
+                yield batch
+
+    def _batches(self, room: Callable[[], int | None]) -> Iterator[list[Entry]]:
         tally, filters = self._tally, self._spec.data.filters or ()
         unseen, row = {it.column for it in filters}, None
         batch: list[Entry] = []
@@ -97,7 +144,8 @@ class Reader:
                 tally.dropped[drop.reason.value] += 1
             except RowError as error:
                 raise bad_data(where, _as_a_whole_table(value) or str(error)) from None
-            if batch and (len(batch) in (_BATCH_ROWS, room()) or size > _BATCH_CHARACTERS):
+            # The first row goes alone, so that a template that loops is not tried twice.
+            if batch and (len(batch) in (_BATCH_ROWS, room()) or size > _BATCH_CHARACTERS or tally.rows == 1):
                 yield batch
                 batch, size = [], 0
         if row is None:

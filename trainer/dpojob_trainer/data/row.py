@@ -8,6 +8,8 @@ from typing import Any, Self
 from dpojob_api.schema import Json
 from dpojob_trainer.data.errors import RowError
 
+_LONGEST_NAME = 1024
+
 
 class Written(float):
     """A number that remembers its spelling: the answer 1.50 is not the answer 1.5."""
@@ -35,14 +37,19 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
-@functools.lru_cache(4096)
 def folded(name: str) -> str:
     """One spelling for `Chosen Response`, `chosenResponse` and `chosen_response`."""
+    # The cache would keep names of any size.
+    return _folded(name) if len(name) <= _LONGEST_NAME else name
+
+
+@functools.lru_cache(4096)
+def _folded(name: str) -> str:
     words = re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", name.replace("\ufeff", ""))
     return re.sub(r"[-\s_]+", "_", words.strip()).casefold()
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(16)
 def _spellings(names: tuple[str, ...]) -> dict[str, list[str]]:
     spellings: dict[str, list[str]] = {}
     for name in names:

@@ -14,6 +14,7 @@ from fsspec.utils import glob_translate
 
 from dpojob_api.data import DataFile
 from dpojob_api.failures import JobError
+from dpojob_trainer.data.budget import OverBudget, within_budget
 from dpojob_trainer.data.errors import bad_data
 from dpojob_trainer.data.listing import CARD, is_about_the_data, is_data, plain_glob
 
@@ -60,8 +61,10 @@ class Repository:
 
     def _configs(self) -> dict[str, Any]:
         matter = _FRONT_MATTER.match(self._text(CARD)) if CARD in self._names else None
-        card = yaml.safe_load(matter[1]) if matter else None
-        return {str(it["config_name"]): it for it in card.get("configs") or ()} if isinstance(card, dict) else {}
+        # YAML's aliases can make much of little.
+        with within_budget():
+            card = yaml.safe_load(matter[1]) if matter else None
+            return {str(it["config_name"]): it for it in card.get("configs") or ()} if isinstance(card, dict) else {}
 
     def _saved_shards(self, folder: str) -> list[str]:
         return [folder + it["filename"] for it in json.loads(self._text(f"{folder}state.json"))["_data_files"]]
@@ -120,7 +123,15 @@ class Repository:
     def files(self) -> list[str]:
         try:
             splits = self._splits()
-        except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (
+            yaml.YAMLError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+            OverBudget,
+        ) as error:
             problem = f"its {CARD} or state.json does not describe its files ({error!r}). Give them as a glob."
             raise bad_data(self._spec.source, problem) from None
         usual = ("train",) if self._field == "data.train" else ("validation", "test", "eval", "valid", "dev", "val")

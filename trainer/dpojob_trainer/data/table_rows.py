@@ -2,6 +2,8 @@
 
 import csv
 import itertools
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
@@ -14,6 +16,7 @@ IsKnown = Callable[[str], bool]
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
 _LONGEST_HEADER = 65536
+_BLANK = re.compile("[\ufeff\x1a]*+\\s*+[\ufeff\x1a]*+")
 _QUOTING = 'Put a cell in quotes if it holds the separator, a quote or a line break, and write a quote in it as "".'
 
 
@@ -40,7 +43,7 @@ def _names(cells: list[str], where: str) -> list[str]:
     names = [it.strip() for it in cells]
     while names and not names[-1]:
         names.pop()
-    if repeated := [it for it in names if it and names.count(it) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise bad_data(where, f'the header has "{repeated[0]}" twice. Rename one.')
     return names
 
@@ -65,7 +68,7 @@ def table_rows(file: TextIO, name: str, is_known: IsKnown, usual_delimiter: str)
         except csv.Error as error:
             problem = TOO_LARGE if "field limit" in str(error) else f"the quotes do not match ({error}). {_QUOTING}"
             raise bad_data(where, problem) from None
-        if not any(it.strip("\ufeff\x1a").strip() for it in cells):
+        if all(map(_BLANK.fullmatch, filter(None, cells))):
             continue
         if not names:
             names = _names(cells, where)

@@ -1,11 +1,16 @@
 """Turns examples into token ids that fit."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
+from dpojob_api.schema import Json
+from dpojob_trainer.data.budget import OverBudget, within_budget
 from dpojob_trainer.data.errors import RowError
 from dpojob_trainer.data.example import Example, shared_start
+from dpojob_trainer.data.limits import max_text_bytes
 from dpojob_trainer.data.pair import Pair
 
 Ids = list[int]
@@ -14,57 +19,112 @@ Ids = list[int]
 _ONLY_IDS = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
 # A template may follow its last end-of-sequence token with a line break or two.
 _ENDING_TOKENS = 4
+_CALL_CHARACTERS = 2**20
+_ERROR_CHARACTERS = 1000
+_AS_TEXT = {"tokenize": False, "sanitize_control_tokens": False}
+_AS_IDS = {"tokenize": True, "return_dict": True, "tokenizer_kwargs": _ONLY_IDS}
+# A row's chat_template_kwargs can hold these, and they are not the template's.
+_TOKENIZER_ARGUMENTS = {"sanitize_control_tokens", "truncation", "max_length", "padding"}
+_MEND_TEMPLATE = "Shorten the row or, if the template loops, set model.chatTemplate to one that does not."
+_TOO_MUCH_FROM_TEMPLATE = ("the chat template gives", _MEND_TEMPLATE)
 
 
 def _answers(example: Example) -> tuple[Any, ...]:
     return () if example.chosen is None else (example.chosen, example.rejected)
 
 
-def _text_ids(examples: list[Example], tokenizer: Any, *, has_bos: bool) -> list[Ids]:
+def _plain_texts(examples: list[Example], tokenizer: Any) -> list[str]:
     texts = []
     for example in examples:
         texts.append(example.prompt)
         texts += [(example.prompt + it).removesuffix(tokenizer.eos_token) for it in _answers(example)]
+    return texts
+
+
+def _calls(texts: list[str]) -> Iterator[list[str]]:
+    """The tokenizer keeps far more than the ids until a call returns, so a call gets only so much text."""
+    call, size = list[str](), 0
+    for text in texts:
+        if call and size + len(text) > _CALL_CHARACTERS:
+            yield call
+            call, size = [], 0
+        call.append(text)
+        size += len(text)
+    yield call
+
+
+def _text_ids(texts: list[str], tokenizer: Any, *, add_special_tokens: bool) -> list[Ids]:
+    options = {"add_special_tokens": add_special_tokens, **_ONLY_IDS}
     try:
-        return list(tokenizer(texts, add_special_tokens=not has_bos, **_ONLY_IDS)["input_ids"])
+        return [ids for call in _calls(texts) for ids in tokenizer(call, **options)["input_ids"]]
     except (TypeError, UnicodeError) as error:
         raise RowError(f"the tokenizer refuses the row; look for a broken \\u escape. ({error})") from None
 
 
-def _chat_ids(examples: list[Example], tokenizer: Any) -> list[Ids]:
-    if not tokenizer.chat_template:
-        raise RowError("the row is a conversation, and the model has no chat template. Set model.chatTemplate.")
+def _through_template(examples: list[Example], tokenizer: Any, **options: Any) -> list[Any]:
+    """The texts or the ids, in the order of `_plain_texts`."""
 
-    def render(conversations: list[Any], **options: Any) -> list[Ids]:
-        if not conversations:
-            return []
+    def render(conversations: list[Any], **more: Any) -> list[Any]:
+        arguments = more | examples[0].template_arguments | options
+
+        def apply(given: Any) -> Any:
+            result = tokenizer.apply_chat_template(given, **arguments)
+            return result["input_ids"] if options["tokenize"] else result
+
         # A tokenizer with its own code may take only one conversation at a time.
-        many = len(examples) > 1
-        options |= {"return_dict": True, "tokenizer_kwargs": _ONLY_IDS, **examples[0].template_arguments}
-        results = [tokenizer.apply_chat_template(it, **options) for it in ([conversations] if many else conversations)]
-        return list(results[0]["input_ids"]) if many else [it["input_ids"] for it in results]
+        return list(apply(conversations) if len(examples) > 1 and conversations else map(apply, conversations))
 
     try:
         prompts = render([it.prompt for it in examples], add_generation_prompt=True)
         wholes = iter(render([it.prompt + answer for it in examples for answer in _answers(it)]))
         each = len(_answers(examples[0]))
-        return [ids for prompt in prompts for ids in (prompt, *(next(wholes) for _ in range(each)))]
+        return [result for prompt in prompts for result in (prompt, *(next(wholes) for _ in range(each)))]
+    except MemoryError:
+        raise
     except Exception as error:  # A template is a program, and can raise anything.
-        raise RowError(f"the chat template refuses the row: {error}") from None
+        raise RowError(f"the chat template refuses the row: {str(error)[:_ERROR_CHARACTERS]}") from None
 
 
-def encode(examples: Sequence[Example], tokenizer: Any) -> list[list[Ids]]:
-    """For each, the prompt alone and then with each answer. Those that take the same options go in one call."""
+def _chat_texts(examples: list[Example], tokenizer: Any) -> list[str]:
+    if not tokenizer.chat_template:
+        raise RowError("the row is a conversation, and the model has no chat template. Set model.chatTemplate.")
+    try:
+        with within_budget():
+            return _through_template(examples, tokenizer, **_AS_TEXT)
+    except OverBudget as excess:
+        raise RowError(f"the chat template takes {excess} for the row. {_MEND_TEMPLATE}") from None
+
+
+def _text_is_all_it_needs(tokenizer: Any, arguments: Json) -> bool:
+    """Whether `apply_chat_template` would do no more than to tokenize the template's text."""
+    is_stock = type(tokenizer).apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
+    return is_stock and not tokenizer.sanitize_control_tokens and not arguments.keys() & _TOKENIZER_ARGUMENTS
+
+
+def encode(examples: Sequence[Example], tokenizer: Any, max_length: int = 0) -> list[list[Ids]]:
+    """For each, the prompt alone and then with each answer. Those that take the same options go in one call.
+
+    Several examples can be too much together, so after a RowError, try them one at a time.
+    """
     bos, groups = tokenizer.bos_token, dict[Any, list[int]]()
     for number, example in enumerate(examples):
         is_text = isinstance(example.prompt, str)
         options = bool(bos and example.prompt.startswith(bos)) if is_text else repr(example.template_arguments)
         groups.setdefault(options, []).append(number)
     results: list[list[Ids]] = [[] for _ in examples]
+    limit, total = max_text_bytes(max_length), 0
     for options, numbers in groups.items():
-        group = [examples[it] for it in numbers]
-        ids = _text_ids(group, tokenizer, has_bos=options) if isinstance(options, bool) else _chat_ids(group, tokenizer)
-        each = 1 + len(_answers(group[0]))
+        group, is_text = [examples[it] for it in numbers], isinstance(options, bool)
+        texts = (_plain_texts if is_text else _chat_texts)(group, tokenizer)
+        sizes = [len(text[: limit + 1].encode(errors="surrogatepass")) for text in texts]
+        each, total = 1 + len(_answers(group[0])), total + sum(sizes)
+        if max(sizes) > limit or total > each * limit:
+            what, remedy = ("the prompt and an answer have", "Shorten the row.") if is_text else _TOO_MUCH_FROM_TEMPLATE
+            raise RowError(f"{what} more than {limit:,} bytes of text, far more than data.maxLength keeps. {remedy}")
+        if is_text or _text_is_all_it_needs(tokenizer, group[0].template_arguments):
+            ids = _text_ids(texts, tokenizer, add_special_tokens=is_text and not options)
+        else:
+            ids = _through_template(group, tokenizer, **_AS_IDS)
         for at, number in enumerate(numbers):
             results[number] = ids[at * each : (at + 1) * each]
     return results
