@@ -45,7 +45,9 @@ class Reading:
 
     @property
     def is_released(self) -> bool:
-        return self.claim is None or ("lease" in self.fields and self.lease is None)
+        if self.claim is None:
+            return not self.holder_lives
+        return "lease" in self.fields and self.lease is None
 
 
 class LockFile(Protocol):
