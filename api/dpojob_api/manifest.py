@@ -16,6 +16,10 @@ from dpojob_api.schema import Json, explain, without_nulls
 class ManifestError(Exception):
     """The file is not a valid DPOJob. The message names the field or the line."""
 
+    def lines(self, file: object) -> list[str]:
+        """One for each mistake."""
+        return [f"{file}: {line}" for line in str(self).split("\n")]
+
 
 MAX_BYTES = 3 * 2**20
 MAX_VALUES = 100_000
@@ -92,16 +96,15 @@ class _KubectlLoader(yaml.SafeLoader):
             raise ManifestError(f"line {line}: holds more than {limits}, with its aliases written out")
 
     def _note_repeats(self, node: yaml.MappingNode) -> None:
-        lines: dict[str, int] = {}
+        """kubectl would take the last without a word, and so drop a whole section."""
+        lines: dict[Any, int] = {}
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                line = key.start_mark.line + 1
-                if key.value in lines:
-                    self.repeats.append(
-                        f'line {line}: "{key.value}" is also on line {lines[key.value]}, and only the last one counts. '
-                        "Merge them, or remove one"
-                    )
-                lines[key.value] = line
+                line, name = key.start_mark.line + 1, _plain_scalar(key.value) if key.tag == "!plain" else key.value
+                if name in lines:
+                    text = json.dumps(key.value, ensure_ascii=False)
+                    self.repeats.append(f"line {line}: {text} is also on line {lines[name]}. Merge them, or remove one")
+                lines[name] = line
 
 
 _KubectlLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("<<$"), ["<"])
@@ -131,31 +134,32 @@ def _text(path: Path) -> str:
         raise ManifestError(f"line {line}: is not UTF-8 text. Save the file as UTF-8") from None
 
 
-def _read(path: Path) -> tuple[list[Any], list[str]]:
+def _read(path: Path) -> list[Any]:
     text, documents = _text(path), []
     try:
         loader = _KubectlLoader(text)
-        loader.name = path.name
         while loader.check_node():
             documents.append(loader.get_data())
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ManifestError(f"line {line}: has the control character {chr(error.character)!r}. Remove it") from None
+    except yaml.MarkedYAMLError as error:
+        # Its own text quotes the line, which may hold a password.
+        marks = ((error.context, error.context_mark), (error.problem, error.problem_mark))
+        parts = [f"{what} (line {at.line + 1}, column {at.column + 1})" if at else what for what, at in marks if what]
+        raise ManifestError(f"is not valid YAML: {', '.join(parts)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ManifestError(f"is not valid YAML: {error}") from None
-    return documents, loader.repeats
-
-
-def _documents(path: Path) -> list[Json]:
-    documents = [it for it in _read(path)[0] if it is not None]
-    if not all(isinstance(it, dict) for it in documents):
-        raise ManifestError("must hold a mapping with apiVersion, kind, metadata and spec")
+    if loader.repeats:
+        raise ManifestError("\n".join(loader.repeats))
     return documents
 
 
-def repeated_keys(path: Path) -> list[str]:
-    """A line for each key that a mapping has twice. kubectl takes the last without a word, and `load` takes it too."""
-    return _read(path)[1]
+def _documents(path: Path) -> list[Json]:
+    documents = [it for it in _read(path) if it is not None]
+    if not all(isinstance(it, dict) for it in documents):
+        raise ManifestError("must hold a mapping with apiVersion, kind, metadata and spec")
+    return documents
 
 
 def load_config_map(path: Path, name: str) -> dict[str, str] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dpojob_api.schema import Json
-from dpojob_cli.terminal import harmless
+from dpojob_api.text import as_message
 
 _BAR = 40
 _FILES_SHOWN = 5
@@ -49,11 +49,11 @@ def _sample(sample: Json) -> Iterator[str]:
 def describe(report: Json) -> str:
     lines: list[str] = []
     if "data" in report:
-        lines += _counts(report)
+        lines += map(as_message, _counts(report))
     if "sample" in report:
         lines += [*_lengths(report), *_sample(report["sample"])]
-    lines += [f"Warning: {it}" for it in report["warnings"]]
-    lines += [f"Not checked: {it}" for it in report["notChecked"]]
+    lines += [as_message(f"Warning: {warning}") for warning in report["warnings"]]
+    lines += [as_message(f"Not checked: {reason}") for reason in report["notChecked"]]
     if report["valid"]:
         lines.append(f"Valid. Checked: {', '.join(report['checked'])}.")
-    return harmless("\n".join(lines))
+    return "\n".join(lines)

@@ -1,13 +1,24 @@
 """Parses the command line. Each command imports what it needs, so that `--help` is quick."""
 
 import argparse
+import contextlib
 import sys
+import traceback
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from dpojob_cli.check.options import add_check
 from dpojob_cli.plan_options import add_plan
 from dpojob_cli.plugin import commands as plugin
+from dpojob_cli.terminal import note
+from dpojob_trainer.output import guarded
+
+
+class _Parser(argparse.ArgumentParser):
+    def print_usage(self, file: Any = None) -> None:
+        """Line by line, because standard error marks the later lines of a message."""
+        (file or sys.stdout).writelines(self.format_usage().splitlines(keepends=True))
 
 
 def _volume(text: str) -> tuple[str, str]:
@@ -26,7 +37,7 @@ def _is_kubectl() -> bool:
 
 def _parser() -> argparse.ArgumentParser:
     name = "kubectl dpo" if _is_kubectl() else "dpojob"
-    parser = argparse.ArgumentParser(prog=name, description="Tune a language model with DPO on DeepSpeed ZeRO.")
+    parser = _Parser(prog=name, description="Tune a language model with DPO on DeepSpeed ZeRO.")
     parser.add_argument("--version", action="version", version=f"dpojob {version('dpojob')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -70,8 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> int:
-    options = _parser().parse_args()
+def _dispatch(options: argparse.Namespace) -> int:
     if plugin.is_for_a_cluster(options) or (options.command == "check" and _is_kubectl()):
         return plugin.run(options)
     if options.command == "check":
@@ -83,12 +93,10 @@ def main() -> int:
         from dpojob_cli.validate import validate
 
         return validate(options.file, dict(options.volume), as_json=options.json)
-    from dpojob_api.manifest import ManifestError, load, repeated_keys
+    from dpojob_api.manifest import ManifestError, load
 
     try:
         job = load(options.file)
-        for line in repeated_keys(options.file):
-            print(f"{options.file}: warning: {line}", file=sys.stderr)
         if options.command == "plan":
             from dpojob_cli.plan import plan
 
@@ -103,6 +111,16 @@ def main() -> int:
         with with_config_map(job.spec, options.file, dict(options.volume)) as volumes:
             return run(job, options.file.absolute().parent, volumes)
     except ManifestError as error:
-        for line in str(error).splitlines():
-            print(f"{options.file}: {line}", file=sys.stderr)
+        for line in error.lines(options.file):
+            note(line)
         return 2
+
+
+def main() -> int:
+    # argparse, the libraries and tracebacks repeat users' text too.
+    with contextlib.redirect_stderr(guarded(sys.stderr)):
+        try:
+            return _dispatch(_parser().parse_args())
+        except Exception:
+            note(traceback.format_exc().rstrip())
+            return 1

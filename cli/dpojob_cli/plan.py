@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import json
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from dpojob_api.resource import DPOJob
 from dpojob_api.schema import Json
 from dpojob_cli.plan_text import describe
 from dpojob_cli.run import has_trainer_extra
+from dpojob_cli.terminal import note, show, show_json
 from dpojob_cli.validate import in_this_process
 
 _MODELS = ("model.source", "model.adapter", "reference.source", "online.judge.rewardModel.source")
@@ -25,7 +25,7 @@ def plan(job: DPOJob, file: Path, volumes: dict[str, str], gpu_memory: int | Non
     if gpu_memory and not job.spec.workers.gpus_per_replica:
         raise ManifestError("--gpu-memory does not apply, because spec.workers.gpusPerReplica is 0.")
     if not has_trainer_extra():
-        print('dpojob plan needs the trainer extra. In a checkout: pip install ".[trainer]"', file=sys.stderr)
+        note('dpojob plan needs the trainer extra. In a checkout: pip install ".[trainer]"')
         return 1
     handoff = in_this_process(job, file.absolute().parent, volumes)
     try:
@@ -33,7 +33,10 @@ def plan(job: DPOJob, file: Path, volumes: dict[str, str], gpu_memory: int | Non
             # By name, because the command line must load without torch.
             report: Json = importlib.import_module("dpojob_trainer.plan.report").report(handoff, gpu_memory)
     except JobError as error:
-        print(f"No plan ({error.failure.reason}): {error.failure.message}", file=sys.stderr)
+        note(f"No plan ({error.failure.reason}): {error.failure.message}")
         return 2 if error.failure.reason == Reason.BAD_SPEC else 1
-    print(json.dumps(report, indent=2) if as_json else describe(report))
+    if as_json:
+        show_json(report)
+    else:
+        show(describe(report))
     return 3 if report["job"]["fits"] is False or not report["job"]["fitsOnHost"] else 0

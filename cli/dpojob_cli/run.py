@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import sys
 import time
 import uuid
 from importlib.util import find_spec
@@ -19,6 +18,7 @@ from dpojob_api.spec import Spec
 from dpojob_api.status import now
 from dpojob_cli.console import Console
 from dpojob_cli.ports import reserved_port
+from dpojob_cli.terminal import note
 
 
 def cluster_only(spec: Spec) -> list[str]:
@@ -104,15 +104,15 @@ def run(job: DPOJob, base: Path, volumes: dict[str, str]) -> int:
     if spec.run_policy.suspend:
         raise ManifestError("spec.runPolicy.suspend: nothing could resume the job here. Remove it, and use Ctrl-C.")
     if not has_trainer_extra():
-        print('dpojob run needs the trainer extra. In a checkout: pip install ".[trainer]"', file=sys.stderr)
+        note('dpojob run needs the trainer extra. In a checkout: pip install ".[trainer]"')
         return 1
     if unused := cluster_only(spec):
-        print(f"These apply only on a cluster: {', '.join(unused)}", file=sys.stderr)
+        note(f"These apply only on a cluster: {', '.join(unused)}")
 
     adopt_store_settings(spec)
     history = _Attempts(job, base, volumes).run()
     if not (history.failed and (failure := history.last_failure)):
         return 0
     again = " Run the job again to go on." * (failure.reason == Reason.PREEMPTED)
-    print(f"Failed ({failure.reason}): {failure.message}{again}", file=sys.stderr)
+    note(f"Failed ({failure.reason}): {failure.message}{again}")
     return 2 if failure.reason == Reason.BAD_SPEC else 1

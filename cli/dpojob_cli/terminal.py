@@ -1,25 +1,26 @@
-"""Prints text that others wrote, so that it cannot steer the terminal."""
+"""All that the command line prints. It holds no secret, and text that others wrote cannot steer the terminal."""
 
-import re
+import json
 import sys
-from typing import TextIO
+from typing import Any
 
-# Control characters but for tab and newline, and those that reorder a line.
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-
-
-def harmless(text: str) -> str:
-    return _CONTROL.sub(lambda it: repr(it[0])[1:-1], text)
+from dpojob_api.text import escape_controls
+from dpojob_trainer.output import encodable, guarded
+from dpojob_trainer.redaction import redact, redact_values
 
 
-def _print(text: str, stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
-    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+def say(message: str) -> None:
+    print(message, file=guarded(sys.stdout), flush=True)
 
 
-def say(text: str) -> None:
-    _print(text, sys.stdout)
+def note(message: str) -> None:
+    print(message, file=guarded(sys.stderr), flush=True)
 
 
-def note(text: str) -> None:
-    _print(text, sys.stderr)
+def show(page: str) -> None:
+    """For a report of many lines. Its author passes each line that holds others' text through `as_message`."""
+    print(encodable(escape_controls(redact(page)), sys.stdout), flush=True)
+
+
+def show_json(report: dict[str, Any]) -> None:
+    print(json.dumps(redact_values(report), indent=2), flush=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import json
 import os
 import sys
 from pathlib import Path
@@ -10,12 +9,13 @@ from pathlib import Path
 from dpojob_api import restart
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
-from dpojob_api.manifest import ManifestError, load, repeated_keys
+from dpojob_api.manifest import ManifestError, load
 from dpojob_api.resource import DPOJob
 from dpojob_api.schema import Json
 from dpojob_api.status import now
 from dpojob_cli.findings import describe
 from dpojob_cli.run import has_trainer_extra
+from dpojob_cli.terminal import note, show, show_json
 from dpojob_cli.volumes import with_config_map
 
 
@@ -24,6 +24,7 @@ def in_this_process(job: DPOJob, base: Path, volumes: dict[str, str]) -> Handoff
     # They may hold a token or an endpoint, which libraries read as they load.
     os.environ.update(job.spec.workers.literal_env())
     os.environ["DS_ACCELERATOR"] = "cpu"
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # A store that only the cluster can reach should not keep anyone waiting for minutes.
     spec = job.spec.model_copy(update={"timeouts": job.spec.timeouts.model_copy(update={"stall_seconds": 20})})
     history = restart.begin_attempt(restart.new_history(job.spec, now(), "validate"), job.spec, now())
@@ -52,13 +53,11 @@ def check(file: Path, volumes: dict[str, str]) -> Json:
     report: Json = {"valid": True, "checked": [], "notChecked": [], "warnings": []}
     try:
         job = load(file)
-        if repeats := repeated_keys(file):
-            raise ManifestError("\n".join(repeats))
         with with_config_map(job.spec, file, volumes) as folders:
             report["checked"].append("spec")
             _examine(job, file.absolute().parent, folders, report)
     except ManifestError as error:
-        message = "\n".join(f"{file}: {line}" for line in str(error).splitlines())
+        message = "\n".join(error.lines(file))
         report |= {"valid": False, "error": {"reason": Reason.BAD_SPEC, "message": message}}
     except JobError as error:
         report |= {"valid": False, "error": error.failure.to_json()}
@@ -67,10 +66,11 @@ def check(file: Path, volumes: dict[str, str]) -> Json:
 
 def validate(file: Path, volumes: dict[str, str], *, as_json: bool) -> int:
     report = check(file, volumes)
-    if text := json.dumps(report, indent=2) if as_json else describe(report):
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    if as_json:
+        show_json(report)
+    elif text := describe(report):
+        show(text)
     if report["valid"]:
         return 0
-    print(f"Not valid ({report['error']['reason']}): {report['error']['message']}", file=sys.stderr)
+    note(f"Not valid ({report['error']['reason']}): {report['error']['message']}")
     return 2 if report["error"]["reason"] == Reason.BAD_SPEC else 1

@@ -3,7 +3,7 @@ import sys
 import pytest
 import yaml
 
-from dpojob_api.manifest import MAX_BYTES, ManifestError, load, parse, repeated_keys
+from dpojob_api.manifest import MAX_BYTES, ManifestError, load, parse
 from dpojob_cli.main import main
 from tests.manifests import manifest
 
@@ -42,11 +42,29 @@ def test_unreadable_or_oversized_job_is_refused(tmp_path, content, message):
         load(tmp_path / "job.yaml")
 
 
-def test_repeated_key_is_never_passed_over_in_silence(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("command", ["run", "validate", "plan", "render", "check"])
+def test_every_command_refuses_a_key_that_is_given_twice(tmp_path, monkeypatch, capsys, command):
     file = tmp_path / "job.yaml"
-    file.write_text("a: &a {b: 1}\nc: {<<: *a, b: 2}\n")
-    assert repeated_keys(file) == []
     file.write_text("kind: Job\n" + yaml.safe_dump(manifest()))
-    monkeypatch.setattr(sys, "argv", ["dpojob", "render", str(file)])
-    assert main() == 0
-    assert 'warning: line 3: "kind" is also on line 1' in capsys.readouterr().err
+    monkeypatch.setattr(sys, "argv", ["dpojob", command, str(file)])
+    assert main() == 2
+    assert 'line 3: "kind" is also on line 1' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mapping", ["{a: 1, 'a': 2}", "{on: 1, yes: 2}", "[{b: {&k a: 1, *k : 2}}]"])
+def test_key_is_repeated_in_any_spelling_and_any_document(tmp_path, mapping):
+    (tmp_path / "job.yaml").write_text(f"kind: ConfigMap\ndata: {mapping}\n---\n{TEXT}")
+    with pytest.raises(ManifestError, match="is also on line 2"):
+        load(tmp_path / "job.yaml")
+
+
+def test_key_may_override_a_merged_one(tmp_path):
+    (tmp_path / "job.yaml").write_text(f"a: &a {{b: 1}}\nc: {{<<: *a, b: 2}}\n---\n{TEXT}")
+    assert load(tmp_path / "job.yaml") == parse(JOB)
+
+
+def test_syntax_error_gives_the_place_and_does_not_quote_the_line(tmp_path):
+    (tmp_path / "job.yaml").write_text("name: PASSWORD\nvalue: hunter2: x\n")
+    with pytest.raises(ManifestError, match="line 2, column 15") as refusal:
+        load(tmp_path / "job.yaml")
+    assert "hunter2" not in str(refusal.value)

@@ -1,20 +1,19 @@
 """The steps of a check that are the same on this machine and on a cluster."""
 
 import argparse
-import json
 import signal
 import time
 from pathlib import Path
 from typing import Protocol
 
 from dpojob_api import API_VERSION, KIND
-from dpojob_api.manifest import ManifestError, load, parse, repeated_keys
+from dpojob_api.manifest import ManifestError, load, parse
 from dpojob_api.resource import DPOJob
 from dpojob_api.schema import Json
 from dpojob_cli.check.text import describe
 from dpojob_cli.check.verdict import judge
 from dpojob_cli.check.watch import Watch
-from dpojob_cli.terminal import note, say
+from dpojob_cli.terminal import note, show, show_json
 from dpojob_trainer.preflight.report import NO_DESTINATION
 
 
@@ -41,8 +40,6 @@ def _without_a_file(workers: Json) -> Json:
 def _job_to_check(options: argparse.Namespace, place: Place) -> DPOJob:
     if options.file:
         document = load(options.file).model_dump(mode="json", by_alias=True, exclude_unset=True)
-        for line in repeated_keys(options.file):
-            note(f"{options.file}: warning: {line}")
     else:
         document = _without_a_file(place.default_workers(options.replicas or 1, options.gpus_per_replica))
     spec, flags = document["spec"], {"replicas": options.replicas, "gpusPerReplica": options.gpus_per_replica}
@@ -62,8 +59,8 @@ def check(options: argparse.Namespace, place: Place) -> int:
         watch = Watch(job.spec)
         place.run(job, options.file.absolute().parent if options.file else Path.cwd(), watch)
     except ManifestError as error:
-        for line in str(error).splitlines():
-            note(f"{options.file or 'error'}: {line}")
+        for line in error.lines(options.file or "error"):
+            note(line)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -71,5 +68,8 @@ def check(options: argparse.Namespace, place: Place) -> int:
         for number in endings:
             signal.signal(number, signal.SIG_DFL)
     report = judge(job.spec, watch.reports, watch.findings(), seconds=time.monotonic() - start)
-    say(json.dumps(report.to_json(), indent=2) if options.json else describe(report))
+    if options.json:
+        show_json(report.to_json())
+    else:
+        show(describe(report))
     return 0 if report.ok else 1

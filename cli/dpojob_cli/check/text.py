@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from dpojob_api.text import as_message
 from dpojob_cli.check.verdict import Report
 from dpojob_trainer.preflight.report import RankReport
 
@@ -93,4 +94,4 @@ def describe(report: Report) -> str:
     lines += [f"Problem: {finding}" for finding in report.problems]
     count = len(report.problems)
     outcome = "Passed" if report.ok else f"Failed, with {count} problem{'s' * (count > 1)},"
-    return "\n".join([*lines, f"{outcome} in {report.seconds:.0f} s."])
+    return "\n".join([*map(as_message, lines), f"{outcome} in {report.seconds:.0f} s."])

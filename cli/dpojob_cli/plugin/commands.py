@@ -6,6 +6,8 @@ import re
 import sys
 from typing import Any
 
+from dpojob_cli.terminal import note
+
 _COMMANDS = {
     "status": "show a job's progress, curves, attempts and last failure",
     "logs": "print a job's log",
@@ -55,12 +57,11 @@ def is_for_a_cluster(options: argparse.Namespace) -> bool:
 def run(options: argparse.Namespace) -> int:
     flags = {name: getattr(options, name) for name in _FLAGS if name in options}
     if options.command not in (*_COMMANDS, "check"):
-        print(f"error: {options.command} uses no cluster, so it takes no --{next(iter(flags))}", file=sys.stderr)
+        note(f"error: {options.command} uses no cluster, so it takes no --{next(iter(flags))}")
         return 2
     if options.command == "check" and options.volume:
-        print("error: pods mount the claims themselves, so --volume does not apply on a cluster", file=sys.stderr)
+        note("error: pods mount the claims themselves, so --volume does not apply on a cluster")
         return 2
-    from dpojob_cli import terminal
     from dpojob_cli.plugin import logs, status, suspension
     from dpojob_cli.plugin.cluster import Cluster, ClusterError
 
@@ -77,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
             return logs.show(cluster, options.name, options.rank, follow=options.follow)
         return suspension.change(cluster, options.name, suspend=options.command == "suspend")
     except ClusterError as error:
-        terminal.note(f"error: {error}")
+        note(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

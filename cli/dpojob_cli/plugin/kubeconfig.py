@@ -44,7 +44,7 @@ def _log_in(loader: Any) -> Any:
     logging.root.addHandler(complaints)
     try:
         # The library lets a credential plugin talk to the user only if stdout is a terminal, and that may be a pipe.
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.__stderr__):
             loader.load_and_set(settings)
     finally:
         logging.root.removeHandler(complaints)

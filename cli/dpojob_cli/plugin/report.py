@@ -6,10 +6,10 @@ from datetime import datetime
 
 from dpojob_api.history import Attempt
 from dpojob_api.status import Activity, Phase
+from dpojob_api.text import escape_controls
 from dpojob_cli.plugin.job import Job
 from dpojob_cli.plugin.plot import plot
 from dpojob_cli.plugin.remedies import REMEDIES
-from dpojob_cli.terminal import harmless
 from dpojob_trainer.log_lines import duration, summary
 
 _INDENT = 13
@@ -80,7 +80,7 @@ def _lines(rows: Rows, width: int) -> list[str]:
         line
         for name, text in rows
         for line in textwrap.wrap(
-            harmless(text[:_LONGEST]),
+            escape_controls(text[:_LONGEST]),
             width,
             initial_indent=f"{name}:".ljust(_INDENT) + " ",
             subsequent_indent=" " * (_INDENT + 1),

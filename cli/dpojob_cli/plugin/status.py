@@ -5,10 +5,10 @@ import sys
 import time
 
 from dpojob_api.status import now
+from dpojob_cli import terminal
 from dpojob_cli.plugin.cluster import Cluster
 from dpojob_cli.plugin.job import POLL_SECONDS, Job
 from dpojob_cli.plugin.report import describe
-from dpojob_cli.terminal import say
 
 _CLEAR = "\x1b[H\x1b[J"
 
@@ -21,14 +21,14 @@ def _text(job: Job) -> str:
 def show(cluster: Cluster, name: str, *, watch: bool) -> int:
     job, shown = Job.of(cluster.job(name)), None
     if not watch:
-        say(_text(job))
+        terminal.show(_text(job))
         return 0
     while True:
         if sys.stdout.isatty():
             sys.stdout.write(_CLEAR)
-            say(_text(job))
+            terminal.show(_text(job))
         elif job != shown:
-            say("\n" * bool(shown) + _text(job))
+            terminal.show("\n" * bool(shown) + _text(job))
         if job.is_over:
             return job.exit_code
         time.sleep(POLL_SECONDS)

@@ -1,0 +1,16 @@
+"""Text that others wrote, in a form that can neither steer a terminal nor pass for a line of ours."""
+
+import re
+
+# Control characters but for tab and newline, and those that reorder a line.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_INNER_LINE_BREAK = re.compile(r"\n(?!\Z)")
+
+
+def escape_controls(text: str) -> str:
+    return _CONTROL.sub(lambda control: repr(control[0])[1:-1], text)
+
+
+def as_message(text: str) -> str:
+    """Each line after the first is marked as a continuation."""
+    return _INNER_LINE_BREAK.sub("\n  | ", escape_controls(text))
