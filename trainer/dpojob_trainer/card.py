@@ -11,7 +11,8 @@ from dpojob_api.handoff import Handoff
 from dpojob_api.locations import hub_id_of
 from dpojob_api.schema import Json
 from dpojob_api.status import TrainingStatus
-from dpojob_trainer.public_spec import public_spec
+from dpojob_api.text import escape_controls
+from dpojob_trainer.public_spec import publishable_spec
 
 _LIBRARIES = ("dpojob", "torch", "deepspeed", "transformers", "trl", "peft", "datasets")
 _OF_THE_MACHINE = {"tokensPerSecond"}
@@ -23,20 +24,25 @@ def _yaml(value: Json) -> str:
 
 def _fenced(value: Json) -> str:
     """A chat template may have backticks of its own."""
-    text = _yaml(value)
+    text = escape_controls(_yaml(value))
     fence = "`" * max(3, *(len(it) + 1 for it in re.findall("`*", text)))
     return f"{fence}yaml\n{text}{fence}"
 
 
-def _front_matter(job: Handoff, commits: Mapping[str, str], part: str) -> Json:
-    """The Hub refuses a card that names anything but its own repositories here. Only those have a commit."""
-    on_hub = {field: hub_id_of(it) for field, it in job.spec.locations().items() if field in commits}
+def _hub_ids(job: Handoff, commits: Mapping[str, str]) -> dict[str, str]:
+    """By field. A relative path can look like a Hub id, but has no commit."""
+    locations = job.spec.locations().items()
+    return {field: name for field, location in locations if field in commits and (name := hub_id_of(location))}
+
+
+def _front_matter(job: Handoff, on_hub: Mapping[str, str], part: str) -> Json:
+    """The Hub refuses a card that names anything but its own repositories here."""
     methods = {"lora": job.spec.lora, "lisa": job.spec.lisa, "tr-dpo": job.spec.sync, "online-dpo": job.spec.online}
     matter = {
         "library_name": "peft" if part == "adapter" else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["dpo", "dpojob", *(name for name, it in methods.items() if it)],
-        "datasets": sorted({it for field, it in on_hub.items() if it and field.startswith("data.")}),
+        "datasets": sorted({it for field, it in on_hub.items() if field.startswith("data.")}),
     }
     if base := on_hub.get("model.source"):
         matter |= {"base_model": base, "base_model_relation": "adapter" if part == "adapter" else "finetune"}
@@ -53,19 +59,20 @@ def _metrics(status: TrainingStatus) -> Iterator[str]:
 
 
 def model_card(job: Handoff, commits: Mapping[str, str], status: TrainingStatus, part: str) -> str:
-    what = "A LoRA adapter for" if part == "adapter" else "A tuned"
+    on_hub = _hub_ids(job, commits)
+    what = "A LoRA adapter for" if part == "adapter" else "A tuned version of"
+    base = f"`{on_hub['model.source']}`" if "model.source" in on_hub else "a private model"
     rows = f" on {status.data.train:,} {'prompts' if job.spec.online else 'pairs'}" if status.data else ""
-    spec = public_spec(job)
     versions = {"python": platform.python_version()} | {it: version(it) for it in _LIBRARIES}
     sections = [
-        f"---\n{_yaml(_front_matter(job, commits, part))}---",
+        f"---\n{_yaml(_front_matter(job, on_hub, part))}---",
         f"# {job.name}",
-        f"{what} `{spec['model']['source']}`, trained by dpojob with DPO{rows}, in {status.step or 0:,} steps.",
+        f"{what} {base}, trained by dpojob with DPO{rows}, in {status.step or 0:,} steps.",
         "## Final metrics",
         "\n".join(_metrics(status)),
         "## Spec",
-        "Settings that may be private, such as the pods' environment, are left out.",
-        _fenced(spec),
+        "Settings that may be private, such as locations outside the Hub, are left out.",
+        _fenced(publishable_spec(job, on_hub.keys())),
         "## Versions",
         _fenced(versions | ({"commits": dict(commits)} if commits else {})),
     ]

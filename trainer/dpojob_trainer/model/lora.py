@@ -105,7 +105,9 @@ def add_adapter(model: Any, config: Any, base: Source) -> Adapter:
     written = copy.deepcopy(wrapper.peft_config["default"])
     for field in ("modules_to_save", "ensure_weight_tying", "exclude_modules"):
         setattr(written, field, getattr(config, field))
-    written.base_model_name_or_path, written.revision, written.inference_mode = base.name, base.revision, True
+    # AutoPeftModel opens a Hub id or a folder. A claim or a bucket is of no use to it, and is private.
+    written.base_model_name_or_path = None if "://" in base.name else base.name
+    written.revision, written.inference_mode = base.revision, True
     return Adapter(wrapper, written, tensors | in_place)
 
 
