@@ -35,10 +35,12 @@ rbac:
   aggregate: true
 
 monitoring:
+  # Serves metrics to the bearer of the token in the Secret dpojob-metrics-token. Each of the next three implies it.
+  metrics: false
   # These two need the Prometheus Operator's CRDs.
   serviceMonitor: false
   alerts: false
   # A ConfigMap for Grafana's dashboard sidecar.
   dashboard: false
-  # On all three, for your Prometheus to select them by, such as {release: prometheus}.
+  # On those three, for your Prometheus to select them by, such as {release: prometheus}.
   labels: {}

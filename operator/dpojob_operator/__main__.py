@@ -6,15 +6,16 @@ import logging
 from typing import Any
 
 import kopf
-import prometheus_client
 from kubernetes.aio import client, config
 
+from dpojob_api.text import as_message
 from dpojob_operator import handlers
 from dpojob_operator.client import Client, connect
 from dpojob_operator.complaints import Complaints
 from dpojob_operator.kopf_settings import kopf_settings
 from dpojob_operator.lease import Lease
 from dpojob_operator.metrics import Metrics
+from dpojob_operator.metrics_server import serve_metrics
 from dpojob_operator.options import parse_options
 from dpojob_operator.reconcile import Reconciler
 from dpojob_operator.roster import Entry, Roster
@@ -34,7 +35,7 @@ async def _operate(options: argparse.Namespace, api: client.ApiClient, registry:
     handlers.register(registry, settings, wakeups, roster, complaints)
     if options.metrics:
         host, port = options.metrics
-        prometheus_client.start_http_server(port, host, metrics.registry)
+        serve_metrics(host, port, metrics.registry, options.metrics_token_file)
 
     def wake_all() -> None:
         for key in roster:
@@ -87,8 +88,17 @@ async def _serve(options: argparse.Namespace) -> None:
         await _operate(options, api, registry)
 
 
+class _Formatter(logging.Formatter):
+    """Messages quote specs and termination messages, which users write."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return as_message(super().format(record))
+
+
 def main() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("dpojob_operator").setLevel(logging.INFO)
     asyncio.run(_serve(parse_options()))
 

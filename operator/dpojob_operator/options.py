@@ -4,6 +4,7 @@ import argparse
 import re
 import secrets
 import socket
+from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -39,6 +40,7 @@ def parse_options() -> argparse.Namespace:
     add("--kubeconfig", help="for use outside a pod; no default kubeconfig is ever read")
     add("--liveness", metavar="URL", help="serve a health check, such as http://0.0.0.0:8080/healthz")
     add("--metrics", type=_address, metavar="HOST:PORT", help="serve Prometheus metrics")
+    add("--metrics-token-file", type=Path, metavar="FILE", help="serve them only to the bearer of this file's token")
     add("--lease", type=_lease, metavar="NAMESPACE/NAME", help="act only while holding this Lease; by default, always")
     add("--lease-seconds", type=int, default=15, help="how long another replica waits for a silent leader")
     add("--identity", default=f"{socket.gethostname()}-{secrets.token_hex(4)}", help="unique to this replica")

@@ -35,10 +35,11 @@ class Operator:
     def kill(self):
         self._plane.stop(self.name)
 
-    def fetch(self, address):
-        """Empty until it listens."""
+    def fetch(self, address, headers=None):
+        """Empty until it listens, and if it refuses."""
+        request = urllib.request.Request(f"http://{address}", headers=headers or {})
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}") as response:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
                 return response.read().decode()
         except OSError:
             return ""

@@ -1,12 +1,14 @@
+import base64
 import json
 import re
 
 import yaml
 
 from tests.kube.audit import resource
-from tests.kube.client import CHART
+from tests.kube.client import CHART, Kube
 from tests.manifests import manifest
 from tests.operator import kubelet
+from tests.operator.conftest import Operator
 from tests.waiting import eventually
 
 
@@ -61,3 +63,36 @@ def test_progress_makes_the_operator_ask_nothing_of_the_api_server(kube, plane, 
 
     # The pod's start may still be bringing a look.
     eventually(lambda: not requests_for_three_steps(), what=requests_for_three_steps)
+
+
+def test_only_the_bearer_of_the_charts_token_reads_metrics_and_probes_need_none(kube, plane, tmp_path):
+    release, file = Kube(kube.kubeconfig, kube.scratch, "dpojob"), tmp_path / "token"
+    options = ["--set=operator.image=o,trainer.image=t,monitoring.metrics=true", "-s", "templates/monitoring.yaml"]
+    objects = release.helm("template", "dpojob", CHART, *options)
+    replica = Operator(plane, "scraped")
+
+    def scrape(token):
+        return replica.fetch(f"{replica.metrics}/metrics", {"Authorization": f"Bearer {token}"} if token else {})
+
+    release("create", "-f", "-", stdin=objects)
+    replica.start(metrics_token_file=file)
+    try:
+        secret = eventually(lambda: release.get("secret", "dpojob-metrics-token").get("data"))
+        token = base64.b64decode(secret["token"]).decode()
+        eventually(lambda: replica.fetch(f"{replica.health}/healthz"))
+        assert not scrape(token)
+        file.write_text(token)
+        assert "dpojob_leader" in scrape(token)
+        assert not any(map(scrape, (None, token[:-1], "é")))
+        assert "Forbidden" in plane.client("scraper", token).attempt("get", "dpojobs", "--all-namespaces").stderr
+    finally:
+        replica.kill()
+        release("delete", "--ignore-not-found", "-f", "-", stdin=objects)
+
+
+def test_termination_message_stays_text_in_the_operators_log(kube, plane):
+    kube.apply(manifest(runPolicy={"maxRestarts": 0}))
+    (pod,) = kubelet.start_all(kube, "job", 1)
+    kubelet.end(kube, pod, 1, message=json.dumps({"reason": "BadData", "message": "a\x1b[2J\nFORGED"}))
+    eventually(lambda: "FORGED" in plane.log("operator"))
+    assert "a\\x1b[2J\n  | FORGED" in plane.log("operator")

@@ -1,6 +1,7 @@
 """What the chart makes of its values."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -69,12 +70,16 @@ def test_operators_values_reach_its_pod_and_rights_that_are_turned_off_are_gone(
     assert list(objects["ClusterRole/dpojob-edit"]["metadata"]["labels"].values()) == ["false"]
 
 
+def test_metrics_are_closed_until_asked_for(render):
+    assert not re.search("9090|--metrics|dpojob-metrics", json.dumps(render()))
+
+
 def test_monitoring_objects_lead_to_the_operators_metrics_port(render):
     wanted = "--set-json=" + json.dumps(
         {"monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True, "labels": {"release": "mine"}}}
     )
     objects = render(wanted, *PROMETHEUS)
-    added = {name: objects[name] for name in objects.keys() - render().keys()}
+    added = {name: objects[name] for name in objects.keys() - render("--set=monitoring.metrics=true").keys()}
     assert [it["metadata"]["labels"]["release"] for it in added.values()] == ["mine"] * 3
 
     monitor, service = added["ServiceMonitor/dpojob-operator"]["spec"], objects["Service/dpojob-metrics"]
@@ -82,5 +87,11 @@ def test_monitoring_objects_lead_to_the_operators_metrics_port(render):
     assert monitor["selector"]["matchLabels"] == service["metadata"]["labels"]
     assert (monitor["endpoints"][0]["port"], service["spec"]["selector"]) == (port["name"], pod["metadata"]["labels"])
     assert f"--metrics=0.0.0.0:{port['port']}" in pod["spec"]["containers"][0]["args"]
+    credentials, (volume,) = monitor["endpoints"][0]["authorization"]["credentials"], pod["spec"]["volumes"]
+    (container,) = pod["spec"]["containers"]
+    (mount,) = container["volumeMounts"]
+    assert f"Secret/{credentials['name']}" in objects
+    assert (volume["secret"]["secretName"], volume["name"]) == (credentials["name"], mount["name"])
+    assert f"--metrics-token-file={mount['mountPath']}/{credentials['key']}" in container["args"]
     assert added["PrometheusRule/dpojob-operator"]["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
     assert added["ConfigMap/dpojob-dashboard"]["data"]["dpojob.json"] == (CHART / "files/dashboard.json").read_text()

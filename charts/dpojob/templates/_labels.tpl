@@ -7,3 +7,8 @@ So every template takes an absent value for its default.
 app.kubernetes.io/name: dpojob
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
+
+{{/* Empty unless the metrics, or something that needs them, are asked for. */}}
+{{- define "dpojob.servesMetrics" -}}
+{{- with .Values.monitoring }}{{ if or .metrics .serviceMonitor .alerts .dashboard }}true{{ end }}{{ end }}
+{{- end }}

@@ -1,4 +1,5 @@
 {{- $operator := .Values.operator }}
+{{- $metrics := include "dpojob.servesMetrics" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -33,6 +34,12 @@ spec:
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
+      {{- if $metrics }}
+      volumes:
+        - name: metrics-token
+          # Without the token the operator runs, and refuses every scrape.
+          secret: {secretName: dpojob-metrics-token, optional: true}
+      {{- end }}
       containers:
         - name: operator
           image: {{ required "Set operator.image to the operator image that you pushed." $operator.image | quote }}
@@ -48,13 +55,20 @@ spec:
             - --lease={{ .Release.Namespace }}/{{ .Release.Name }}-operator
             - --identity=$(POD_NAME)
             - --liveness=http://0.0.0.0:8080/healthz
+            {{- if $metrics }}
             - --metrics=0.0.0.0:9090
+            - --metrics-token-file=/etc/dpojob-metrics/token
+            {{- end }}
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
             - {name: health, containerPort: 8080}
+            {{- if $metrics }}
             - {name: metrics, containerPort: 9090}
+          volumeMounts:
+            - {name: metrics-token, mountPath: /etc/dpojob-metrics, readOnly: true}
+            {{- end }}
           resources: {{ toJson $operator.resources }}
           startupProbe:
             httpGet: {path: /healthz, port: 8080}

@@ -5,6 +5,24 @@
 {{- fail (printf "monitoring.%s needs the Prometheus Operator's CRDs. Install them, or give helm template --api-versions=monitoring.coreos.com/v1/%s." $value $kind) }}
 {{- end }}
 {{- end }}
+{{- if include "dpojob.servesMetrics" . }}
+# It has no rights. Kubernetes makes a token for it, so the chart needs no random value and renders the same each time.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: dpojob-metrics
+  namespace: {{ .Release.Namespace }}
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: dpojob-metrics-token
+  namespace: {{ .Release.Namespace }}
+  annotations:
+    kubernetes.io/service-account.name: dpojob-metrics
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -17,6 +35,7 @@ spec:
   selector: {{- include "dpojob.labels" . | nindent 4 }}
   ports:
     - {name: metrics, port: 9090}
+{{- end }}
 {{- if $monitoring.serviceMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -32,6 +51,8 @@ spec:
     - port: metrics
       # Otherwise the operator's namespace would replace each job's.
       honorLabels: true
+      authorization:
+        credentials: {name: dpojob-metrics-token, key: token}
 {{- end }}
 {{- if $monitoring.alerts }}
 ---
