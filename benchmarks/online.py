@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
+from dpojob_trainer.openmp import SHORT_SPIN
 from dpojob_trainer.supervisor.torchrun import ON_CPUS
 from tests.manifests import manifest
 
@@ -57,7 +58,7 @@ def theirs(folder, options, lora, tuned):
     settings |= {"steps": WARM_UP + options.steps, "lora": LORA if lora else None}
     threads = max(1, len(os.sched_getaffinity(0)) // options.ranks)
     env = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo", "TOKENIZERS_PARALLELISM": "false"}
-    env |= {} if options.gpus else ON_CPUS | {"DS_ACCELERATOR": "cpu"}
+    env |= {} if options.gpus else ON_CPUS | SHORT_SPIN | {"DS_ACCELERATOR": "cpu"}
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={options.ranks}"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return timed([*torchrun, *local, "-m", "benchmarks.online_trl", json.dumps(settings)], options, env | os.environ)

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import ON_GPUS
+from dpojob_trainer.openmp import SHORT_SPIN
 from dpojob_trainer.supervisor.torchrun import ON_CPUS
 
 
@@ -44,7 +45,7 @@ def main():
         parser.error(f"{missing[0]} does not exist")
 
     # Both trainers' ranks get dpojob's settings for the allocator. They must be there before any process starts.
-    os.environ |= ON_GPUS if options.gpus else ON_CPUS | {"DS_ACCELERATOR": "cpu"}
+    os.environ |= ON_GPUS if options.gpus else ON_CPUS | SHORT_SPIN | {"DS_ACCELERATOR": "cpu"}
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     os.environ |= {"OMP_NUM_THREADS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
     # A rank ends as soon as it has been measured, and leaves its progress bars' locks behind.

@@ -14,20 +14,20 @@ from dpojob_api.status import TrainingStatus
 from dpojob_api.workers import Workers
 from dpojob_cli.console import Console
 from dpojob_trainer.diagnosis import diagnose_exit
+from dpojob_trainer.rendezvous import INTERFACE_VARIABLES
 from dpojob_trainer.supervisor.ranks import kill_children
 from dpojob_trainer.workdir import Workdir
 
 
 def replica_environment(workers: Workers, index: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **os.environ}
-    env["DPOJOB_CPUS"] = str(cores // workers.replicas)
+    env = os.environ | {"DPOJOB_CPUS": str(cores // workers.replicas)}
     if count := workers.gpus_per_replica:
         everything = ",".join(map(str, range(count * workers.replicas)))
         visible = env.get("CUDA_VISIBLE_DEVICES", everything).split(",")
         env["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index * count : (index + 1) * count])
-    return env | workers.literal_env()
+    # Ranks do not authenticate, and an interface that was named for a cluster would open them to the network.
+    return env | workers.literal_env() | dict.fromkeys(INTERFACE_VARIABLES, "lo" if sys.platform == "linux" else "lo0")
 
 
 class _Replica:

@@ -13,7 +13,7 @@ class Console:
 
     def __enter__(self) -> Self:
         self._bar: Any = None
-        self.input = sys.stdout.fileno()
+        self._screen, self.input = sys.stdout, sys.stdout.fileno()
         if sys.stdout.isatty():
             from tqdm import tqdm
 
@@ -27,7 +27,7 @@ class Console:
     def _print_lines(self, source: int) -> None:
         with os.fdopen(source, errors="replace") as lines:
             for line in lines:
-                self._bar.write(line, file=sys.stdout, end="")
+                self._bar.write(line, file=self._screen, end="")
 
     def show(self, progress: TrainingStatus | None) -> None:
         if self._bar is None:

@@ -1,8 +1,10 @@
 """`dpojob run`: attempt after attempt on this machine, as the operator would make them."""
 
+import contextlib
 import os
 import re
 import signal
+import sys
 import time
 import uuid
 from importlib.util import find_spec
@@ -19,14 +21,17 @@ from dpojob_api.status import now
 from dpojob_cli.console import Console
 from dpojob_cli.ports import reserved_port
 from dpojob_cli.terminal import note
+from dpojob_trainer.output import guarded
+from dpojob_trainer.rendezvous import INTERFACE_VARIABLES, LOOPBACK
 
 
 def cluster_only(spec: Spec) -> list[str]:
     fields = ("gpuResource", "image", "resources", "envFrom", "serviceAccountName", "scratch", "podTemplate")
     given = spec.workers.model_dump(by_alias=True, exclude_defaults=True)
     references = [f"the valueFrom of {it.name}" for it in spec.workers.env or () if it.value_from]
+    interfaces = [name for name in spec.workers.literal_env() if name in INTERFACE_VARIABLES]
     expiry = ["runPolicy.ttlSecondsAfterFinished"] * (spec.run_policy.ttl_seconds_after_finished is not None)
-    return [f"workers.{name}" for name in fields if name in given] + references + expiry
+    return [f"workers.{name}" for name in fields if name in given] + references + interfaces + expiry
 
 
 def has_trainer_extra() -> bool:
@@ -65,7 +70,7 @@ class _Attempts:
             name=self._job.metadata.name,
             spec=self._job.spec,
             history=self._history,
-            master_host="127.0.0.1",
+            master_host=LOOPBACK,
             master_port=port,
             volumes=self._volumes,
             base=str(self._base),
@@ -89,7 +94,7 @@ class _Attempts:
                 record(restart.fail_job(self._history, last, now()))
 
     def run(self) -> History:
-        with Console() as console:
+        with Console() as console, contextlib.redirect_stdout(guarded(sys.stdout)):
             while not self._history.end_time:
                 self._history = restart.begin_attempt(self._history, self._job.spec, now())
                 with reserved_port() as port:

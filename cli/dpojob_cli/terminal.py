@@ -4,9 +4,8 @@ import json
 import sys
 from typing import Any
 
-from dpojob_api.text import escape_controls
-from dpojob_trainer.output import encodable, guarded
-from dpojob_trainer.redaction import redact, redact_values
+from dpojob_trainer.output import encodable, guarded, sanitize
+from dpojob_trainer.redaction import redact_values
 
 
 def say(message: str) -> None:
@@ -19,7 +18,7 @@ def note(message: str) -> None:
 
 def show(page: str) -> None:
     """For a report of many lines. Its author passes each line that holds others' text through `as_message`."""
-    print(encodable(escape_controls(redact(page)), sys.stdout), flush=True)
+    print(encodable(sanitize(page), sys.stdout), flush=True)
 
 
 def show_json(report: dict[str, Any]) -> None:

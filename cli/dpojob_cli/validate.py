@@ -17,6 +17,7 @@ from dpojob_cli.findings import describe
 from dpojob_cli.run import has_trainer_extra
 from dpojob_cli.terminal import note, show, show_json
 from dpojob_cli.volumes import with_config_map
+from dpojob_trainer.openmp import spin_unless_chosen
 
 
 def in_this_process(job: DPOJob, base: Path, volumes: dict[str, str]) -> Handoff:
@@ -24,6 +25,7 @@ def in_this_process(job: DPOJob, base: Path, volumes: dict[str, str]) -> Handoff
     # They may hold a token or an endpoint, which libraries read as they load.
     os.environ.update(job.spec.workers.literal_env())
     os.environ["DS_ACCELERATOR"] = "cpu"
+    os.environ.update(spin_unless_chosen(os.environ))
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # A store that only the cluster can reach should not keep anyone waiting for minutes.
     spec = job.spec.model_copy(update={"timeouts": job.spec.timeouts.model_copy(update={"stall_seconds": 20})})

@@ -60,7 +60,7 @@ def test_job_with_only_s3_locations_mounts_no_claim_and_its_keys_stay_in_their_s
     )
     pod = objects["Job"]["spec"]["template"]["spec"]
     assert "persistentVolumeClaim" not in json.dumps(pod) and "s3-keys" not in json.dumps(objects["ConfigMap"])
-    assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "s3-keys"}}]
+    assert pod["containers"][0]["envFrom"][0] == {"secretRef": {"name": "s3-keys"}}
 
 
 @pytest.mark.parametrize("scratch", [{"hostPath": {"path": "/nvme"}}, {"persistentVolumeClaim": {"claimName": "work"}}])

@@ -12,6 +12,8 @@ from pathlib import Path
 from dpojob_api.failures import OUT_OF_MEMORY_REMEDY, Failure, Reason
 from dpojob_api.handoff import Handoff, read_handoff
 from dpojob_trainer.diagnosis import diagnose, diagnose_exit
+from dpojob_trainer.output import guarded
+from dpojob_trainer.rendezvous import private_listener
 from dpojob_trainer.supervisor import torchrun
 from dpojob_trainer.workdir import Workdir
 
@@ -41,7 +43,7 @@ def main(config: Path, workdir: Workdir, index: int) -> int:
     # torch reads this once, on import. It hides the store's retries here, and leaves NCCL's warnings to the ranks.
     quiet = "TORCH_CPP_LOG_LEVEL" not in os.environ
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
-    from torch.distributed import DistNetworkError, DistStoreError, run
+    from torch.distributed import DistNetworkError, DistStoreError, TCPStore, run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -52,6 +54,16 @@ def main(config: Path, workdir: Workdir, index: int) -> int:
     logging.disable(logging.ERROR)
 
     job, kills = read_handoff(config), _out_of_memory_kills()
+    if index == 0 and (listener := private_listener(job.master_host, job.master_port)):
+        # torchrun takes no address to listen on, but it shares a server that this process already has on that port.
+        _server = TCPStore(
+            job.master_host,
+            job.master_port,
+            is_master=True,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener,
+        )
     watch = Watch(job, workdir, index)
     try:
         run.run(run.parse_args(torchrun.arguments(job, config, workdir, index)))
@@ -79,7 +91,7 @@ if __name__ == "__main__":
         status = main(Path(sys.argv[1]), folder, int(sys.argv[3]))
     except Exception as unexpected:
         folder.write_failure(diagnose(unexpected))
-        traceback.print_exc()
+        print(traceback.format_exc(), end="", file=guarded(sys.stderr), flush=True)
     sys.stdout.flush()
     # The watch's thread may be inside a call to the store, which would abort an orderly exit.
     os._exit(status)

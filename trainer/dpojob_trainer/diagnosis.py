@@ -5,6 +5,8 @@ import re
 import signal
 
 from dpojob_api.failures import OLD_DRIVER_REMEDY, OLDER_CUDA_REMEDY, OUT_OF_MEMORY_REMEDY, Failure, JobError, Reason
+from dpojob_api.text import escape_controls
+from dpojob_trainer.output import sanitize
 from dpojob_trainer.redaction import redact
 
 _SEE_LOGS = "The logs have the traceback."
@@ -73,7 +75,7 @@ _WATCHDOG = re.compile(r"Rank (\d+)\] Process group watchdog thread terminated w
 
 def diagnose(error: BaseException) -> Failure:
     if isinstance(error, JobError):
-        return error.failure.model_copy(update={"message": redact(error.failure.message)})
+        return error.failure.model_copy(update={"message": sanitize(error.failure.message)})
     return _diagnose_text(f"{type(error).__name__}: {error}")
 
 
@@ -86,7 +88,7 @@ def diagnose_watchdog(line: str) -> Failure | None:
 
 
 def _diagnose_text(text: str) -> Failure:
-    text = _ADVICE.sub("", " ".join(redact(text).split()))
+    text = _ADVICE.sub("", escape_controls(" ".join(redact(text).split())))
     for reason, pattern, remedy in _SIGNS:
         if re.search(pattern, text):
             return Failure(reason=reason, message=f"{text[:600].rstrip('.')}. {remedy}")

@@ -1,11 +1,15 @@
-"""Standard streams that keep secrets and control sequences out of the log, whichever code prints."""
+"""Keeps secrets and control sequences out of logs and messages, whichever code writes them."""
 
 import sys
 from collections.abc import Iterable
 from typing import Any, TextIO, cast
 
-from dpojob_api.text import as_message
+from dpojob_api.text import as_message, escape_controls
 from dpojob_trainer.redaction import redact
+
+
+def sanitize(text: str) -> str:
+    return escape_controls(redact(text))
 
 
 class _GuardedStream:

@@ -17,6 +17,7 @@ from dpojob_api.failures import JobError
 from dpojob_api.handoff import read_deepspeed_config, read_handoff
 from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.gang import Gang
+from dpojob_trainer.output import guard_standard_streams
 from dpojob_trainer.workdir import Workdir
 
 
@@ -31,6 +32,7 @@ def _hidden(module: str) -> Iterator[None]:
 
 
 def main(config: Path, workdir: Workdir) -> NoReturn:
+    guard_standard_streams()
     job = read_handoff(config)
     gang = Gang(workdir, job.spec.timeouts.startup_seconds)
     # This works without Python's lock, which a stuck rank may hold.

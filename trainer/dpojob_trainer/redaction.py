@@ -14,20 +14,19 @@ from dpojob_api.secrets import SECRET_PATHS_VARIABLE, SECRET_PREFIX
 
 _SECRET_NAME = re.compile(
     r"(token|secret|passw(or)?d|passphrase|credential|authorization|(api|access|secret|private)key"
-    r"|[-_.](key|key_id|pass|pwd|pat|auth))([-_.]?\d+)?$",
+    r"|[-_.](key|pass|pwd|pat|auth))(?![a-z])(?!.*_(file|path|dir|sock|ur[il])$)",
     re.IGNORECASE,
 )
 # Up to the last @ before the path, because people leave one in a password unescaped. A name alone may be a token.
-_URL_USER = re.compile(r"(?<=://)(?:[^\s/:]*:(?P<password>[^\s/]+)|[^\s/:]+)@")
+# A password with a slash in it is told from a port and a path by its start.
+_URL_USER = re.compile(r"(?<=://)(?:[^\s/:\[]*:(?P<password>[^\s/]+|(?!\d+/)[^\s@]{1,256})|[^\s/:]+)@")
+_URL_PARAMETER = re.compile(r"([?&][-\w]{0,40}(?:token|secret|password|key|sig|signature)=)[^\s&\"')]+", re.IGNORECASE)
+_COMMON_WORDS = {"true", "false", "none", "null", "auto"}
 # Hiding a shorter value, such as 1 or yes, would garble the log and give the value away.
 _SHORTEST_FROM_A_SECRET, _SHORTEST_BY_NAME = 4, 6
 # A shorter value is hidden only as a whole word.
 _SHORTEST_INSIDE_A_WORD = 10
 _LARGEST_FILE = 2**16
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
 
 
 def _mounted_secrets(paths: list[str]) -> Iterator[tuple[str, str]]:
@@ -53,7 +52,7 @@ def _secrets(environment: dict[str, str]) -> Iterator[tuple[str, str, int]]:
     for name, value in environment.items():
         if name.startswith(SECRET_PREFIX):
             yield name.removeprefix(SECRET_PREFIX).partition("_")[2], value, _SHORTEST_FROM_A_SECRET
-        elif is_secret_name(name):
+        elif _SECRET_NAME.search(name):
             yield name, value, _SHORTEST_BY_NAME
         for password in filter(None, _URL_USER.findall(value)):
             yield from (("password", spelling, _SHORTEST_BY_NAME) for spelling in (password, unquote(password)))
@@ -71,7 +70,7 @@ def _finder(environment: tuple[tuple[str, str], ...]) -> tuple[re.Pattern[str], 
         spelling: name
         for name, value, shortest in _secrets(dict(environment))
         for part in _parts(value)
-        if len(part) >= shortest
+        if len(part) >= shortest and part.lower() not in _COMMON_WORDS
         for spelling in _spellings(part)
     }
     patterns = [
@@ -83,7 +82,8 @@ def _finder(environment: tuple[tuple[str, str], ...]) -> tuple[re.Pattern[str], 
 
 def redact(text: str) -> str:
     pattern, names = _finder(tuple(os.environ.items()))
-    return _URL_USER.sub("<credentials>@", pattern.sub(lambda found: f"<{names[found[0]]}>", text))
+    text = pattern.sub(lambda found: f"<{names[found[0]]}>", text)
+    return _URL_PARAMETER.sub(r"\1<credentials>", _URL_USER.sub("<credentials>@", text))
 
 
 def redact_values(value: Any) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 from dpojob_api.failures import Failure, root_cause
 from dpojob_api.status import TrainingStatus
 from dpojob_trainer.destination.files import replace_text
+from dpojob_trainer.output import sanitize
 from dpojob_trainer.pulse import Pulse
 
 
@@ -15,6 +16,8 @@ class Workdir:
     path: Path
 
     def write_progress(self, progress: TrainingStatus) -> None:
+        if progress.warnings:
+            progress = progress.model_copy(update={"warnings": list(map(sanitize, progress.warnings))})
         replace_text(self.path / "progress.json", progress.model_dump_json())
 
     def progress(self) -> TrainingStatus | None:
@@ -27,7 +30,7 @@ class Workdir:
 
     def write_warning(self, subject: str, warning: str | None) -> None:
         """The supervisor's own, which stand beside the ranks' until they are taken back."""
-        replace_text(self.path / f"warning-{subject}.txt", warning or "")
+        replace_text(self.path / f"warning-{subject}.txt", sanitize(warning or ""))
 
     @property
     def metrics_file(self) -> Path:
@@ -35,6 +38,7 @@ class Workdir:
         return self.path / "metrics.jsonl"
 
     def write_failure(self, failure: Failure) -> None:
+        failure = failure.model_copy(update={"message": sanitize(failure.message)})
         replace_text(self.path / f"failure-{os.getpid()}.json", failure.brief().model_dump_json())
 
     def failure(self) -> Failure | None:

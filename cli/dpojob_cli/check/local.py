@@ -23,6 +23,7 @@ from dpojob_cli.check.watch import Watch
 from dpojob_cli.ports import reserved_port
 from dpojob_cli.run import cluster_only, has_trainer_extra
 from dpojob_cli.terminal import note
+from dpojob_trainer.rendezvous import LOOPBACK
 
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 _COUNT_SECONDS = 120
@@ -128,7 +129,7 @@ class ThisMachine:
                 name=job.metadata.name,
                 spec=job.spec,
                 history=restart.begin_attempt(restart.new_history(job.spec, now(), "check"), job.spec, now()),
-                master_host="127.0.0.1",
+                master_host=LOOPBACK,
                 master_port=port,
                 volumes=self._volumes,
                 base=str(base),

@@ -13,6 +13,7 @@ from dpojob_api.workers import EnvVar
 from dpojob_operator.names import ATTEMPT_LABEL, CONTAINER, attempt_name, selector, shared_name
 from dpojob_operator.render.defaults import Defaults
 from dpojob_operator.render.merge import merge
+from dpojob_operator.render.secrets import mappings_in, mark_secrets
 
 HOME = "/home/dpojob"
 PORT = 29500
@@ -131,17 +132,14 @@ def _check_template(ours: Json, merged: Json) -> None:
 
 
 def _check_destination(handoff: Handoff, pod: Json) -> None:
-    def items(value: Any) -> list[Json]:
-        return [it for it in value if isinstance(it, dict)] if isinstance(value, list) else []
-
     destination = posixpath.normpath(handoff.destination) + "/"
     mounts = [
         it
-        for it in items(pod["containers"][0]["volumeMounts"])
+        for it in mappings_in(pod["containers"][0]["volumeMounts"])
         if destination.startswith(str(it.get("mountPath")).rstrip("/") + "/")
     ]
     name = max(mounts, key=lambda it: len(str(it["mountPath"])), default={}).get("name")
-    volume = next((it for it in items(pod["volumes"]) if name and it.get("name") == name), {})
+    volume = next((it for it in mappings_in(pod["volumes"]) if name and it.get("name") == name), {})
     if not volume.keys() - {"name", *_SHORT_LIVED}:
         raise JobError(
             Reason.BAD_SPEC,
@@ -197,6 +195,7 @@ def pod_template(job: DPOJob, handoff: Handoff, defaults: Defaults) -> Json:
     merged: Json = merge(ours, workers.pod_template or {})
     _check_template(ours, merged)
     _seal_root(merged["spec"])
+    mark_secrets(merged["spec"])
     if not is_s3(job.spec.output.destination):
         _check_destination(handoff, merged["spec"])
     return merged

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dpojob_api.failures import JobError
 from dpojob_api.handoff import Handoff
 from dpojob_trainer.destination import claim
-from dpojob_trainer.redaction import redact
+from dpojob_trainer.output import sanitize
 
 LOGS = "logs"
 _PATIENCE_SECONDS = 3
@@ -28,5 +28,5 @@ def if_storage_allows(job: Handoff, write: Callable[[], None], *, in_a_hurry: bo
 
 
 def keep_log(job: Handoff, name: str, text: str) -> None:
-    content = redact(text).encode(errors="replace")
+    content = sanitize(text).encode(errors="replace")
     if_storage_allows(job, lambda: (claim.destination(job) / LOGS).write(f"attempt-{job.attempt}-{name}", content))

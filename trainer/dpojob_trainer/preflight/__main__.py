@@ -18,9 +18,10 @@ from pathlib import Path
 
 from dpojob_api.failures import JobError
 from dpojob_api.handoff import Handoff, read_handoff
+from dpojob_trainer.output import sanitize
 from dpojob_trainer.preflight import nccl_log
 from dpojob_trainer.preflight.report import Stage, changes_in, line_of
-from dpojob_trainer.redaction import redact
+from dpojob_trainer.redaction import redact_values
 from dpojob_trainer.supervisor import torchrun
 from dpojob_trainer.supervisor.health import serve_health
 
@@ -39,7 +40,7 @@ class _Pod:
     def _print(self, line: str) -> None:
         try:
             with self._printing:
-                sys.stdout.buffer.write(redact(line).encode(errors="replace"))
+                sys.stdout.buffer.write(line.encode(errors="replace"))
                 sys.stdout.buffer.flush()
         except OSError:
             self.stop()  # `dpojob check` has been killed.
@@ -47,15 +48,17 @@ class _Pod:
     def relay(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         last_words, has_ended = deque[str](maxlen=5), False
         for raw in process.stdout or ():
-            self._print(line := raw.decode(errors="replace").rstrip("\n") + "\n")
+            line = raw.decode(errors="replace").rstrip("\n") + "\n"
             if (changes := changes_in(line)) is None:
-                last_words.append(line)
-            elif changes.get("failure") or changes.get("stage") == Stage.DONE:
-                has_ended = True
+                last_words.append(sanitize(line))
+                self._print(last_words[-1])
+            else:
+                self._print(line_of(**redact_values(changes) | {"rank": rank}))
+                has_ended |= bool(changes.get("failure")) or changes.get("stage") == Stage.DONE
         code = process.wait()
         if not (has_ended or self.is_stopping):
             how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-            words = " ".join(redact("".join(last_words)).split())[-600:]
+            words = " ".join("".join(last_words).split())[-600:]
             self._print(line_of(rank, failure=f"Its process {how}." + f" Its last words: {words}" * bool(words)))
 
     def wait(self, processes: list[subprocess.Popen[bytes]]) -> None:

@@ -8,17 +8,24 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from dpojob_trainer.rendezvous import private_listener
+
 
 class Peers:
     """`note_step` is called before and after each wait, so that the reports show who waits for whom."""
 
-    def __init__(self, seconds: int, note_step: Callable[[], None]) -> None:
+    def __init__(self, master_host: str, seconds: int, note_step: Callable[[], None]) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.per_pod = int(os.environ["LOCAL_WORLD_SIZE"])
         self._note_step, self._meetings = note_step, 0
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        listener = private_listener(master_host, address[1]) if self.rank == 0 else None
         self.store = dist.TCPStore(
-            *address, is_master=self.rank == 0, timeout=timedelta(seconds=seconds), wait_for_workers=False
+            *address,
+            is_master=self.rank == 0,
+            timeout=timedelta(seconds=seconds),
+            wait_for_workers=False,
+            master_listen_fd=listener,
         )
 
     def share(self, value: float = 0) -> list[float]:

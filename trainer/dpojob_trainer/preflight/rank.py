@@ -7,10 +7,12 @@ import warnings
 from pathlib import Path
 
 from dpojob_api.handoff import read_handoff
+from dpojob_trainer.output import guard_standard_streams
 from dpojob_trainer.preflight.reporter import Reporter
 
 
 def main(config: Path) -> None:
+    guard_standard_streams()
     job = read_handoff(config)
     reporter = Reporter(job)
     warnings.simplefilter("ignore", FutureWarning)

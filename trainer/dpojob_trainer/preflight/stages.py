@@ -70,7 +70,7 @@ def _run_collectives(job: Handoff, reporter: Reporter, peers: Peers, device: Dev
 def run_stages(job: Handoff, reporter: Reporter) -> None:
     device = _run_alone(job, reporter)
     reporter.begin(Stage.JOIN)
-    peers = Peers(job.spec.timeouts.join_seconds + job.spec.timeouts.collective_seconds, reporter.step)
+    peers = Peers(job.master_host, job.spec.timeouts.join_seconds + job.spec.timeouts.collective_seconds, reporter.step)
     peers.share()
     reporter.begin(Stage.MATMUL)
     reporter.note(matmul=time_matmul(peers, device.where, device.dtype))

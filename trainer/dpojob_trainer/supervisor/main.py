@@ -17,11 +17,13 @@ from dpojob_api.failures import Failure, JobError, Reason
 from dpojob_api.handoff import Handoff, read_handoff
 from dpojob_api.restart import end_attempt, fail_job
 from dpojob_api.status import TrainingStatus, now
+from dpojob_api.text import as_message
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.guard import Guard, write_status
 from dpojob_trainer.destination.logs import if_storage_allows, keep_log
 from dpojob_trainer.destination.outbox import send_leftovers
 from dpojob_trainer.diagnosis import diagnose
+from dpojob_trainer.output import guard_standard_streams
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.supervisor.cluster import patch_training_status
 from dpojob_trainer.supervisor.health import serve_health
@@ -61,7 +63,7 @@ def _verdict(failure: Failure) -> str:
 def _run_ranks(job: Handoff, config: Path, workdir: Workdir, index: int, stop: _Stop) -> Failure | None:
     ranks = Ranks(job, config, workdir, index)
     if failure := ranks.wait(stop):
-        keep_log(job, f"pod-{index}.log", f"{b''.join(ranks.last_lines).decode(errors='replace')}{_verdict(failure)}\n")
+        keep_log(job, f"pod-{index}.log", f"{b''.join(ranks.last_lines).decode()}{as_message(_verdict(failure))}\n")
         if isinstance(folder := claim.destination(job), BucketFolder):
             if_storage_allows(job, partial(send_leftovers, ranks.outbox, folder))
     return failure
@@ -151,6 +153,7 @@ def _bound_the_start(job: Handoff, workdir: Workdir, options: argparse.Namespace
 
 
 def main() -> int:
+    guard_standard_streams()
     options, stop, job = _parser().parse_args(), _Stop(), None
     try:
         if options.health_port:

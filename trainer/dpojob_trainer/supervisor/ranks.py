@@ -16,7 +16,7 @@ from dpojob_api.handoff import Handoff
 from dpojob_trainer import flight_record
 from dpojob_trainer.destination import outbox
 from dpojob_trainer.diagnosis import diagnose_exit, diagnose_watchdog
-from dpojob_trainer.redaction import redact
+from dpojob_trainer.output import sanitize
 from dpojob_trainer.supervisor import torchrun
 from dpojob_trainer.workdir import Workdir
 
@@ -58,7 +58,7 @@ class Ranks:
 
     def _print_lines(self) -> None:
         for raw in self._agent.stdout or ():
-            line = os.fsencode(redact(os.fsdecode(raw)))
+            line = sanitize(raw.decode(errors="backslashreplace")).encode()
             self.last_lines.append(line)
             if (failure := diagnose_watchdog(line.decode(errors="replace"))) and failure.rank is not None:
                 self._device_errors.setdefault(failure.rank, failure)

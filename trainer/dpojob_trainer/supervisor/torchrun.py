@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dpojob_api.handoff import Handoff
+from dpojob_trainer.openmp import spin_unless_chosen
 from dpojob_trainer.workdir import Workdir
 
 ON_CPUS = {
@@ -45,6 +46,7 @@ def environment(job: Handoff, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {
         "DS_ACCELERATOR": "cuda" if job.on_gpus else "cpu",
         "OMP_NUM_THREADS": str(max(1, cores // job.resolved.processes_per_replica)),
+        **spin_unless_chosen(inherited),
         # A folder in the user's working directory must not stand in for a library.
         "PYTHONSAFEPATH": "1",
         # A variable, because torch 2.11 refuses the flag. There torchrun waits longer, and the supervisor ends it.

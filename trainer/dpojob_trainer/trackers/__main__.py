@@ -3,23 +3,21 @@
 import importlib
 import json
 import os
-import re
 import select
 import sys
 from pathlib import Path
 from typing import Any
 
 from dpojob_api.handoff import read_handoff
-from dpojob_trainer.redaction import redact
+from dpojob_trainer.output import sanitize
 from dpojob_trainer.trackers.tracker import Tracker
 from dpojob_trainer.workdir import Workdir
 
 _CLASSES = {"tensorboard": "TensorBoard", "wandb": "WandB", "mlflow": "MLflow"}
-_USER_IN_URL = re.compile(r"(?<=://)\S*@")
 
 
 def _tell(channel: int, kind: str, text: str) -> None:
-    os.write(channel, json.dumps({kind: " ".join(redact(_USER_IN_URL.sub("", text)).split())[:500]}).encode() + b"\n")
+    os.write(channel, json.dumps({kind: " ".join(sanitize(text).split())[:500]}).encode() + b"\n")
 
 
 def _follow(tracker: Tracker, workdir: Workdir, channel: int) -> None:
