@@ -1,5 +1,6 @@
 """`dpojob run`: attempt after attempt on this machine, as the operator would make them."""
 
+import contextlib
 import os
 import re
 import signal
@@ -19,14 +20,18 @@ from dpojob_api.spec import Spec
 from dpojob_api.status import now
 from dpojob_cli.console import Console
 from dpojob_cli.ports import reserved_port
+from dpojob_cli.terminal import note
+from dpojob_trainer.output import guarded
+from dpojob_trainer.rendezvous import INTERFACE_VARIABLES, LOOPBACK
 
 
 def cluster_only(spec: Spec) -> list[str]:
     fields = ("gpuResource", "image", "resources", "envFrom", "serviceAccountName", "scratch", "podTemplate")
     given = spec.workers.model_dump(by_alias=True, exclude_defaults=True)
     references = [f"the valueFrom of {it.name}" for it in spec.workers.env or () if it.value_from]
+    interfaces = [name for name in spec.workers.literal_env() if name in INTERFACE_VARIABLES]
     expiry = ["runPolicy.ttlSecondsAfterFinished"] * (spec.run_policy.ttl_seconds_after_finished is not None)
-    return [f"workers.{name}" for name in fields if name in given] + references + expiry
+    return [f"workers.{name}" for name in fields if name in given] + references + interfaces + expiry
 
 
 def has_trainer_extra() -> bool:
@@ -65,7 +70,7 @@ class _Attempts:
             name=self._job.metadata.name,
             spec=self._job.spec,
             history=self._history,
-            master_host="127.0.0.1",
+            master_host=LOOPBACK,
             master_port=port,
             volumes=self._volumes,
             base=str(self._base),
@@ -89,7 +94,7 @@ class _Attempts:
                 record(restart.fail_job(self._history, last, now()))
 
     def run(self) -> History:
-        with Console() as console:
+        with Console() as console, contextlib.redirect_stdout(guarded(sys.stdout)):
             while not self._history.end_time:
                 self._history = restart.begin_attempt(self._history, self._job.spec, now())
                 with reserved_port() as port:
@@ -104,15 +109,15 @@ def run(job: DPOJob, base: Path, volumes: dict[str, str]) -> int:
     if spec.run_policy.suspend:
         raise ManifestError("spec.runPolicy.suspend: nothing could resume the job here. Remove it, and use Ctrl-C.")
     if not has_trainer_extra():
-        print('dpojob run needs the trainer extra. In a checkout: pip install ".[trainer]"', file=sys.stderr)
+        note('dpojob run needs the trainer extra. In a checkout: pip install ".[trainer]"')
         return 1
     if unused := cluster_only(spec):
-        print(f"These apply only on a cluster: {', '.join(unused)}", file=sys.stderr)
+        note(f"These apply only on a cluster: {', '.join(unused)}")
 
     adopt_store_settings(spec)
     history = _Attempts(job, base, volumes).run()
     if not (history.failed and (failure := history.last_failure)):
         return 0
     again = " Run the job again to go on." * (failure.reason == Reason.PREEMPTED)
-    print(f"Failed ({failure.reason}): {failure.message}{again}", file=sys.stderr)
+    note(f"Failed ({failure.reason}): {failure.message}{again}")
     return 2 if failure.reason == Reason.BAD_SPEC else 1
