@@ -20,5 +20,7 @@ spec:
     gpusPerReplica: 1
     resources:
       requests: {cpu: 4, memory: 96Gi} # Resting layers keep their fp32 weights here: up to 30 GB.
+  timeouts:
+    shutdownSeconds: 300 # A checkpoint grows to 43 GB, once every layer has been drawn.
   output:
     destination: pvc://work/lisa

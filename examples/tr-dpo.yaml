@@ -22,6 +22,8 @@ spec:
     gpusPerReplica: 1
     resources:
       requests: {cpu: 4, memory: 32Gi} # The reference is here, at 4 bytes for each weight.
+  timeouts:
+    shutdownSeconds: 240 # A checkpoint is 25 GB, with the reference.
   output:
     destination: pvc://work/tr-dpo
     dtype: fp32 # At this learning rate, bf16 could round much of the update away.

@@ -83,5 +83,6 @@ def describe(report: Json) -> str:
         _choices(report),
         [f"Disk: {disk['checkpoint']} for a checkpoint, {disk['export']} for the export, {disk['most']} at most."],
         _verdict(report),
+        *([f"Warning: {warning}"] for warning in report["warnings"]),
     ]
     return "\n\n".join("\n".join(it) for it in parts)

@@ -51,7 +51,7 @@ class _Run:
         return answer
 
     def text(self, ids):
-        return self.tokenizer.decode([it for it in ids if it not in STOPS], skip_special_tokens=True)
+        return self.tokenizer.decode([it for it in ids if it not in STOPS], clean_up_tokenization_spaces=False)
 
     def loss(self, policy, reference, lengths):
         gaps, beta = [it[:, 0] - it[:, 1] for it in (policy, reference)], self.spec.loss.beta

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, BertTok
 
 from tests import tiny
 from tests.online.jobs import completions, online
+from tests.online.test_text import words_tokenizer
 from tests.trainer.ranks import attempt, train
 
 TEMPLATE = "{{ columns.groundtruth }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -21,13 +22,20 @@ def save(folder, tokenizer, architecture, **settings):
     return model.eval(), {"rewardModel": {"source": str(folder)}}
 
 
+def text_encodings(tokenizer, prompt, answer):
+    """The log does not say whether an answer ended."""
+    return [tokenizer(prompt + answer + it, return_tensors="pt") for it in ("", tokenizer.eos_token)]
+
+
 def assert_scored_as(run, model, encode):
+    """`encode` gives the inputs that an answer may have had."""
     samples = completions(run)
     assert len(samples) > 10 and run.progress().judgements.decided > 5
     for sample in samples:
-        with torch.no_grad():
-            expected = [model(**encode(sample["prompt"], it)).logits.item() for it in sample["answers"]]
-        assert sample["scores"] == pytest.approx(expected, abs=1e-4)
+        for answer, score in zip(sample["answers"], sample["scores"], strict=True):
+            with torch.no_grad():
+                expected = [model(**it).logits.item() for it in encode(sample["prompt"], answer)]
+            assert pytest.approx(score, abs=1e-4) in expected
 
 
 def test_decoder_with_its_own_template_and_no_padding_token(work, tmp_path):
@@ -40,9 +48,22 @@ def test_decoder_with_its_own_template_and_no_padding_token(work, tmp_path):
 
     def encode(prompt, answer):
         text = f"sunuser: {prompt[0]['content']}</s>assistant: {answer}</s>"
-        return tokenizer(text, add_special_tokens=False, return_tensors="pt")
+        return [tokenizer(text, add_special_tokens=False, return_tensors="pt")]
 
     assert_scored_as(run, model, encode)
+
+
+def test_answers_keep_their_first_space_and_end_as_in_the_reward_models_training(work, tmp_path):
+    tokenizer = words_tokenizer()
+    tiny.save_model(tmp_path / "start", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(tmp_path / "start")
+    model, judge = save(tmp_path / "reward", tokenizer, "llama", pad_token_id=None)
+    run = train(work, tmp_path, 1, **online(SHORT, {"model": {"source": str(tmp_path / "start")}}, judge=judge))
+    answers = {it for sample in completions(run) for it in sample["answers"]}
+    lengths = {it: len(tokenizer.encode(it, add_special_tokens=False)) for it in answers}
+    assert all(it[:1] in " <" for it in answers) and any("<s>" in it or "<unk>" in it for it in answers)
+    assert min(lengths.values()) < 6 == max(lengths.values())
+    assert_scored_as(run, model, lambda prompt, it: [text_encodings(tokenizer, prompt, it)[lengths[it] < 6]])
 
 
 def test_encoder_with_another_vocabulary_and_few_positions(work, tmp_path):
@@ -51,7 +72,7 @@ def test_encoder_with_another_vocabulary_and_few_positions(work, tmp_path):
     model, judge = save(tmp_path / "reward", tokenizer, "bert", max_position_embeddings=14)
     run = train(work, tmp_path, **online(SHORT, {"zero": {"stage": 2}}, judge=judge))
     assert_scored_as(
-        run, model, lambda *two: tokenizer(*([it] for it in two), truncation=True, max_length=12, return_tensors="pt")
+        run, model, lambda *two: [tokenizer(*([it] for it in two), truncation=True, max_length=12, return_tensors="pt")]
     )
 
 

@@ -1,5 +1,6 @@
 """Online runs on real ranks give the answers, metrics and weights of a plain loop in one process."""
 
+import copy
 import itertools
 import re
 
@@ -16,6 +17,7 @@ from tests.online.jobs import LORA, completions, online, save_writer
 from tests.online.oracle import assert_matches, plain_online_run
 from tests.trainer.compare import LISA, SYNC, assert_weights
 from tests.trainer.ranks import handoff, train
+from tests.trainer.test_rope import MODELS as SCALED
 
 SHARDED = {"online": {"gatherWeights": False}}
 RECOMPUTED = {"training": {"gradientCheckpointing": True}}
@@ -99,6 +101,13 @@ def test_padded_rows_and_the_cache_are_right_for_other_architectures(work, tmp_p
     model = {"source": str(save_writer(tmp_path / "start", architecture, **flags))}
     short = {"online": {"gatherWeights": gather, "maxNewTokens": 7}, "training": {"maxSteps": 1, "learningRate": 5e-4}}
     check(work, tmp_path, online(LORA, {"model": model}, short))
+
+
+def test_answers_that_pass_longropes_limit_on_different_ranks_match_the_plain_loop(work, tmp_path):
+    architecture, settings = SCALED["longrope"]
+    model = {"source": str(save_writer(tmp_path / "start", architecture, **copy.deepcopy(settings)))}
+    short = {"online": {"maxNewTokens": 7}, "training": {"maxSteps": 1, "learningRate": 5e-4}}
+    check(work, tmp_path, online(LORA, SHARDED, {"model": model}, short))
 
 
 def test_reference_includes_the_adapter_that_the_run_starts_from(work, tmp_path):

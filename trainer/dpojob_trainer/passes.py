@@ -9,6 +9,7 @@ import torch.distributed as dist
 from dpojob_trainer.data.microbatches import micro_batches
 from dpojob_trainer.data.pair import FILLER, Pair
 from dpojob_trainer.engine import Engine
+from dpojob_trainer.scoring.rope import can_share_a_pass
 from dpojob_trainer.scoring.scorer import Scorer
 
 Objective = Callable[[list[int], torch.Tensor], torch.Tensor]
@@ -36,8 +37,9 @@ class Passes:
     def run(self, pairs: Sequence[Pair], objective: Objective | None = None) -> torch.Tensor:
         """With an objective, which takes a micro-batch's indices and scores, also the backward passes."""
         scores = torch.zeros(len(pairs), 2, device=self.engine.device.where)
+        budget = self.budget if can_share_a_pass(self.engine.model, max((it.length for it in pairs), default=0)) else 0
         with self.engine.passing():
-            for members in micro_batches(pairs, dist.get_world_size(), self.budget, self.scorer.cost)[dist.get_rank()]:
+            for members in micro_batches(pairs, dist.get_world_size(), budget, self.scorer.cost)[dist.get_rank()]:
                 scores[members] = self.run_one(pairs, members, objective)
         dist.all_reduce(scores)
         return scores.cpu()

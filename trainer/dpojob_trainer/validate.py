@@ -1,10 +1,12 @@
-"""What `dpojob validate` finds in the data and the tokenizer. It goes the trainer's way, up to the weights."""
+"""What `dpojob validate` finds in the data and the models. It goes the trainer's way, up to the weights."""
 
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
@@ -21,7 +23,8 @@ from dpojob_trainer.data.schedule import Schedule
 from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.model.load import check_tokens
 from dpojob_trainer.model.policy import Start
-from dpojob_trainer.model.source import Sources
+from dpojob_trainer.model.reward import RewardSource
+from dpojob_trainer.model.source import REWARD_MODEL, Sources
 
 _OUT_OF_REACH = (Reason.DOWNLOAD_FAILED, Reason.STORAGE_ERROR)
 _SHORTEST_BIN = 16
@@ -129,6 +132,13 @@ def examine(job: Handoff, report: Json) -> None:
         with if_in_reach():
             start = Start(job, Sources(job, gang, {}))  # type: ignore[arg-type]
             report["checked"].append("tokenizer")
+    if REWARD_MODEL in locations and is_mounted(REWARD_MODEL):
+        with if_in_reach():
+            reward = RewardSource(Sources(job, gang, {}))  # type: ignore[arg-type]
+            reward.tokenizer()
+            # An adapter's modules must be in its base.
+            reward.skeleton(torch.float32)
+            report["checked"].append("reward model")
     fields = [it for it in data_files(job) if is_mounted(f"{it}.source")]
     with if_in_reach():
         if start and len(fields) == len(data_files(job)):

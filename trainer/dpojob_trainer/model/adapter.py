@@ -1,4 +1,4 @@
-"""Starts from the adapter in `model.adapter`."""
+"""Loads a saved LoRA adapter: the one in `model.adapter`, or a reward model's."""
 
 import logging
 import re
@@ -23,7 +23,9 @@ _log = logging.getLogger(__name__)
 _VARIANTS = ("use_dora", "lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
 # The other ways to start an adapter also rewrite the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_MERGE_IT = "Merge it with PEFT, and give the result as model.source."
+_MERGE_IT = "Merge it with PEFT, and give the result as {}."
+# PEFT saves these with every adapter for sequence classification, even where its config does not name them.
+_HEADS = ("classifier", "score", "pre_classifier")
 
 
 def _check_shape(source: Source, config: Any, lora: Lora) -> None:
@@ -54,27 +56,41 @@ def check_all_linear(model: Any, source: Source, lora: Lora | None) -> None:
                 raise source.error(message, Reason.BAD_SPEC)
 
 
-def load_adapter_config(source: Source, lora: Lora | None) -> Any:
+def _plain_lora_config(source: Source, task: str, kind: str, remedy: str) -> Any:
     with loading(source, "a config"):
         config = PeftConfig.from_pretrained(str(source.folder))
-    if config.peft_type != PeftType.LORA or config.task_type not in (None, "CAUSAL_LM"):
-        raise source.error(f"is not a LoRA adapter for a causal language model. {_MERGE_IT}")
+    if config.peft_type != PeftType.LORA or config.task_type not in (None, task):
+        raise source.error(f"is not a LoRA adapter for {kind}. {remedy}")
     unusual = [name for name in _VARIANTS if getattr(config, name)]
     if unusual := unusual + ["init_lora_weights"] * (config.init_lora_weights not in _PLAIN_STARTS):
-        raise source.error(f"is not plain LoRA: it has {unusual[0]}={getattr(config, unusual[0])}. {_MERGE_IT}")
+        raise source.error(f"is not plain LoRA: it has {unusual[0]}={getattr(config, unusual[0])}. {remedy}")
+    config.init_lora_weights, config.eva_config = True, None
+    return config
+
+
+def load_adapter_config(source: Source, lora: Lora | None) -> Any:
+    config = _plain_lora_config(source, "CAUSAL_LM", "a causal language model", _MERGE_IT.format("model.source"))
     if lora:
         _check_shape(source, config, lora)
-    config.init_lora_weights, config.eva_config, config.task_type = True, None, "CAUSAL_LM"
-    config.lora_dropout = lora.dropout if lora else 0.0
+    config.task_type, config.lora_dropout = "CAUSAL_LM", lora.dropout if lora else 0.0
+    return config
+
+
+def load_reward_adapter_config(source: Source) -> Any:
+    remedy = "Give a sequence classifier with one output: a whole model, such as PEFT's merge, or plain LoRA."
+    config = _plain_lora_config(source, "SEQ_CLS", "sequence classification", remedy)
+    # Without a task, PEFT does not wrap the head around a second copy. The saved one is loaded in its place.
+    config.task_type, config.lora_dropout, config.ensure_weight_tying = None, 0.0, False
+    config.modules_to_save = [*(config.modules_to_save or ()), *_HEADS]
     return config
 
 
 def _untie_if_needed(model: Any, config: Any, stored: dict[str, torch.Tensor], weights: Weights) -> None:
     """Unless told otherwise, PEFT lets an adapter change the embedding and the head apart."""
-    tied = tied_modules(model)
+    tied = tied_modules(model) if model.get_output_embeddings() else {}
     adapted = any(key.startswith(f"{PREFIX}{name}.lora_") for name in tied for key in stored)
     if adapted and config.ensure_weight_tying:
-        raise ValueError(f"Its LoRA layers on the embedding and the head are tied. {_MERGE_IT}")
+        raise ValueError(f"Its LoRA layers on the embedding and the head are tied. {_MERGE_IT.format('model.source')}")
     saved = matching(model, config.modules_to_save).keys() & tied.keys()
     if adapted or (saved and not config.ensure_weight_tying):
         _log.warning("model.adapter treats the embedding and the head apart, so they are no longer tied.")

@@ -1,20 +1,23 @@
 """Finds the folder of a model or an adapter, and downloads it from the Hub or a bucket once for each pod."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import constants, hf_hub_download, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 
 from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
-from dpojob_api.locations import hub_id_of, is_s3
+from dpojob_api.locations import claim_of, hub_id_of, is_s3
 from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.downloads import Growth, fetch
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.storage.listing import Listing, list_model
+
+REWARD_MODEL = "online.judge.rewardModel.source"
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _CONFIGS = ("config.json", ".py")
@@ -30,6 +33,16 @@ class _Kind:
 
 _MODEL = _Kind("model", "config.json", ("model.safetensors", "pytorch_model.bin"))
 _ADAPTER = _Kind("adapter", "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin"))
+# What a field may hold, where that is not just a model.
+_KINDS = {"model.adapter": (_ADAPTER,), REWARD_MODEL: (_MODEL, _ADAPTER)}
+
+
+@dataclass(frozen=True)
+class _Base:
+    """A model that an adapter's config names."""
+
+    location: str
+    revision: str | None
 
 
 class Sources:
@@ -42,11 +55,12 @@ class Sources:
 class Source:
     """The model or adapter that a field of the spec names. Making one fetches all but its weights, on every rank."""
 
-    def __init__(self, sources: Sources, field: str) -> None:
-        job, self._gang, self._commits = sources.job, sources.gang, sources.commits
-        self._field, self._location = field, job.spec.locations()[field]
-        self._kind = _ADAPTER if field == "model.adapter" else _MODEL
-        self.revision = job.spec.model.revision if field == "model.source" else None
+    def __init__(self, sources: Sources, field: str, base: _Base | None = None) -> None:
+        job, self._sources, self._gang, self._commits = sources.job, sources, sources.gang, sources.commits
+        self._field, self._location = field, base.location if base else job.spec.locations()[field]
+        self._kinds, self._is_base = _KINDS.get(field, (_MODEL,)), base is not None
+        self._kind = self._kinds[0]
+        self.revision = base.revision if base else job.spec.model.revision if field == "model.source" else None
         self.trusted = job.spec.model.trust_remote_code
         self._job, self._hub_id, self._only_configs = job, None, sources.only_configs
         self._listing: Listing | None = None
@@ -57,10 +71,35 @@ class Source:
         path = job.path(self._location)
         self._hub_id = hub_id_of(self._location) if self._location.startswith("hf://") or not path.exists() else None
         self.folder = self._download(self._hub_id, weights=False) if self._hub_id else self._checked(path)
+        if self._hub_id and len(self._kinds) > 1:
+            self._note_kind(self.folder)
         # A claim's mount point means nothing outside the pod.
         self.name = self._hub_id or (self._location if job.namespace else str(path.resolve()))
 
+    @property
+    def is_adapter(self) -> bool:
+        return self._kind is _ADAPTER
+
+    def base(self, location: str | None, revision: str | None) -> "Source":
+        """The model that this adapter's config names. A relative path may also start at the adapter's parent folder."""
+        remedy = f"Set base_model_name_or_path in its {_ADAPTER.config}"
+        if not location:
+            raise self.error(f"is an adapter that names no base model. {remedy}.")
+        if (claim := claim_of(location)) and claim not in self._job.volumes:
+            raise self.error(
+                f"is an adapter for {location}, whose claim is not mounted. {remedy} to a Hub id, or to a folder on a "
+                "claim that the spec names. Outside a cluster, add --volume for that claim."
+            )
+        if "://" not in location and not self._job.path(location).exists() and (self.folder.parent / location).is_dir():
+            location = str(self.folder.parent / location)
+        return Source(self._sources, f"{self._field}.base", _Base(location, revision))
+
     def error(self, problem: str, reason: Reason = Reason.BAD_MODEL) -> JobError:
+        if self._is_base:
+            origin = f"base_model_name_or_path in the adapter's {_ADAPTER.config}"
+            return JobError(
+                reason, f"{self._field.removesuffix('.base')}: its base {self._location} ({origin}) {problem}"
+            )
         return JobError(reason, f"{self._field}: {self._location} {problem}")
 
     def fetch_weights(self) -> None:
@@ -74,14 +113,23 @@ class Source:
         """Ranks read at their own pace, and the next collective has a time limit."""
         self._gang.wait_for_all()
 
-    def _checked(self, folder: Path) -> Path:
-        if self._kind is _MODEL and (folder / _ADAPTER.config).exists():
+    def _note_kind(self, folder: Path) -> None:
+        if not (folder / _ADAPTER.config).exists():
+            return
+        if _ADAPTER in self._kinds:
+            self._kind = _ADAPTER
+        elif self._field == "model.source":
             raise self.error("holds an adapter. Give its base model as model.source, and the folder as model.adapter.")
+        else:
+            raise self.error("holds an adapter. Merge it with PEFT, and give the result in its place.")
+
+    def _checked(self, folder: Path) -> Path:
+        self._note_kind(folder)
         if not (folder / self._kind.config).is_file():
             problem = f"has no {self._kind.config}" if folder.exists() else "does not exist"
             where = "" if is_s3(self._location) else f" ({folder})"
             raise self.error(f"{problem}{where}. Give the {self._kind.noun}'s folder, or a Hub id as OWNER/NAME.")
-        if self.revision:
+        if self.revision and not self._is_base:
             raise self.error("is a folder, and model.revision applies only to the Hub.", Reason.BAD_SPEC)
         return folder
 
@@ -118,7 +166,11 @@ class Source:
         gang = self._gang
 
         def pin() -> str:
-            return Path(hf_hub_download(name, self._kind.config, revision=self.revision)).parent.name
+            *earlier, last = self._kinds
+            for kind in earlier:
+                with contextlib.suppress(EntryNotFoundError):
+                    return Path(hf_hub_download(name, kind.config, revision=self.revision)).parent.name
+            return Path(hf_hub_download(name, last.config, revision=self.revision)).parent.name
 
         def download() -> str:
             patterns = [f"*{it}" for it in _CONFIGS] if self._only_configs else _SMALL_FILES

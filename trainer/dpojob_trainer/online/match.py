@@ -11,8 +11,11 @@ from dpojob_trainer.data.pair import Prompt
 class Answer:
     ids: list[int]
     text: str
+    """All that the model wrote, but for the token that ended it."""
     ended: bool
     log_probability: float = 0
+    separator: str = ""
+    """The space, if any, that the policy's chat template puts before a message, and so teaches the model to write."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import torch
 from dpojob_api.failures import JobError, Reason
 from dpojob_trainer.engine import Engine
 from dpojob_trainer.online.cache import make_room
+from dpojob_trainer.scoring.rope import RopeScaling, scaled_for
 
 
 @dataclass
@@ -31,10 +32,16 @@ class _Rows:
         self._engine, self._takes = engine, inspect.signature(engine.model.forward).parameters
         # A model with its own code may still have the older name.
         self._name = "past_key_values" if "past_key_values" in self._takes and "cache" not in self._takes else "cache"
+        self._scaling, self._sequences = RopeScaling.of(engine.model), [list(it) for it in prompts]
+        self._read()
+
+    def _read(self) -> None:
+        """Fills a new cache."""
         self._cache: Any = None
-        width, where = max(map(len, prompts)), engine.device.where
-        self._mask = torch.tensor([[0] * (width - len(it)) + [1] * len(it) for it in prompts], device=where)
-        self.logits = self._forward(torch.tensor([[0] * (width - len(it)) + [*it] for it in prompts], device=where))
+        rows, where = self._sequences, self._engine.device.where
+        width = max(map(len, rows))
+        self._mask = torch.tensor([[0] * (width - len(it)) + [1] * len(it) for it in rows], device=where)
+        self.logits = self._forward(torch.tensor([[0] * (width - len(it)) + it for it in rows], device=where))
         make_room(self._cache)
 
     def _forward(self, ids: torch.Tensor) -> torch.Tensor:
@@ -42,13 +49,14 @@ class _Rows:
         optional = {"position_ids": positions, "logits_to_keep": 1}
         # With its config's flag on, a mixture of experts would add a loss over positions that are only in the cache.
         routed = hasattr(self._engine.model.config.get_text_config(), "output_router_logits")
-        output = self._engine(
-            input_ids=ids,
-            attention_mask=self._mask,
-            use_cache=True,
-            **{self._name: self._cache} | ({"output_router_logits": False} if routed else {}),
-            **{name: it for name, it in optional.items() if name in self._takes},
-        )
+        with scaled_for(self._engine.model, [[len(it)] for it in self._sequences]):
+            output = self._engine(
+                input_ids=ids,
+                attention_mask=self._mask,
+                use_cache=True,
+                **{self._name: self._cache} | ({"output_router_logits": False} if routed else {}),
+                **{name: it for name, it in optional.items() if name in self._takes},
+            )
         self._cache = getattr(output, self._name, None)
         if not hasattr(self._cache, "reorder_cache"):
             kind = type(self._engine.model).__name__
@@ -60,8 +68,19 @@ class _Rows:
         index = torch.tensor(rows, device=self._mask.device)
         self._cache.reorder_cache(index)
         self._mask, self.logits = self._mask[index], self.logits[index]
+        self._sequences = [list(self._sequences[it]) for it in rows]
 
-    def extend(self, tokens: list[int]) -> None:
+    def _has_switched(self) -> bool:
+        """Whether LongRoPE has outdated the cached keys. Under dynamic scaling alone they stay, as in `generate`."""
+        scale = self._scaling.scale
+        return bool(self._scaling.switches) and any(scale(len(it)) != scale(len(it) - 1) for it in self._sequences)
+
+    def extend(self, tokens: list[int], *, rereads: bool) -> None:
+        for sequence, token in zip(self._sequences, tokens, strict=True):
+            sequence.append(token)
+        if rereads or self._has_switched():
+            self._read()
+            return
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self.logits = self._forward(torch.tensor(tokens, device=self._mask.device)[:, None])
 
@@ -75,6 +94,8 @@ class Sampler:
     stops: Collection[int]
     anyone: Callable[[bool], bool]
     """Whether a flag holds on any of the ranks that must keep in step."""
+    rereads: bool = False
+    """For a rehearsal: each token refills the cache, as happens when a sequence passes LongRoPE's limit."""
 
     def _draw(self, logits: torch.Tensor, generators: list[torch.Generator]) -> tuple[list[int], list[float]]:
         """By Gumbel noise: rounding in the logits changes its choice far less often than a cumulative sum's."""
@@ -103,5 +124,5 @@ class Sampler:
                     live, tokens = [live[it] for it in going], [tokens[it] for it in going or [0]]
             if length == most or not self.anyone(bool(live)):
                 break
-            rows.extend(tokens)
+            rows.extend(tokens, rereads=self.rereads)
         return draws

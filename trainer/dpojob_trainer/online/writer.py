@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from dpojob_api.failures import JobError, Reason
@@ -14,6 +15,8 @@ from dpojob_trainer.gang import Gang
 from dpojob_trainer.online.holder import Holder
 from dpojob_trainer.online.match import Answer, Match
 from dpojob_trainer.online.sampling import Draw, Sampler
+from dpojob_trainer.online.text import Decoder
+from dpojob_trainer.scoring.rope import RopeScaling, can_share_a_pass
 
 # A token in the cache takes far less memory than one in a training pass.
 CACHED_FOR_EACH_TRAINED = 8
@@ -22,7 +25,7 @@ CACHED_FOR_EACH_TRAINED = 8
 class Writer:
     def __init__(self, job: Handoff, online: Online, tokenizer: Any, gang: Gang) -> None:
         self._job, self._online, self._tokenizer, self._gang = job, online, tokenizer, gang
-        self.most = online.max_new_tokens
+        self.most, self._decoder = online.max_new_tokens, Decoder(tokenizer)
 
     def start(self, holder: Holder) -> str:
         """Returns a line for the log."""
@@ -36,8 +39,14 @@ class Writer:
     def _cost(self, prompts: Sequence[Pair]) -> int:
         return 2 * len(prompts) * (max(len(it.prompt) for it in prompts) + self.most)
 
-    def _draws(self, prompts: Sequence[Prompt], seeds: Sequence[int], most: int, lead: int = 0) -> list[Draw]:
-        budget = CACHED_FOR_EACH_TRAINED * self._job.resolved.micro_batch_tokens
+    def _longest(self, prompts: Sequence[Prompt]) -> int:
+        return max(len(it.ids) for it in prompts) + self.most
+
+    def _draws(
+        self, sampler: Sampler, prompts: Sequence[Prompt], seeds: Sequence[int], most: int, lead: int = 0
+    ) -> list[Draw]:
+        is_batched = can_share_a_pass(self._holder.engine.model, self._longest(prompts))
+        budget = CACHED_FOR_EACH_TRAINED * self._job.resolved.micro_batch_tokens if is_batched else 0
         plan = micro_batches([Pair(it.ids, (0,), (0,)) for it in prompts], self._gang.size, budget, self._cost)
         mine: dict[int, Draw] = {}
         with self._holder.policy(), self._holder.engine.generating():
@@ -45,23 +54,25 @@ class Writer:
                 if members or self._holder.in_step:
                     ids = [[prompts[it].ids[-1]] * lead + [*prompts[it].ids] for it in members]
                     places = [2 * it + side for it in members for side in (0, 1)]
-                    mine |= zip(places, self._sampler.sample(ids, [seeds[it] for it in places], most), strict=True)
+                    mine |= zip(places, sampler.sample(ids, [seeds[it] for it in places], most), strict=True)
         draws = {place: it for share in self._gang.share(mine) for place, it in share.items()}
         return [draws[it] for it in range(len(seeds))]
 
     def rehearse(self, longest: Sequence[Prompt]) -> None:
         """Fills the cache as far as any step can, by lengthening the prompts in place of writing whole answers."""
-        self._draws(longest, range(2 * len(longest)), min(2, self.most), lead=max(0, self.most - 2))
+        switches = RopeScaling.of(self._holder.engine.model).switches
+        sampler = replace(self._sampler, rereads=any(it < self._longest(longest) for it in switches))
+        self._draws(sampler, longest, range(2 * len(longest)), min(2, self.most), lead=max(0, self.most - 2))
 
     def answer(self, ids: list[int], log_probability: float = 0) -> Answer:
         ended = ids[-1] in self._stops
-        text = self._tokenizer.decode(ids[: len(ids) - ended], skip_special_tokens=True)
-        return Answer(ids, text, ended, log_probability)
+        text = self._decoder.text(ids[: len(ids) - ended])
+        return Answer(ids, text, ended, log_probability, self._decoder.separator)
 
     def write(self, prompts: Sequence[Prompt], rows: Sequence[int], step: int | None) -> list[Match]:
         """On every rank. The random draws follow from the row and the step, which is None for a held-out row."""
         keys = (lottery(self._job.spec.training.seed, "answer", step, row, side) for row in rows for side in (0, 1))
-        draws = self._draws(prompts, [int.from_bytes(it[:7]) for it in keys], self.most)
+        draws = self._draws(self._sampler, prompts, [int.from_bytes(it[:7]) for it in keys], self.most)
         if not all(math.isfinite(it.log_probability) for it in draws):
             message = "The model's probabilities are not finite while it writes. Lower training.learningRate."
             raise JobError(Reason.NON_FINITE_LOSS, message)

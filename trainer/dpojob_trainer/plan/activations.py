@@ -23,6 +23,7 @@ from dpojob_trainer.scoring import attention
 from dpojob_trainer.scoring.choice import known_obstacle
 from dpojob_trainer.scoring.packed import PackedPairs
 from dpojob_trainer.scoring.plain import PlainRows
+from dpojob_trainer.scoring.rope import RopeScaling
 from dpojob_trainer.scoring.scorer import Scorer
 from dpojob_trainer.sharded.weights import Weights
 
@@ -86,8 +87,9 @@ class Activations:
         """The one that the trainer will choose, as far as that shows without weights."""
         with contextlib.suppress(Exception):
             if self._packs:
-                self._trace(lambda: self._scores(PackedPairs(), _PROBE), self._engine, backward=False)
-                return PackedPairs()
+                packed = PackedPairs(RopeScaling.of(self._model))
+                self._trace(lambda: self._scores(packed, _PROBE), self._engine, backward=False)
+                return packed
         return PlainRows()
 
     def _scores(self, scorer: Scorer, pairs: Sequence[Pair]) -> torch.Tensor:

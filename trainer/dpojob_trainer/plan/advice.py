@@ -1,12 +1,14 @@
 """Which micro-batch, ZeRO settings and number of ranks fit, and whether activations must be recomputed."""
 
 import bisect
+import math
 from dataclasses import replace
 
 from dpojob_api.handoff import Handoff
 from dpojob_api.quantities import bytes_of
 from dpojob_api.zero import Zero
-from dpojob_trainer.plan.estimate import Estimate, Estimator, Layout
+from dpojob_trainer.checkpoints.parts import PART_BYTES
+from dpojob_trainer.plan.estimate import Estimate, Estimator, Layout, memory_for
 
 MOST_RANKS = 4096
 # By what they cost in speed: the stage, and whether the optimizer and the weights are offloaded.
@@ -15,11 +17,18 @@ _LIGHTEST_FIRST = [(it, False, False) for it in range(4)] + [(2, True, False), (
 _KEEPS_A_GPU_BUSY = 2048
 # From stage 2 on, the ranks also exchange gradients or weights in every pass, whatever its size.
 _HIDES_COMMUNICATION = 4096
+# Assumed of each GPU rank in host memory: Python, the libraries, and what CUDA and NCCL keep there.
+_PROCESS_BYTES = 2**31
 
 
 def name_of(zero: Zero) -> str:
     offloads = ["offloadOptimizer"] * zero.offload_optimizer + ["offloadParameters"] * zero.offload_parameters
     return ", ".join([f"stage {zero.stage}", *offloads])
+
+
+def as_quantity(size: float) -> str:
+    """Rounded up, as a spec would give it."""
+    return f"{math.ceil(size / 2**30)}Gi"
 
 
 def memory_limit(job: Handoff) -> int | None:
@@ -34,10 +43,27 @@ class Advisor:
         self._job, self._estimator = job, estimator
         self.is_given = job.spec.training.micro_batch_tokens is not None
         self.may_recompute = job.spec.training.gradient_checkpointing is None and estimator.can_recompute
+        self.forbids_recomputing = job.spec.training.gradient_checkpointing is False and estimator.can_recompute
 
     def host_need(self, estimate: Estimate) -> float:
         """Of a pod."""
         return estimate.host.total * min(self._job.resolved.processes_per_replica, estimate.layout.ranks)
+
+    def least_memory(self, layout: Layout) -> int:
+        """What a rank's device must have for the job to fit."""
+        memory = 0
+        # With more memory a model may stay gathered, which takes more.
+        while (need := memory_for(self.least(layout).peak, self._estimator.device)) > memory:
+            memory, layout = need, replace(layout, memory=max(need, layout.memory or 0))
+        return memory
+
+    def pod_need(self, estimate: Estimate) -> int:
+        """The least that a pod's memory limit must be: its tensors in host memory, and its processes."""
+        layout, here = estimate.layout, self._job.resolved.processes_per_replica
+        if not self._estimator.device.is_gpu:
+            return here * self.least_memory(layout)
+        waiting = min(PART_BYTES, self._estimator.checkpoint_bytes() // layout.ranks)
+        return here * (estimate.host.total + waiting + _PROCESS_BYTES)
 
     def fits_on_host(self, estimate: Estimate) -> bool:
         limit = memory_limit(self._job)

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from dpojob_api.failures import JobError
@@ -13,7 +14,7 @@ from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.device import Device
 from dpojob_trainer.model.source import Sources
-from dpojob_trainer.plan.advice import Advisor, memory_limit, name_of
+from dpojob_trainer.plan.advice import Advisor, as_quantity, memory_limit
 from dpojob_trainer.plan.estimate import Estimator, Layout
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.progress import Progress
@@ -52,12 +53,23 @@ def longest_pairs(job: Handoff, data: Dataset[Any]) -> Sequence[Pair]:
     return [Pair(it.ids, answer, answer) for it in prompts]
 
 
-def _remedy(advisor: Advisor, layout: Layout, device: Device) -> str:
+def _remedy(job: Handoff, advisor: Advisor, layout: Layout, device: Device) -> str:
+    """The least change that makes the job fit on the device."""
     if advisor.is_given and (smaller := advisor.largest_that_fits(advisor.least(layout).layout)):
-        return f"Lower training.microBatchTokens to {smaller.layout.budget:,}, or leave it out."
+        return f"Lower training.microBatchTokens to {smaller.layout.budget}, or leave it out."
+    if advisor.forbids_recomputing and advisor.fits_on_device(advisor.least(replace(layout, recomputes=True))):
+        return "Set training.gradientCheckpointing to true."
     if lightest := advisor.lightest(layout):
-        return f"It would fit with {name_of(lightest.layout.zero)}."
-    return f"Lower data.maxLength, or add {'GPUs' if device.is_gpu else 'memory'}. dpojob plan shows the choices."
+        ours, theirs = (it.zero.model_dump(by_alias=True) for it in (layout, lightest.layout))
+        changes = [f"zero.{name} to {str(it).lower()}" for name, it in theirs.items() if it != ours[name]]
+        return f"Set {' and '.join(changes)}."
+    memory = advisor.least_memory(layout)
+    if not device.is_gpu:
+        pod = as_quantity(memory * job.resolved.processes_per_replica)
+        return f"Give each pod {pod} of memory: on a cluster, in workers.resources. dpojob plan shows the choices."
+    ranks = advisor.fewest_ranks(layout)
+    more = f"{ranks} of these GPUs, or " if ranks else ""
+    return f"Use {more}GPUs of {as_quantity(memory)} or more. dpojob plan shows the choices."
 
 
 def _choose(job: Handoff, estimator: Estimator, layout: Layout, device: Device, progress: Progress) -> Layout:
@@ -68,11 +80,15 @@ def _choose(job: Handoff, estimator: Estimator, layout: Layout, device: Device, 
     need = f"about {in_units(estimate.peak)} for tensors on each rank, which has {in_units(layout.usable(device))}"
     if advisor.fits(estimate):
         progress.say(f"The job needs {need} for them")
-    elif advisor.fits_on_device(estimate):
+    if not advisor.fits_on_device(estimate):
+        remedy = _remedy(job, advisor, layout, device)
+        progress.warn(f"The job is unlikely to fit: it needs {need} for them. {remedy}")
+    if not advisor.fits_on_host(estimate):
         pod, limit = in_units(advisor.host_need(estimate)), in_units(memory_limit(job) or 0)
-        progress.warn(f"The job is unlikely to fit: a pod needs about {pod} of host memory, and its limit is {limit}.")
-    else:
-        progress.warn(f"The job is unlikely to fit: it needs {need} for them. {_remedy(advisor, layout, device)}")
+        progress.warn(
+            f"The job is unlikely to fit: a pod needs about {pod} of host memory, and its limit is {limit}. "
+            f"Set workers.resources.limits.memory to {as_quantity(advisor.pod_need(estimate))} or more."
+        )
     return estimate.layout
 
 

@@ -11,13 +11,14 @@ from dpojob_api.zero import Zero, deepspeed_config
 from dpojob_trainer.checkpoints.parts import PART_BYTES
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.device import DTYPES, Device
+from dpojob_trainer.model.source import REWARD_MODEL
 from dpojob_trainer.online.writer import CACHED_FOR_EACH_TRAINED
 from dpojob_trainer.optimizer import MOMENTS
 from dpojob_trainer.plan.activations import Activations
 from dpojob_trainer.plan.memory import Memory, Pass
 from dpojob_trainer.plan.rough import Bound, Passes
 from dpojob_trainer.plan.sharding import Sharding
-from dpojob_trainer.plan.skeleton import REWARD_MODEL, Configs, Counts
+from dpojob_trainer.plan.skeleton import Configs, Counts
 from dpojob_trainer.rehearsal import largest_micro_batch
 from dpojob_trainer.sharded.resident import may_stay_gathered
 from dpojob_trainer.zero_config import complete_config

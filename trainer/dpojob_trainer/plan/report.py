@@ -15,6 +15,7 @@ from dpojob_trainer.plan.budget import first_layout
 from dpojob_trainer.plan.estimate import Estimate, Estimator, memory_for
 from dpojob_trainer.plan.memory import Memory
 from dpojob_trainer.plan.skeleton import Configs
+from dpojob_trainer.plan.waste import warnings
 from dpojob_trainer.validate import Alone
 
 # More pairs than this in a step fill any micro-batch on any number of ranks.
@@ -114,4 +115,5 @@ def report(job: Handoff, gpu_memory: int | None) -> Json:
             "most": spec.checkpoint.keep * checkpoint + max(checkpoint, export),
         },
         "isRough": estimator.is_rough,
+        "warnings": warnings(job, estimator, advisor, own),
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM
 
 from dpojob_api.failures import Reason
 from dpojob_api.spec import Spec
@@ -13,10 +13,9 @@ from dpojob_trainer.lisa import decoder_layers, find_layers
 from dpojob_trainer.model.adapter import load_adapter_config
 from dpojob_trainer.model.load import load_config, loading, prepare_model
 from dpojob_trainer.model.lora import add_adapter, new_adapter
-from dpojob_trainer.model.source import Source, Sources
+from dpojob_trainer.model.reward import RewardSource
+from dpojob_trainer.model.source import REWARD_MODEL, Source, Sources
 from dpojob_trainer.sharded.units import has_experts
-
-REWARD_MODEL = "online.judge.rewardModel.source"
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,10 @@ class Configs:
 
     def __init__(self, sources: Sources) -> None:
         self._spec: Spec = sources.job.spec
-        fields = [it for it in ("model.source", "reference.source", REWARD_MODEL) if it in self._spec.locations()]
+        fields = [it for it in ("model.source", "reference.source") if it in self._spec.locations()]
         self._sources = {it: Source(sources, it) for it in fields}
         self._configs = {field: load_config(it) for field, it in self._sources.items()}
+        self._reward = RewardSource(sources) if REWARD_MODEL in self._spec.locations() else None
         adapter = Source(sources, "model.adapter") if self._spec.model.adapter else None
         self._adapter = adapter and load_adapter_config(adapter, self._spec.lora)
 
@@ -73,15 +73,17 @@ class Configs:
 
     def _build(self, field: str, dtype: torch.dtype) -> Any:
         source = self._sources[field]
-        kind = AutoModelForSequenceClassification if field == REWARD_MODEL else AutoModelForCausalLM
         with loading(source, "a config"), torch.device("meta"):
-            model = kind.from_config(copy.deepcopy(self._configs[field]), dtype=dtype, trust_remote_code=source.trusted)
-        if field != REWARD_MODEL:
-            prepare_model(model)
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(self._configs[field]), dtype=dtype, trust_remote_code=source.trusted
+            )
+        prepare_model(model)
         return model
 
     def frozen(self, field: str, dtype: torch.dtype) -> Skeleton | None:
         """The reference or the reward model, if the job has one."""
+        if field == REWARD_MODEL and self._reward:
+            return _counted(self._reward.skeleton(dtype).requires_grad_(False), [])
         return _counted(self._build(field, dtype).requires_grad_(False), []) if field in self._sources else None
 
     def policy(self, dtype: torch.dtype) -> Skeleton:

@@ -13,6 +13,7 @@ from dpojob_trainer.kernels.switch import FOR_PACKED_PAIRS
 from dpojob_trainer.scoring.packed import PackedPairs
 from dpojob_trainer.scoring.plain import PlainRows
 from dpojob_trainer.scoring.probe import Probe, shared
+from dpojob_trainer.scoring.rope import RopeScaling
 from dpojob_trainer.scoring.scorer import Scorer
 
 
@@ -67,7 +68,8 @@ def choose_scorer(engine: Engine, data: Sequence[Pair], *, packing: bool) -> tup
 
     notes = "".join(f"; no fast kernel for {kernel}, because {why}" for kernel, why in left_out.items())
     if packed:
-        return PackedPairs(), f"packed pairs, checked against plain rows through the model's own code{notes}"
+        scorer = PackedPairs(RopeScaling.of(engine.model))
+        return scorer, f"packed pairs, checked against plain rows through the model's own code{notes}"
     if packing:
         return PlainRows(), f"plain rows in place of packed pairs, because {obstacle}{notes}"
     return PlainRows(), f"plain rows, as {obstacle}{notes}"

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.engine import Engine
+from dpojob_trainer.scoring.rope import scaled_for
 from dpojob_trainer.scoring.scorer import Scored, router_arguments
 
 
@@ -23,7 +24,8 @@ class PlainRows:
         starts, ends = torch.tensor([[[len(prompt)], [len(prompt) + len(answer)]] for prompt, answer in rows]).unbind(1)
         columns = torch.arange(width)
         real, scored = (columns < ends).to(where), ((columns >= starts) & (columns < ends)).to(where)
-        output = engine(input_ids=ids, attention_mask=real.long(), use_cache=False, **router_arguments(routed))
+        with scaled_for(engine.model, [[len(prompt) + len(answer)] for prompt, answer in rows]):
+            output = engine(input_ids=ids, attention_mask=real.long(), use_cache=False, **router_arguments(routed))
         # torch's own code: this is what a job falls back to, and TRL's function would need Triton.
         losses = F.cross_entropy(output.logits[:, :-1].float().flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
         sums = -losses.view(len(rows), -1).masked_fill(~scored[:, 1:], 0).sum(1)

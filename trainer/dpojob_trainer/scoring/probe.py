@@ -14,8 +14,9 @@ from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.engine import Engine
 from dpojob_trainer.kernels import Kernel
 from dpojob_trainer.scoring import attention
-from dpojob_trainer.scoring.packed import PackedPairs, layout_of
+from dpojob_trainer.scoring.packed import PackedPairs
 from dpojob_trainer.scoring.plain import PlainRows
+from dpojob_trainer.scoring.rope import RopeScaling
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Probe:
     def __init__(self, engine: Engine, data: Sequence[Pair]) -> None:
         self._engine, self._own_attention = engine, engine.model.config._attn_implementation
         self._pairs = [_shortened(it, data[0].prompt) for it in (data[0], data[-1])]
+        self._packed = PackedPairs(RopeScaling.of(engine.model))
         self._expected: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def set_up(self, kernels: Sequence[Kernel], *, packed: bool) -> None:
@@ -65,7 +67,7 @@ class Probe:
         self.set_up(kernels, packed=packed)
         hook = engine.model.get_input_embeddings().register_forward_hook(capture)
         with hook, engine.bypassed(), _without_dropout(engine.model):
-            scores = (PackedPairs() if packed else PlainRows()).score(engine, self._pairs).scores
+            scores = (self._packed if packed else PlainRows()).score(engine, self._pairs).scores
             (gradient,) = torch.autograd.grad(scores[-1, 1], embedded[0])
         return scores.detach(), gradient.float()
 
@@ -84,7 +86,7 @@ class Probe:
             return problem
         own = gradient[-1]
         if packed:
-            lead, *earlier, prompt, chosen, rejected = gradient[0].split(layout_of(self._pairs).lengths())
+            lead, *earlier, prompt, chosen, rejected = gradient[0].split(self._packed.layout(self._pairs).lengths())
             if any(it.any() for it in (*earlier, chosen)):
                 return "one answer would see another"
             own = torch.cat((lead, prompt, rejected))

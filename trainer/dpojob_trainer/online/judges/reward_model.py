@@ -2,71 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from dpojob_api.failures import Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
 from dpojob_trainer.device import Device
 from dpojob_trainer.engine import Engine
-from dpojob_trainer.model.load import load_classifier, load_config, load_tokenizer
-from dpojob_trainer.model.source import Source, Sources
+from dpojob_trainer.model.reward import RewardSource
+from dpojob_trainer.model.source import Sources
+from dpojob_trainer.online.judges.reward_input import Encoder, Row
 from dpojob_trainer.online.match import Match, Moment, Verdict
+from dpojob_trainer.scoring.rope import can_share_a_pass, scaled_for
 from dpojob_trainer.sharded.weights import Weights
-
-Row = dict[str, list[int]]
-
-
-def _as_text(prompt: Any) -> str:
-    return prompt if isinstance(prompt, str) else "\n\n".join(str(it.get("content") or "") for it in prompt)
-
-
-class Encoder:
-    """Lays a prompt and an answer out as the reward model expects them. A long one loses its start."""
-
-    def __init__(self, tokenizer: Any, config: Any) -> None:
-        self._tokenizer, positions = tokenizer, getattr(config.get_text_config(), "max_position_embeddings", None)
-        # RoBERTa and its kin keep their first two positions for padding.
-        self._most = min(tokenizer.model_max_length, positions - 2 if positions else 2**24)
-        tokenizer.truncation_side = "left"
-
-    def encode(self, match: Match, side: int) -> Row:
-        tokenizer, prompt, answer = self._tokenizer, match.prompt, match.answers[side].text
-        if tokenizer.chat_template and not isinstance(prompt.given, str):
-            conversation = [*prompt.given, *match.completion(side)]
-            text = tokenizer.apply_chat_template(conversation, tokenize=False, columns=prompt.columns)
-            texts, special = [text], False
-        elif tokenizer.sep_token:
-            texts, special = [_as_text(prompt.given), answer], True
-        else:
-            texts = [
-                prompt.given + answer if isinstance(prompt.given, str) else f"{_as_text(prompt.given)}\n\n{answer}"
-            ]
-            special = not (tokenizer.bos_token and texts[0].startswith(tokenizer.bos_token))
-        # As batches of one: the tokenizer would take an empty answer for no second text.
-        found = tokenizer(*([it] for it in texts), add_special_tokens=special, truncation=True, max_length=self._most)
-        row = {name: found[name][0] for name in ("input_ids", "token_type_ids") if name in found}
-        if not row["input_ids"]:
-            raise ValueError("the prompt and the answer have no tokens")
-        return row
 
 
 class RewardModel:
     field = "online.judge.rewardModel"
 
     def __init__(self, job: Handoff, sources: Sources, zero_config: Json, device: Device) -> None:
-        source = Source(sources, f"{self.field}.source")
-        config = load_config(source)
-        if config.num_labels != 1:
-            message = f"has {config.num_labels} outputs, and a reward model has one. For any other, use a python judge."
-            raise source.error(message, Reason.BAD_JUDGE)
-        self._encoder = Encoder(load_tokenizer(source, config, writes=False), config)
-        self._engine = Engine(
-            job, load_classifier(source, config, zero_config, device.dtype), Weights(), zero_config, device
-        )
+        source = RewardSource(sources)
+        tokenizer = source.tokenizer()
+        model = source.load(tokenizer, zero_config, device.dtype)
+        self._encoder = Encoder(tokenizer, model.config)
+        self._engine = Engine(job, model, Weights(), zero_config, device)
         # No probe has compared the fast kernels with this model, so it runs its own code.
         self._engine.kernels.use([])
         self._engine.start([])
@@ -84,14 +44,20 @@ class RewardModel:
             for name in rows[0]
         }
         inputs["attention_mask"] = [[1] * it + [0] * (max(lengths) - it) for it in lengths]
-        output = self._engine(**{name: torch.tensor(it, device=where) for name, it in inputs.items()})
+        with scaled_for(self._engine.model, [[it] for it in lengths]):
+            output = self._engine(**{name: torch.tensor(it, device=where) for name, it in inputs.items()})
         scores: list[float] = output.logits[:, 0].float().tolist()
         return scores
 
     def _batches(self, rows: dict[int, Row]) -> list[list[int]]:
         batches: list[list[int]] = []
         for place in sorted(rows, key=lambda it: -len(rows[it]["input_ids"])):
-            if batches and (len(batches[-1]) + 1) * len(rows[batches[-1][0]]["input_ids"]) <= self._budget:
+            width = len(rows[batches[-1][0]]["input_ids"]) if batches else 0
+            if (
+                batches
+                and (len(batches[-1]) + 1) * width <= self._budget
+                and can_share_a_pass(self._engine.model, width)
+            ):
                 batches[-1].append(place)
             else:
                 batches.append([place])
@@ -106,7 +72,9 @@ class RewardModel:
         verdicts: dict[int, Verdict] = {}
         for number, match in enumerate(matches):
             try:
-                rows |= {2 * number + side: self._encoder.encode(match, side) for side in (0, 1)}
+                rows |= {
+                    2 * number + side: self._encoder.encode(match.prompt, it) for side, it in enumerate(match.answers)
+                }
             except Exception as error:  # A template is a program, and can raise anything.
                 verdicts[number] = Verdict(failure=f"its tokenizer refuses the row: {str(error)[:400]}")
         scores = [math.nan] * (2 * len(matches))

@@ -1,0 +1,135 @@
+"""A LoRA reward model scores as it does in PEFT, and one that cannot work is refused from its config."""
+
+import json
+import shutil
+import threading
+from functools import partial
+from http.server import ThreadingHTTPServer
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from dpojob_api.failures import JobError
+from dpojob_trainer.plan.report import report
+from dpojob_trainer.validate import examine
+from tests import tiny
+from tests.online.jobs import change_json, online
+from tests.online.test_reward_model import SHORT, assert_scored_as, text_encodings
+from tests.storage.test_hub import FIRST, SECOND, TOKEN, _Hub, as_in_a_pod
+from tests.trainer.ranks import handoff, train
+from tests.trainer.test_rope import save as save_scaled
+
+
+def save_adapter(folder, base, tokenizer=None, **settings):
+    """With a tokenizer, it is set up and saved as TRL's RewardTrainer does."""
+    torch.manual_seed(2)
+    model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+    if tokenizer:
+        model.resize_token_embeddings(len(tokenizer))
+        model.config.pad_token_id = tokenizer.pad_token_id
+        tokenizer.save_pretrained(folder)
+    model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=2, target_modules="all-linear", **settings))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def judged_by(source, *changes):
+    return online(SHORT, *changes, judge={"rewardModel": {"source": str(source)}})
+
+
+def test_adapter_with_an_added_token_under_zero3_on_a_base_whose_scaling_follows_the_length(work, tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    model = save_adapter(tmp_path / "reward", save_scaled(tmp_path / "base", "longrope"), tokenizer)
+    change_json(tmp_path / "reward" / "adapter_config.json", base_model_name_or_path="base")
+    run = train(work, tmp_path, **judged_by(tmp_path / "reward"))
+    assert_scored_as(run, model, partial(text_encodings, tokenizer))
+    assert "MISSING" not in run.log() and "Warning" not in run.log()
+
+
+class _TwoRepositories(_Hub):
+    """Each is one commit of the stand-in, which also says that a file is missing as the Hub does."""
+
+    def _answer(self):
+        commit = SECOND if "/base/" in self.path else FIRST
+        self.path = self.path.replace("/main", f"/{commit}")
+        name = self.path.rpartition("/")[2]
+        if "/resolve/" in self.path and not (self.server.commits[commit] / name).exists():
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+        return super()._answer()
+
+
+def test_adapter_and_its_base_come_from_the_hub_and_keep_trls_padding(work, tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    model = save_adapter(tmp_path / "reward", work / "other", tokenizer)
+    change_json(tmp_path / "reward" / "adapter_config.json", base_model_name_or_path="gated/base")
+    with ThreadingHTTPServer(("127.0.0.1", 0), _TwoRepositories) as hub:
+        hub.commits, hub.main, hub.served = {FIRST: tmp_path / "reward", SECOND: work / "other"}, None, []
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        pod = partial(as_in_a_pod, hub.server_port, tmp_path / "pod", TOKEN, None)
+        run = train(work, tmp_path, tamper=pod, **judged_by("hf://gated/reward", {"zero": {"stage": 2}}))
+        hub.shutdown()
+    assert_scored_as(run, model, partial(text_encodings, tokenizer))
+    assert sorted(json.loads((run.out / "run.json").read_text())["commits"].values()) == [FIRST, SECOND]
+
+
+def validated(work, tmp_path):
+    found = {"checked": [], "notChecked": []}
+    examine(handoff(work, tmp_path, **judged_by(tmp_path / "reward")), found)
+    return found
+
+
+def test_validate_and_plan_read_the_adapters_base(work, tmp_path):
+    model = save_adapter(tmp_path / "reward", work / "deep")
+    (tmp_path / "reward" / "adapter_model.safetensors").unlink()
+    assert "reward model" in validated(work, tmp_path)["checked"]
+    plan = report(handoff(work, tmp_path, **judged_by(tmp_path / "reward", {"zero": {"stage": 0}})), None)
+    reward = sum(it.numel() for name, it in model.named_parameters() if "original_module" not in name)
+    # The reference is a copy of the policy.
+    assert plan["job"]["moments"]["pass"]["reference"] == 4 * (plan["model"]["weights"] + reward)
+    assert not plan["isRough"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"task_type": "CAUSAL_LM"}, "is not a LoRA adapter for sequence classification"),
+        ({"use_dora": True}, "is not plain LoRA: it has use_dora=True"),
+        ({"base_model_name_or_path": None}, "names no base model"),
+        (
+            {"base_model_name_or_path": "/no/such/base"},
+            r"its base /no/such/base \(base_model_name_or_path .* not exist",
+        ),
+        ({"base_model_name_or_path": "pvc://other/base"}, "whose claim is not mounted"),
+        ({"target_modules": ["nothing"]}, "No modules were targeted"),
+    ],
+)
+def test_validate_refuses_an_adapter_that_cannot_work(work, tmp_path, changes, words):
+    LoraConfig(task_type="SEQ_CLS", base_model_name_or_path=str(work / "model")).save_pretrained(tmp_path / "reward")
+    change_json(tmp_path / "reward" / "adapter_config.json", **changes)
+    with pytest.raises(JobError, match=f"online.judge.rewardModel.source: .*{words}"):
+        validated(work, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "words"),
+    [
+        ("llama", {"num_labels": 1, "architectures": ["LlamaForCausalLM"]}, "is a language model"),
+        ("llama", {"num_labels": 3}, "has 3 outputs"),
+        ("vit", {"num_labels": 1}, "is of type vit"),
+        ("llama", {"num_labels": 1, "quantization_config": {"quant_method": "awq"}}, "is quantized"),
+        ("llama", {"num_labels": 1}, "tokenizer"),
+    ],
+)
+def test_validate_refuses_a_model_that_cannot_work(work, tmp_path, architecture, settings, words):
+    if words != "tokenizer":
+        shutil.copytree(work / "model", tmp_path / "reward")
+    AutoConfig.for_model(architecture, **settings).save_pretrained(tmp_path / "reward")
+    with pytest.raises(JobError, match=f"online.judge.rewardModel.source: .*{words}"):
+        validated(work, tmp_path)

@@ -1,0 +1,104 @@
+"""The model in `online.judge.rewardModel.source`: a sequence classifier, or a LoRA adapter that makes one."""
+
+import copy
+from typing import Any
+
+import torch
+from peft import load_peft_weights
+from transformers import AutoModelForSequenceClassification, logging
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+)
+
+from dpojob_api.failures import Reason
+from dpojob_api.schema import Json
+from dpojob_trainer.model.adapter import load_adapter, load_reward_adapter_config
+from dpojob_trainer.model.load import _load, load_classifier, load_config, load_tokenizer, loading
+from dpojob_trainer.model.lora import PREFIX, add_adapter
+from dpojob_trainer.model.source import REWARD_MODEL, Source, Sources
+from dpojob_trainer.sharded.slices import whole_shape
+from dpojob_trainer.sharded.weights import Weights
+
+_USE_PYTHON = "For any other, use a python judge."
+
+
+class _BaseOfAdapter:
+    """Stands in for transformers' auto class. The base may lack the weights that the adapter brings: its head."""
+
+    def __init__(self, stored: dict[str, torch.Tensor]) -> None:
+        self._shapes = {name.removeprefix(PREFIX).replace(".base_layer.", "."): it.shape for name, it in stored.items()}
+
+    def from_pretrained(self, *arguments: Any, **options: Any) -> tuple[Any, Json]:
+        verbosity = logging.get_verbosity()
+        # transformers would warn that the head is missing and needs training.
+        logging.set_verbosity_error()
+        try:
+            model, report = AutoModelForSequenceClassification.from_pretrained(*arguments, **options)
+        finally:
+            logging.set_verbosity(verbosity)
+        embedding = model.get_input_embeddings().weight
+        shape = self._shapes.get(next(name for name, it in model.named_parameters() if it is embedding))
+        if shape and shape[0] != whole_shape(embedding)[0]:
+            # Tokens were added for training, often one for padding, and PEFT has saved the whole embedding.
+            model.resize_token_embeddings(shape[0], mean_resizing=False)
+        return model, report | {"missing_keys": set(report["missing_keys"]) - self._shapes.keys()}
+
+
+class RewardSource:
+    """All that can be read and checked of a reward model before any weight is fetched."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.source = source = Source(sources, REWARD_MODEL)
+        self._adapter_config = adapter = load_reward_adapter_config(source) if source.is_adapter else None
+        self._base = source.base(adapter.base_model_name_or_path, adapter.revision) if adapter else source
+        self._has_own_tokenizer = (source.folder / "tokenizer_config.json").exists()
+        self.config = load_config(self._base)
+        if adapter:
+            # PEFT would warn that the base, now in a folder here, has another name.
+            adapter.base_model_name_or_path = None
+            self.config.num_labels = 1
+        self._check_config()
+
+    def _check_config(self) -> None:
+        config, names = self.config, getattr(self.config, "architectures", None) or ()
+        brings_classifier = "AutoModelForSequenceClassification" in getattr(config, "auto_map", ())
+        if not self._adapter_config and set(names) & set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
+            problem = f"is a language model ({names[0]}), with no head for a score, and a reward model has one."
+        elif config.num_labels != 1:
+            problem = f"has {config.num_labels} outputs, and a reward model has one."
+        elif config.model_type not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES and not brings_classifier:
+            problem = f"is of type {config.model_type}, and a reward model is a sequence classifier of transformers."
+        else:
+            return
+        raise self._base.error(f"{problem} {_USE_PYTHON}", Reason.BAD_JUDGE)
+
+    def tokenizer(self) -> Any:
+        """An adapter's own, if it was saved with one."""
+        return load_tokenizer(self.source if self._has_own_tokenizer else self._base, self.config, writes=False)
+
+    def skeleton(self, dtype: torch.dtype) -> Any:
+        """The model without its weights."""
+        with loading(self.source, "a config"), torch.device("meta"):
+            model = AutoModelForSequenceClassification.from_config(
+                copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.source.trusted
+            )
+            if self._adapter_config:
+                add_adapter(model, self._adapter_config, self._base)
+        return model
+
+    def load(self, tokenizer: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
+        """An adapter stays beside the weights: merged into 16 bits, part of it would be rounded away."""
+        if not self._adapter_config:
+            return load_classifier(self.source, self.config, deepspeed_config, dtype)
+        self.source.fetch_weights()
+        self._base.fetch_weights()
+        with loading(self.source, "weights"):
+            kind = _BaseOfAdapter(load_peft_weights(str(self.source.folder), device="cpu"))
+        model = _load(kind, "a sequence classifier", self._base, self.config, deepspeed_config, dtype)
+        load_adapter(model, self.source, self._adapter_config, self._base, Weights())
+        if self._has_own_tokenizer and tokenizer.pad_token_id is not None:
+            # The score is read at the last token that is not padding. Trainers tell the model's config which token
+            # that is, and an adapter is saved without the config.
+            model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        return model

@@ -1,0 +1,105 @@
+"""Rotary embeddings that change with a sequence's length: LongRoPE and dynamic NTK scaling.
+
+transformers scales a whole pass for its highest position, and dynamic scaling also remembers earlier passes. Here
+each sequence gets the embedding that the model would give it alone.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """The lengths at which a model's rotary embedding changes. By default there are none."""
+
+    switches: tuple[int, ...] = ()
+    """A sequence that is longer than one of these takes another set of frequencies."""
+    grows_after: float = math.inf
+    """Each length above this has frequencies of its own."""
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        config = model.config.get_text_config()
+        parameters = getattr(config, "rope_parameters", None) or {}
+        by_layer_type = [it for it in parameters.values() if isinstance(it, dict)] or [parameters]
+        # Phi-MoE changes its magnitude at that length, whatever its type of scaling.
+        switching = [it for it in by_layer_type if it.get("rope_type") == "longrope" or "long_mscale" in it]
+        is_dynamic = any("dynamic" in it.get("rope_type", "") for it in by_layer_type)
+        return cls(
+            tuple(it["original_max_position_embeddings"] for it in switching),
+            config.max_position_embeddings if is_dynamic else math.inf,
+        )
+
+    def scale(self, length: int) -> int:
+        """The shortest length that has the same embedding as this one."""
+        if length > self.grows_after:
+            return length
+        return max((it for it in self.switches if it < length), default=0) + 1
+
+
+def _rotary_modules(model: Any) -> list[torch.nn.Module]:
+    """Those of transformers' kind that run once for all layers. A model with its own code may have none."""
+    layers = (it for it in model.modules() if isinstance(it, GradientCheckpointingLayer))
+    # Inside a layer, one would run again in the backward pass, without the lengths.
+    recomputed = {it for layer in layers for it in layer.modules()}
+    modules = (it for it in model.modules() if hasattr(it, "rope_type") and it not in recomputed)
+    return [it for it in modules if "position_ids" in inspect.signature(it.forward).parameters]
+
+
+def can_share_a_pass(model: Any, longest: int) -> bool:
+    """Whether sequences of up to that length can be in one pass without changing each other's embedding."""
+    return RopeScaling.of(model).scale(longest) == 1 or bool(_rotary_modules(model))
+
+
+def _embed(
+    own: Callable[..., Any],
+    groups: dict[int, torch.Tensor],
+    x: torch.Tensor,
+    position_ids: torch.Tensor,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """`groups` holds, for each length, a mask of the tokens that take its embedding."""
+    merged = None
+    for length, mask in groups.items():
+        # A short sequence makes dynamic scaling forget the longest that it has seen.
+        own(x, torch.zeros_like(position_ids[..., :1]), *rest, **options)
+        # The module takes its highest position for the length, so one more position is added to say it.
+        positions = F.pad(position_ids.clamp(max=length - 1), (0, 1), value=length - 1)
+        found = tree_map(lambda it: it[..., :-1, :].contiguous(), own(x, positions, *rest, **options))
+        merged = found if merged is None else tree_map(functools.partial(torch.where, mask[..., None]), found, merged)
+    return merged
+
+
+@contextmanager
+def scaled_for(model: Any, lengths: Sequence[Sequence[int]]) -> Iterator[None]:
+    """Around one forward pass. `lengths` is [rows, tokens] or [rows, 1]: the length of each token's own sequence."""
+    scaling = RopeScaling.of(model)
+    if scaling == RopeScaling():
+        yield
+        return
+    longest = {scaling.scale(it): it for it in sorted({it for row in lengths for it in row})}
+    taken = torch.tensor([[scaling.scale(it) for it in row] for row in lengths])
+
+    def forward(own: Callable[..., Any], x: torch.Tensor, *rest: Any, **options: Any) -> Any:
+        groups = {length: (taken == scale).to(x.device) for scale, length in longest.items()}
+        return _embed(own, groups, x, *rest, **options)
+
+    modules = _rotary_modules(model)
+    for module in modules:
+        module.forward = functools.partial(forward, module.forward)
+    try:
+        yield
+    finally:
+        for module in modules:
+            del module.forward
