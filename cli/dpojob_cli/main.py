@@ -53,7 +53,15 @@ def _parser() -> argparse.ArgumentParser:
         "Exits 0 if it finds nothing wrong, 1 for bad data or a bad model, and 2 for a bad spec.",
     )
     validate.add_argument("--json", action="store_true", help="print the report as JSON")
-    with_file, check = (run, validate, add_plan(commands)), add_check(commands)
+    export = commands.add_parser(
+        "export",
+        help="make a model from one of a DPOJob's checkpoints",
+        description="Make a model from a checkpoint in a DPOJob's destination, in one process and with no GPU. "
+        "Exits 0 if it did, 1 if it could not, and 2 for a bad spec.",
+    )
+    export.add_argument("--step", type=int, metavar="N", help="the checkpoint's step; default: the newest sound one")
+    export.add_argument("--to", type=Path, required=True, metavar="DIR", help="the folder for model/ and adapter/")
+    with_file, check = (run, validate, add_plan(commands), export), add_check(commands)
     for command in with_file:
         command.add_argument(
             "file", type=Path, metavar="FILE", help="a DPOJob in YAML; relative paths start at its folder"
@@ -101,6 +109,10 @@ def _dispatch(options: argparse.Namespace) -> int:
             from dpojob_cli.plan import plan
 
             return plan(job, options.file, dict(options.volume), options.gpu_memory, as_json=options.json)
+        if options.command == "export":
+            from dpojob_cli.export import export
+
+            return export(job, options.file, dict(options.volume), options.step, options.to)
         if options.command == "render":
             from dpojob_cli.render import render
 

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from dpojob_api.failures import JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.locations import claim_of, is_s3
 from dpojob_api.schema import Json
+from dpojob_trainer.checkpoints.origin import open_parent
 from dpojob_trainer.data.dataset import Dataset, load_dataset
 from dpojob_trainer.data.messages import Template
 from dpojob_trainer.data.origin import data_files, locate
@@ -20,6 +22,7 @@ from dpojob_trainer.data.prepare import Summary, prompt_room
 from dpojob_trainer.data.prompts import load_prompts, refuse_answer_columns
 from dpojob_trainer.data.reader import Reader, Tally
 from dpojob_trainer.data.schedule import Schedule
+from dpojob_trainer.destination.identity import Origin, identify
 from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.model.load import check_tokens
 from dpojob_trainer.model.policy import Start
@@ -71,14 +74,21 @@ def _sample(item: Any, tokenizer: Any) -> Json:
     return {it: shown(getattr(item, it), scored=it != "prompt") for it in ("prompt", "chosen", "rejected")}
 
 
-def _describe(job: Handoff, data: Dataset[Any], tokenizer: Any) -> Json:
+def _origin(job: Handoff) -> Origin | None:
+    run = identify(job)
+    if (parent := open_parent(job, run)) is None:
+        return None
+    return parent.carried_on_by(run.model_copy(update={"commits": parent.manifest.run.commits})).origin
+
+
+def _describe(job: Handoff, data: Dataset[Any], tokenizer: Any, schedule: Schedule) -> Json:
     spec, summary = job.spec, data.summary
     limit = prompt_room(spec) if spec.online else spec.data.max_length
     return {
         "files": summary.files,
         "layouts": summary.layouts,
         "data": data.counts.to_json(),
-        "steps": Schedule(len(data.train), spec.training, job.resolved.epochs).steps,
+        "steps": schedule.steps,
         "lengths": _lengths(summary, limit),
         "cut": {"limit": limit, **summary.cut},
         "sample": _sample(data.train[0], tokenizer),
@@ -106,6 +116,7 @@ def examine(job: Handoff, report: Json) -> None:
     locations, workers = job.spec.locations(), job.spec.workers
     in_secrets = workers.env_from or workers.service_account_name or any(it.value_from for it in workers.env or ())
 
+    @cache
     def is_mounted(field: str) -> bool:
         if is_s3(locations.get(field, "")) and in_secrets and not os.environ.keys() & _KEYS:
             report["notChecked"].append(f"{field}: its keys are on the cluster. Set {' or '.join(_KEYS)} here.")
@@ -140,11 +151,22 @@ def examine(job: Handoff, report: Json) -> None:
             reward.skeleton(torch.float32)
             report["checked"].append("reward model")
     fields = [it for it in data_files(job) if is_mounted(f"{it}.source")]
+    origin, training = None, job.spec.training
+    # A checkpoint is held against all that the job reads.
+    if training.resume_from and all(map(is_mounted, sorted(locations.keys() - {"output.destination"}))):
+        with if_in_reach():
+            origin = _origin(job)
+            report["checked"].append("checkpoint")
+    if training.max_steps:
+        Schedule(1, training, None, origin).check()
     with if_in_reach():
         if start and len(fields) == len(data_files(job)):
             data: Dataset[Any] = (load_prompts if job.spec.online else load_dataset)(job, start.tokenizer)
-            report |= _describe(job, data, start.tokenizer)
+            schedule = Schedule(len(data.train), training, job.resolved.epochs, origin)
+            report |= _describe(job, data, start.tokenizer, schedule)
             report["checked"].append("data")
+            if origin or not training.resume_from:
+                schedule.check()
             check_tokens(start.source, start.config, data)
         elif fields:
             template = start.tokenizer.chat_template if start else job.spec.model.chat_template

@@ -95,7 +95,7 @@ def _untie_if_needed(model: Any, config: Any, stored: dict[str, torch.Tensor], w
     if adapted or (saved and not config.ensure_weight_tying):
         _log.warning("model.adapter treats the embedding and the head apart, so they are no longer tied.")
         head = model.get_output_embeddings()
-        head.weight = torch.nn.Parameter(weights.whole(head.weight).to(head.weight.device))
+        head.weight = weights.untied(head.weight)
         untie(model.config)
 
 
@@ -126,5 +126,5 @@ def load_adapter(model: Any, source: Source, config: Any, base: Source, weights:
         if isinstance(tensor, torch.nn.Parameter):
             weights.write(tensor, slice_of(value))
         else:
-            tensor.copy_(value)
+            weights.write_buffer(tensor, value)
     return adapter

@@ -13,5 +13,5 @@ class Scores:
     eval: torch.Tensor
 
     @classmethod
-    def none(cls, train: int = 0, held_out: int = 0) -> "Scores":
+    def none(cls, train: int, held_out: int) -> "Scores":
         return cls(torch.zeros(train, 2), torch.zeros(held_out, 2))
