@@ -37,8 +37,29 @@ class Reason(StrEnum):
     JOB_DELETED = "JobDeleted"
 
 
+# It follows any advice to change what a run is known by, which the run's own destination would refuse.
+CARRY_ON = (
+    "Once the run has a checkpoint, such a change needs a new output.destination, with training.resumeFrom set to the "
+    "newest checkpoint."
+)
+JUDGE_REMEDY = f"Mend what the judge depends on and run the job again, or change the judge. {CARRY_ON}"
+# A model on a volume is known by its files, and no checkpoint of the one on the Hub fits it.
+DOWNLOAD_REMEDY = (
+    "Check the network, or set HF_ENDPOINT in workers.env to a mirror. A run with no checkpoint yet can also take it "
+    "from a volume."
+)
 OUT_OF_MEMORY_REMEDY = (
-    "Lower training.microBatchTokens, raise zero.stage, set zero.offloadOptimizer, or give the job more memory."
+    "Lower training.microBatchTokens, or give the job more memory. A GPU holds less with zero.stage: 3 and "
+    "zero.offloadOptimizer: true."
+)
+HOST_MEMORY_REMEDY = (
+    "Give the job more memory: on a cluster, raise workers.resources.limits.memory. On CPUs, you can also lower "
+    "training.microBatchTokens."
+)
+# An old checkpoint goes only once a new one is complete, so a lower checkpoint.keep frees nothing by itself.
+STORAGE_FULL_REMEDY = (
+    "Free some space, or enlarge the storage. To need less, delete all but the newest folder in checkpoints/, and "
+    "lower checkpoint.keep."
 )
 OLDER_CUDA_REMEDY = (
     "Or use torch's build for CUDA 12.6, which runs on older drivers and GPUs: build the trainer's image with "

@@ -93,7 +93,10 @@ class History(Record):
         return Phase.PENDING, "Scheduling", "Waiting for the next attempt."
 
     def status(self, waiting: Waiting | None = None, generation: int | None = None) -> Status:
+        """`generation` is the DPOJob's, on a cluster."""
         phase, reason, message = self._state(waiting)
+        if phase == Phase.FAILED and generation is not None:
+            message = f"{message.rstrip('.')}. To run it again, delete the DPOJob and apply it again."
 
         def condition(kind: str, holds: bool, changed: datetime | None) -> Condition:
             return Condition(

@@ -133,5 +133,5 @@ def deadline_failure(policy: RunPolicy) -> Failure:
     return Failure(
         reason=Reason.DEADLINE_EXCEEDED,
         message=f"The job has used its runPolicy.activeDeadlineSeconds ({policy.active_deadline_seconds}). "
-        "Run it again, and it goes on from its last checkpoint.",
+        "Run it again, with a higher limit if need be, and it goes on from its last checkpoint.",
     )

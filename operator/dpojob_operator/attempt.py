@@ -112,4 +112,6 @@ def out_of_time(spec: Spec, why: Waiting) -> Failure:
     message = f"Not running after timeouts.startupSeconds ({spec.timeouts.startup_seconds}). {why.message}"
     if why.reason in set(Reason):
         return Failure(reason=why.reason, message=message)
-    return Failure(reason=Reason.STARTUP_TIMEOUT, message=f"{message} See kubectl describe pod, or raise the timeout.")
+    # The attempt's pods are removed, and their Events stay.
+    remedy = "See the pods' Events with kubectl get events, or raise timeouts.startupSeconds."
+    return Failure(reason=Reason.STARTUP_TIMEOUT, message=f"{message} {remedy}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dpojob_api.failures import OLD_DRIVER_REMEDY, OUT_OF_MEMORY_REMEDY, Failure, Reason
+from dpojob_api.failures import HOST_MEMORY_REMEDY, OLD_DRIVER_REMEDY, Failure, Reason
 from dpojob_api.history import Waiting
 from dpojob_api.schema import Json
 from dpojob_api.status import Phase
@@ -145,7 +145,7 @@ def _cause(pod: Json) -> Failure:
         ended = container["state"].get("terminated", {})
         reported = _reported(ended.get("message"))
         if ended.get("reason") == "OOMKilled" and not (reported and reported.reason == Reason.OUT_OF_MEMORY):
-            message = f"Container {container['name']} went over its memory limit. {OUT_OF_MEMORY_REMEDY}"
+            message = f"Container {container['name']} went over its memory limit. {HOST_MEMORY_REMEDY}"
             return Failure(reason=Reason.OUT_OF_MEMORY, message=message)
         if reported := reported or _refused_by_gpu_runtime(pod, ended.get("message", "")):
             return reported

@@ -9,7 +9,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from dpojob_api.failures import OUT_OF_MEMORY_REMEDY, Failure, Reason
+from dpojob_api.failures import HOST_MEMORY_REMEDY, Failure, Reason
 from dpojob_api.handoff import Handoff, read_handoff
 from dpojob_trainer.diagnosis import diagnose, diagnose_exit
 from dpojob_trainer.output import guarded
@@ -34,7 +34,7 @@ def _death(job: Handoff, workdir: Workdir, rank: int, code: int, kills_before: i
     pulse = workdir.pulse(rank)
     failure = diagnose_exit(f"Rank {rank}", code, uses_nccl=job.on_gpus and job.spec.workers.replicas > 1)
     if code == -signal.SIGKILL and _out_of_memory_kills() > kills_before:
-        message = f"The kernel killed rank {rank} for lack of memory. {OUT_OF_MEMORY_REMEDY}"
+        message = f"The kernel killed rank {rank} for lack of memory. {HOST_MEMORY_REMEDY}"
         failure = Failure(reason=Reason.OUT_OF_MEMORY, message=message, tokens=pulse.tokens)
     return pulse.locating(failure).model_copy(update={"rank": rank, "pod": os.environ.get("DPOJOB_POD_NAME")})
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from dpojob_api.failures import JobError, Reason
+from dpojob_api.failures import CARRY_ON, JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_trainer import deepspeed_patches, gpu_support, pulse
 from dpojob_trainer.allocator import configure_allocators
@@ -87,14 +87,16 @@ def _claim_gpu(job: Handoff, local_rank: int) -> Device:
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     precision = job.spec.training.precision
     if precision == "bf16" and not has_bf16:
-        raise JobError(Reason.BAD_SPEC, "training.precision is bf16, which this GPU does not have. Use fp16 or fp32.")
+        message = "training.precision is bf16, which this GPU does not have. Use fp16 or fp32."
+        raise JobError(Reason.BAD_SPEC, f"{message} {CARRY_ON}")
     return Device(torch.device("cuda", local_rank), precision_of(job, has_bf16_gpu=has_bf16))
 
 
 def _use_cpu(job: Handoff) -> Device:
     precision = job.spec.training.precision
     if precision == "fp16" and not get_accelerator().is_fp16_supported():
-        raise JobError(Reason.BAD_SPEC, "training.precision is fp16, which this CPU does not have. Use bf16 or fp32.")
+        message = "training.precision is fp16, which this CPU does not have. Use bf16 or fp32."
+        raise JobError(Reason.BAD_SPEC, f"{message} {CARRY_ON}")
     keep_openmp_for_this_thread()
     return Device(torch.device("cpu"), precision_of(job, has_bf16_gpu=False))
 

@@ -4,7 +4,15 @@ import errno
 import re
 import signal
 
-from dpojob_api.failures import OLD_DRIVER_REMEDY, OLDER_CUDA_REMEDY, OUT_OF_MEMORY_REMEDY, Failure, JobError, Reason
+from dpojob_api.failures import (
+    OLD_DRIVER_REMEDY,
+    OLDER_CUDA_REMEDY,
+    OUT_OF_MEMORY_REMEDY,
+    STORAGE_FULL_REMEDY,
+    Failure,
+    JobError,
+    Reason,
+)
 from dpojob_api.text import escape_controls
 from dpojob_trainer.output import sanitize
 from dpojob_trainer.redaction import redact
@@ -27,7 +35,7 @@ _SIGNS = (
     (
         Reason.STORAGE_FULL,
         rf"No space left on device|\[Errno {errno.EDQUOT}\]|Disk quota exceeded",
-        "Free some space, lower checkpoint.keep, or use a larger volume. Then run the job again.",
+        STORAGE_FULL_REMEDY,
     ),
     (
         Reason.STALLED,

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from dpojob_api.failures import CARRY_ON
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
 from dpojob_api.status import Activity, DataCounts, Judgements, Metrics, StepMetrics, TrainingStatus, now
@@ -80,7 +81,9 @@ class Progress:
         self.say(f"Planned {steps:,} step{'s' * (steps != 1)} on {ranks} rank{'s' * (ranks != 1)} ({device})")
         for field, section in (("reference.sync", self._job.spec.sync), ("lisa", self._job.spec.lisa)):
             if section and section.every_steps >= steps:
-                self.warn(f"{field}.everySteps is {section.every_steps}, so no step comes after a change. Lower it.")
+                problem = f"{field}.everySteps is {section.every_steps}, so no step comes after a change."
+                remedy = f"Lower it to {steps - 1} or less." if steps > 1 else "Train for more steps."
+                self.warn(f"{problem} {remedy} {CARRY_ON}")
 
     def budgeted(self, tokens: int, *, recomputes: bool, after_shortage: bool) -> None:
         self._update(micro_batch_tokens=tokens, gradient_checkpointing=recomputes)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dpojob_api.failures import JobError, Reason
+from dpojob_api.failures import CARRY_ON, JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.schema import Json
 from dpojob_api.status import Activity
@@ -99,7 +99,7 @@ def _train(job: Handoff, zero_config: Json, gang: Gang, progress: Progress, iden
         stored = store.open_parent(parent) if parent else None
     progress.planned(data.counts, schedule.steps, gang.size, device.describe())
     for doubt in data.summary.warnings:
-        progress.warn(doubt)
+        progress.warn(f"{doubt} {CARRY_ON}")
     job = with_budget(job, sources, data, device, progress)
     separate = Separate(job, sources, start, data, config, device) if "reference.source" in spec.locations() else None
     judge = make_judge(job, spec.online.judge, sources, config, device) if spec.online else None

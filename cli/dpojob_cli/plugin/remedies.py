@@ -1,23 +1,26 @@
 """What to do about each kind of failure. A failure's own message is more exact, where the trainer knows more."""
 
-from dpojob_api.failures import OUT_OF_MEMORY_REMEDY, Reason
+from dpojob_api.failures import CARRY_ON, DOWNLOAD_REMEDY, JUDGE_REMEDY, STORAGE_FULL_REMEDY, Reason
 
 REMEDIES: dict[str, str] = {
     Reason.BAD_SPEC: "Change the field that the message names.",
     Reason.BAD_DATA: "Mend the file that the message names. dpojob validate checks it without a cluster.",
-    Reason.BAD_MODEL: "Check the field that the message names, HF_TOKEN and model.trustRemoteCode.",
-    Reason.BAD_JUDGE: "Mend what the message names in online.judge.",
+    Reason.BAD_MODEL: "Check the model that the message names. A private or gated one needs HF_TOKEN in workers.env.",
+    Reason.BAD_JUDGE: f"Mend what the message names in online.judge. {CARRY_ON}",
     Reason.BAD_CHECKPOINT: "Restore the checkpoint that the message names, or start over in a new output.destination.",
-    Reason.BAD_EXPORT: "Change output as the message says, and apply the job again. No step is trained again.",
+    Reason.BAD_EXPORT: "Change output.dtype or output.mergeAdapter as the message says. No step is trained again.",
     Reason.NOTHING_LEARNED: "Raise training.learningRate or mend the judge, and use a new output.destination.",
-    Reason.JUDGE_FAILED: "Mend the judge or its server.",
-    Reason.DOWNLOAD_FAILED: "Check the pods' network, or put the model on a volume.",
-    Reason.DESTINATION_IN_USE: "Put back the fields that the message names, or choose another output.destination.",
-    Reason.STORAGE_FULL: "Free some space, or lower checkpoint.keep.",
+    Reason.JUDGE_FAILED: JUDGE_REMEDY,
+    Reason.DOWNLOAD_FAILED: DOWNLOAD_REMEDY,
+    Reason.DESTINATION_IN_USE: (
+        "Put back the fields that the message names, or choose a new output.destination. "
+        "There, training.resumeFrom keeps the steps so far."
+    ),
+    Reason.STORAGE_FULL: STORAGE_FULL_REMEDY,
     Reason.STORAGE_ERROR: "Check the volume or the object store, and its server.",
     Reason.DEVICE_ERROR: "Check the node's GPUs, and set NCCL_DEBUG=INFO in workers.env.",
-    Reason.OUT_OF_MEMORY: OUT_OF_MEMORY_REMEDY,
-    Reason.NON_FINITE_LOSS: "Lower training.learningRate, and carry on in a new destination with training.resumeFrom.",
+    Reason.OUT_OF_MEMORY: "Give the job more of the memory that ran out, or need less: dpojob plan shows what fits.",
+    Reason.NON_FINITE_LOSS: "Lower training.learningRate, in a new output.destination with training.resumeFrom.",
     Reason.STALLED: "Read its stack in logs/ at the destination. If it is only slow, raise timeouts.stallSeconds.",
     Reason.CRASHED: "Read the rank's log: kubectl dpo logs {name} --rank {rank}",
     Reason.PEER_LOST: "Look at the nodes of the other pods.",

@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import HfApi
 
 from dpojob_api.data import DataFile
-from dpojob_api.failures import JobError, Reason
+from dpojob_api.failures import DOWNLOAD_REMEDY, JobError, Reason
 from dpojob_trainer.data.errors import bad_data
 from dpojob_trainer.data.listing import is_hidden
 from dpojob_trainer.diagnosis import diagnose
@@ -40,7 +40,7 @@ class HubDataset:
                 ) from None
             raise JobError(
                 Reason.DOWNLOAD_FAILED,
-                f"{self._spec.source} cannot be downloaded from the Hub. Check the network, or put it on a volume. "
+                f"{self._spec.source} cannot be downloaded from the Hub. {DOWNLOAD_REMEDY} "
                 f"{' '.join(str(error).split())[:400]}",
             ) from None
 

@@ -158,7 +158,8 @@ def prepare(spec: Spec, tokenizer: Any, origins: list[Origin], folder: Path) -> 
         (folder / name).write_bytes(np.ascontiguousarray(bounds).ravel().data)
     tally = writer.tally
     if origins[1:] and set(origins[0].files.values()) & set(origins[1].files.values()):
-        tally.warnings.append("data.eval reads files that data.train reads too. Set data.eval.split or evalFraction.")
+        remedy = "Set data.eval.split, or use data.evalFraction in place of data.eval."
+        tally.warnings.append(f"data.eval reads files that data.train reads too. {remedy}")
     summary = Summary(
         counts=DataCounts(
             rows=tally.rows, train=len(train), eval=len(held), truncated=writer.truncated, dropped=tally.dropped

@@ -62,7 +62,9 @@ class Guard:
         except OSError as error:
             if not is_about_the_file(error):
                 raise
-            raise self._refusal(f"cannot be written: {error.strerror}.", Reason.BAD_SPEC) from None
+            problem = f"output.destination: {job.spec.output.destination} cannot be written: {error.strerror}."
+            remedy = "Let the job's user write there. A run with no checkpoint yet can also take another destination."
+            raise JobError(Reason.BAD_SPEC, f"{problem} {remedy}") from None
         try:
             self._remove_leftovers()
             self.run, self.is_new = earlier or ours, earlier is None
@@ -76,9 +78,9 @@ class Guard:
     def close(self) -> None:
         self._lock.close()
 
-    def _refusal(self, problem: str, reason: Reason = Reason.DESTINATION_IN_USE) -> JobError:
+    def _refusal(self, problem: str) -> JobError:
         name = self._job.spec.output.destination
-        return JobError(reason, f"output.destination: {name} {problem} Choose another destination.")
+        return JobError(Reason.DESTINATION_IN_USE, f"output.destination: {name} {problem} Choose another destination.")
 
     def _another_run(self, work: str, differences: dict[str, str]) -> JobError:
         remedy = "To go on with that run, put back what differs. For a new run, choose another output.destination"

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 
-from dpojob_api.failures import JobError, Reason
+from dpojob_api.failures import STORAGE_FULL_REMEDY, JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.locations import is_s3
 from dpojob_trainer.checkpoints.manifest import stored_checkpoints
@@ -19,6 +19,6 @@ def check_free_space(job: Handoff, export: int, checkpoint: int, warn: Callable[
     has = f"output.destination: {job.spec.output.destination} has {free / 1e6:,.1f} MB free"
     sizes = f"The export takes {export / 1e6:,.1f} MB, and a checkpoint {checkpoint / 1e6:,.1f} MB."
     if free < (export + checkpoint if held < keep else max(export, checkpoint)):
-        raise JobError(Reason.STORAGE_FULL, f"{has}. {sizes} Free some space, or use a larger volume.")
+        raise JobError(Reason.STORAGE_FULL, f"{has}. {sizes} {STORAGE_FULL_REMEDY}")
     if free < (keep - held) * checkpoint + max(export, checkpoint):
-        warn(f"{has}, too little for checkpoint.keep ({keep}). {sizes} Free some space before it fills.")
+        warn(f"{has}, too little for checkpoint.keep ({keep}). {sizes} Free some space, or lower checkpoint.keep.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 
-from dpojob_api.failures import JobError, Reason
+from dpojob_api.failures import DOWNLOAD_REMEDY, JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.locations import claim_of, hub_id_of, is_s3
 from dpojob_trainer.diagnosis import diagnose
@@ -198,7 +198,7 @@ class Source:
                 f"(HTTP {status}). Check the name. For a private or gated one, set HF_TOKEN in workers.env."
             )
         return self.error(
-            "is not a folder, and cannot be downloaded from the Hub. Check the network, or put it on a volume. "
+            f"is not a folder, and cannot be downloaded from the Hub. {DOWNLOAD_REMEDY} "
             f"{' '.join(str(error).split())[:400]}",
             Reason.DOWNLOAD_FAILED,
         )

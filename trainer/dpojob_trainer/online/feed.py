@@ -115,7 +115,8 @@ class OnlineFeed:
         decided, tied, _ = counts.tolist()
         if step == self._schedule.steps and not decided:
             if not tied:
-                raise self._panel.down("on every prompt of the run", Reason.BAD_JUDGE)
+                remedy = "No weight has changed. Mend the judge, and train in a new output.destination."
+                raise self._panel.down("on every prompt of the run", Reason.BAD_JUDGE, remedy)
             raise JobError(
                 Reason.NOTHING_LEARNED,
                 "The judge never picked an answer, so no weight has changed. completions.jsonl shows the ties. Use a "

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dpojob_api.failures import JobError, Reason
+from dpojob_api.failures import JUDGE_REMEDY, JobError, Reason
 from dpojob_trainer import pulse
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.online.match import Judge, Match, Moment, Verdict
@@ -42,11 +42,13 @@ class Panel:
         verdicts = self.verdicts(matches, 0)
         if all(it.failure for it in verdicts) and (errors := [it for it in verdicts if not it.declined]):
             reason = Reason.JUDGE_FAILED if has_worked or errors[0].passing else Reason.BAD_JUDGE
-            raise JobError(reason, f"{self._judge.field} failed on every prompt of the rehearsal: {errors[0].failure}")
+            problem = f"failed on every prompt of the rehearsal: {str(errors[0].failure).rstrip('.')}"
+            raise JobError(reason, f"{self._judge.field} {problem}. {JUDGE_REMEDY}")
         return verdicts
 
-    def down(self, how_often: str, reason: Reason = Reason.JUDGE_FAILED) -> JudgeDown:
-        return JudgeDown(reason, f"{self._judge.field} failed {how_often}. The last time: {self._last_failure}")
+    def down(self, how_often: str, reason: Reason = Reason.JUDGE_FAILED, remedy: str = JUDGE_REMEDY) -> JudgeDown:
+        last = self._last_failure.rstrip(".")
+        return JudgeDown(reason, f"{self._judge.field} failed {how_often}. The last time: {last}. {remedy}")
 
     def judge(self, matches: Sequence[Match], done: int, *, shuffled: bool) -> list[Verdict]:
         """Rows that are not shuffled may hold a whole stretch that the judge has reason to decline."""

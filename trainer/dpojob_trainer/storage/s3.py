@@ -17,7 +17,7 @@ import aiohttp
 import s3fs
 from botocore import exceptions
 
-from dpojob_api.failures import JobError, Reason
+from dpojob_api.failures import STORAGE_FULL_REMEDY, JobError, Reason
 from dpojob_api.schema import Json
 from dpojob_trainer import pulse
 from dpojob_trainer.redaction import redact
@@ -131,7 +131,7 @@ def _refusal(error: Exception, url: str, method: str) -> Exception:
     if status == 501:
         return Unsupported(Reason.BAD_SPEC, f"{start} Use a server that has this part of S3, or a volume.")
     if status == 507 or code in _FULL:
-        return JobError(Reason.STORAGE_FULL, f"{start} Free some space, or lower checkpoint.keep.")
+        return JobError(Reason.STORAGE_FULL, f"{start} {STORAGE_FULL_REMEDY}")
     if code == "ExpiredToken":
         return JobError(Reason.STORAGE_ERROR, f"{start} Renew AWS_SESSION_TOKEN, which each attempt reads anew.")
     if status in (401, 403):

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from transformers import TrainerState
 
-from dpojob_api.failures import JobError, Reason
+from dpojob_api.failures import CARRY_ON, JobError, Reason
 from dpojob_api.handoff import Handoff
 from dpojob_api.online import Python
 from dpojob_api.schema import Json
@@ -100,7 +100,7 @@ class Function:
         raise JobError(
             Reason.BAD_JUDGE,
             f"{_FIELD}: {self._name} was given {count} completions, and returned {reprlib.repr(_plain(result))}. "
-            "It must return a list with one number, or None, for each.",
+            f"It must return a list with one number, or None, for each. Mend it. {CARRY_ON}",
         )
 
     def __call__(self, matches: Sequence[Match], moment: Moment) -> list[Verdict]:

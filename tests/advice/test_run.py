@@ -1,0 +1,77 @@
+"""Failures of the run's own data, settings and export."""
+
+import copy
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from dpojob_api.failures import Reason
+from tests import tiny
+from tests.advice import faults
+from tests.advice.faults import at
+from tests.advice.job import find, follows
+
+
+@follows(Reason.BAD_DATA, Reason.NON_FINITE_LOSS, Reason.DESTINATION_IN_USE, Reason.BAD_CHECKPOINT, Reason.BAD_SPEC)
+def test_work_is_carried_past_a_rate_that_is_too_high_and_past_the_last_step(job):
+    rows = [{"prompt": it["prompt"], "chosen": it["chosen"], "worse": it["rejected"]} for it in tiny.text_rows(22)]
+    tiny.write_rows(job.work / "train.jsonl", rows)
+    column, field = find(r"Found: .*, (\w+)\. Set (\S+) to one of them", job.fails(Reason.BAD_DATA))
+    job.set(field, column)
+
+    # The first step of a warm-up has a rate of zero. The second spoils the weights, which only the third can show.
+    job.change(training={"learningRate": 1e30, "warmupSteps": 1})
+    message = job.fails(Reason.NON_FINITE_LOSS, saved=2)
+    job.scale(find(r"Lower ([\w.]+)\.", message), 1e-33)
+    job.carry_on(message)
+    job.saved = 1
+    job.succeeds()
+
+    job.set("training.learningRate", 5e-4)
+    finished = job.get("output.destination")
+    job.carry_on(job.fails(Reason.DESTINATION_IN_USE))
+    job.set(find(r"Raise ([\w.]+),", job.fails(Reason.BAD_SPEC)), 6)
+
+    job.set("training.resumeFrom", finished)
+    job.set(*find(r"(\S+): .* The newest checkpoint there is (\S+): give that", job.fails(Reason.BAD_CHECKPOINT)))
+    job.succeeds()
+    assert job.trained == [5, 6]
+
+
+@follows(Reason.NOTHING_LEARNED)
+def test_run_whose_steps_changed_no_weight_has_none_to_keep(job):
+    job.change(lora=None, training={"learningRate": 1e-30, "maxSteps": 1})
+    message = job.fails(Reason.NOTHING_LEARNED, saved=1)
+    job.scale(find(r"Raise (\S+)", message), 1e27)
+    job.start_afresh(message)
+    job.succeeds()
+
+
+def edit_weights(model, edit):
+    weights = load_file(model / "model.safetensors")
+    save_file({name: edit(name, it) for name, it in weights.items()}, model / "model.safetensors", {"format": "pt"})
+
+
+@follows(Reason.BAD_EXPORT)
+def test_export_that_loses_the_update_is_made_again_in_each_way_that_it_names(job):
+    edit_weights(job.work / "model", lambda _, weight: weight.to(torch.bfloat16).float())
+    job.change(training={"learningRate": 1e-4, "maxSteps": 2}, lora={"alpha": 2}, output={"dtype": "bf16"})
+    job.conditions = [faults.round_to_nearest]
+    message = job.fails(Reason.BAD_EXPORT, saved=2)
+
+    for number, setting in enumerate(find(r"Set (\S+: \w+) or (\S+: \w+), and run the job again", message)):
+        other = copy.copy(job)
+        other.set("output.destination", str(shutil.copytree(job.out, job.work / f"copy-{number}")))
+        other.set(*setting.split(": "))
+        other.succeeds()
+        assert other.trained == []
+
+
+@follows(Reason.BAD_EXPORT)
+def test_weights_too_large_for_fp16_are_exported_in_another_type(job):
+    edit_weights(job.work / "model", lambda name, weight: weight * (1e6 if "0.mlp.down_proj" in name else 1))
+    job.fails(Reason.PREEMPTED, at(2, faults.be_told_to_stop), saved=2)
+    job.set("output.dtype", "fp16")
+    job.set(*find(r"Set (\S+) to (\w+)", job.fails(Reason.BAD_EXPORT)))
+    job.succeeds()
