@@ -28,4 +28,3 @@ spec:
     shutdownSeconds: 600 # Time for one long step and a checkpoint.
   output:
     destination: pvc://work/full-7b
-    dtype: fp32 # At this learning rate, bf16 could round much of the update away.

@@ -26,4 +26,3 @@ spec:
     shutdownSeconds: 240 # A checkpoint is 25 GB, with the reference.
   output:
     destination: pvc://work/tr-dpo
-    dtype: fp32 # At this learning rate, bf16 could round much of the update away.

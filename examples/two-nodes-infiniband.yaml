@@ -30,4 +30,3 @@ spec:
     shutdownSeconds: 600 # A checkpoint is 177 GB.
   output:
     destination: pvc://work/infiniband
-    dtype: fp32 # At the default learning rate, bf16 could round much of the update away.
