@@ -13,9 +13,11 @@ from dpojob_trainer.engine import Engine
 from dpojob_trainer.online.holder import ran_out_while_gathered
 from dpojob_trainer.online.panel import Panel
 from dpojob_trainer.online.sampling import Sampler
+from tests import tiny
 from tests.faults.sitecustomize import before, kill, run_out_of_memory
+from tests.manifests import overlay
 from tests.online.jobs import LORA, completions, online
-from tests.trainer.compare import LISA, SYNC, assert_undisturbed
+from tests.trainer.compare import LISA, SYNC, assert_undisturbed, assert_weights
 from tests.trainer.ranks import attempt, handoff, train
 
 EACH_STEP = {"checkpoint": {"everySteps": 1}, "training": {"evalEverySteps": 2}}
@@ -39,6 +41,52 @@ def test_run_that_is_killed_while_it_writes_judges_and_learns_resumes_to_the_sam
     run = train(work, tmp_path, **spec)
     assert "Resuming from step 4" in run.log()
     assert_as_if_calm(run, train(work, tmp_path / "calm", **spec))
+
+
+# The reference moves, so neither it nor a checkpoint can stand in for the starting model in the win rate.
+STEADY = online(LORA, SYNC, EACH_STEP, {"online": {"maxNewTokens": 6}})
+STEADY = overlay(STEADY, {"training": {"schedule": "constant", "learningRate": 2e-2}})
+
+
+@pytest.fixture(scope="module")
+def unbroken(work, tmp_path_factory):
+    run = train(work, tmp_path_factory.mktemp("unbroken"), **STEADY)
+    # A baseline that the trained model had written would give a half.
+    assert {it["winRate"] for it in run.metrics("eval")[-2:]} != {0.5}
+    return run
+
+
+def assert_same_after(step, run, unbroken):
+    assert_weights(run.weights(), unbroken.weights(), 1e-5)
+    for split in ("train", "eval"):
+        ours, theirs = (
+            [line | {"tokensPerSecond": 0} for line in it.metrics(split) if line["step"] > step]
+            for it in (run, unbroken)
+        )
+        assert ours and ours == [pytest.approx(line, abs=1e-5) for line in theirs]
+    ours, theirs = ([line for line in completions(it) if line["step"] > step] for it in (run, unbroken))
+    assert ours == theirs
+
+
+def test_run_that_resume_from_carries_on_at_a_constant_rate_matches_an_unbroken_one(work, tmp_path, unbroken):
+    first = train(work, tmp_path / "first", **overlay(STEADY, {"training": {"maxSteps": 3}}))
+    carried_on = {"training": {"resumeFrom": str(first.out / "checkpoints" / "step-00000003")}}
+    run = train(work, tmp_path, **overlay(STEADY, carried_on))
+    assert [it["step"] for it in run.metrics("train")] == [4, 5]
+    assert_same_after(3, run, unbroken)
+
+
+def test_run_resumes_with_other_held_out_prompts_and_without_gathering(work, tmp_path, unbroken):
+    # As many as the later ones, so that a stale baseline would still fit.
+    rows = [{"prompt": it["prompt"], "salt": 7} for it in tiny.text_rows(5, 2)]
+    tiny.write_rows(tmp_path / "earlier.jsonl", rows)
+    earlier = {"data": {"eval": {"source": str(tmp_path / "earlier.jsonl")}}, "online": {"gatherWeights": True}}
+    stopped = attempt(work, tmp_path, tamper=partial(fault, Engine, "step", 4, kill), **overlay(STEADY, earlier))
+    assert any(stopped.killed) and "Generating with gathered weights" in stopped.log()
+
+    run = train(work, tmp_path, **overlay(STEADY, {"online": {"gatherWeights": False}}))
+    assert "Resuming from step 3" in run.log() and "Generating with sharded weights" in run.log()
+    assert_same_after(3, run, unbroken)
 
 
 def test_judge_that_keeps_failing_ends_the_run_with_its_error_and_loses_no_step(work, tmp_path):
@@ -88,15 +136,15 @@ def test_out_of_memory_with_gathered_weights_has_the_next_attempt_keep_them_shar
 def test_run_is_its_judge_and_not_the_way_to_reach_it(work, tmp_path):
     def differences(first, second):
         ours, theirs = (identify(handoff(work, tmp_path, **it)) for it in (first, second))
-        return ours.differences(theirs)
+        return list(ours.differences(theirs))
 
     def http(**changes):
         return online(judge={"http": {"url": "http://127.0.0.1:1/v1", "model": "a"} | changes})
 
     moved = {"python": {"function": f"{shutil.copy(work / 'judges.py', tmp_path)}:by_ids"}}
     assert differences(online(), online({"online": {"gatherWeights": False}}, judge=moved)) == []
-    assert differences(online(), online(judge="picky")) == ["spec.online"]
+    assert differences(online(), online(judge="picky")) == ["online.judge.python.name"]
     (tmp_path / "judges.py").write_text("")
     assert differences(online(), online(judge=moved)) == ["online.judge.python.function"]
     assert differences(http(), http(url="http://127.0.0.1:2", retries=0, concurrency=1)) == []
-    assert differences(http(), http(model="b")) == ["spec.online"]
+    assert differences(http(), http(model="b")) == ["online.judge.http.model"]

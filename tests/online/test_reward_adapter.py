@@ -12,14 +12,19 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from dpojob_api.failures import JobError
+from dpojob_trainer.engine import Engine
 from dpojob_trainer.plan.report import report
 from dpojob_trainer.validate import examine
 from tests import tiny
+from tests.faults.sitecustomize import before, kill
 from tests.online.jobs import change_json, online
 from tests.online.test_reward_model import SHORT, assert_scored_as, text_encodings
 from tests.storage.test_hub import FIRST, SECOND, TOKEN, _Hub, as_in_a_pod
-from tests.trainer.ranks import handoff, train
+from tests.trainer.ranks import attempt, handoff, train
 from tests.trainer.test_rope import save as save_scaled
+
+EACH_STEP = {"checkpoint": {"everySteps": 1}}
+THIRD = "3" * 40
 
 
 def save_adapter(folder, base, tokenizer=None, **settings):
@@ -52,31 +57,88 @@ def test_adapter_with_an_added_token_under_zero3_on_a_base_whose_scaling_follows
     assert "MISSING" not in run.log() and "Warning" not in run.log()
 
 
+def killed_in_step_2(_rank):
+    before(Engine, "step", 2, kill)
+
+
+def replacing(base, other, _rank):
+    """Once the reward model has loaded, and before the policy has."""
+    start = Engine.start
+
+    def replace_and_start(*arguments):
+        shutil.copytree(other, base, dirs_exist_ok=True)
+        return start(*arguments)
+
+    Engine.start = replace_and_start
+
+
+def test_base_in_a_folder_is_part_of_the_run_and_stays_out_of_the_card(work, tmp_path):
+    base = shutil.copytree(work / "model", tmp_path / "private-base")
+    model = save_adapter(tmp_path / "reward", base)
+    spec = judged_by(tmp_path / "reward", EACH_STEP)
+
+    failure = attempt(work, tmp_path, 1, partial(replacing, base, work / "other"), **spec).failures[0]
+    assert failure.reason == "BadModel" and f"{base} changed" in failure.message
+    shutil.copytree(work / "model", base, dirs_exist_ok=True)
+    assert any(attempt(work, tmp_path, 1, killed_in_step_2, **spec).killed)
+
+    shutil.copytree(work / "other", base, dirs_exist_ok=True)
+    with pytest.raises(JobError, match=r"rewardModel\.source\.base was .* training\.resumeFrom") as error:
+        attempt(work, tmp_path, 1, **spec)
+    assert error.value.failure.reason == "DestinationInUse"
+
+    shutil.copytree(work / "model", base, dirs_exist_ok=True)
+    run = train(work, tmp_path, 1, **spec)
+    assert "Resuming from step 1" in run.log()
+    # This adapter has no tokenizer of its own.
+    assert_scored_as(run, model, partial(text_encodings, tiny.make_tokenizer()))
+    assert not [it for it in (run.out / "model").iterdir() if b"private-base" in it.read_bytes()]
+
+
 class _TwoRepositories(_Hub):
-    """Each is one commit of the stand-in, which also says that a file is missing as the Hub does."""
+    """The adapter is at one commit, and `main` is the base's. It also says that a file is missing as the Hub does."""
 
     def _answer(self):
-        commit = SECOND if "/base/" in self.path else FIRST
-        self.path = self.path.replace("/main", f"/{commit}")
+        self.path = self.path.replace("/main", f"/{self.server.main if '/base/' in self.path else FIRST}")
+        commit = next((it for it in self.server.commits if it in self.path), FIRST)
         name = self.path.rpartition("/")[2]
         if "/resolve/" in self.path and not (self.server.commits[commit] / name).exists():
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
         return super()._answer()
 
 
-def test_adapter_and_its_base_come_from_the_hub_and_keep_trls_padding(work, tmp_path):
+@pytest.fixture
+def hub(work, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), _TwoRepositories) as hub:
+        hub.commits = {FIRST: tmp_path / "reward", SECOND: work / "other", THIRD: work / "model"}
+        hub.main, hub.served = SECOND, []
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+def test_adapter_on_the_hub_keeps_trls_padding_and_the_first_commit_of_its_base(work, hub, tmp_path):
     tokenizer = tiny.make_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
     model = save_adapter(tmp_path / "reward", work / "other", tokenizer)
+    spec = judged_by("hf://gated/reward", EACH_STEP, {"zero": {"stage": 2}})
+
+    def in_a_pod(name, ranks, kill_at=None):
+        pod = partial(as_in_a_pod, hub.server_port, tmp_path / name, TOKEN, kill_at)
+        return attempt(work, tmp_path, ranks, pod, **spec)
+
+    # So far its config names a folder on this machine.
+    refused = in_a_pod("a", 1).failures[0]
+    assert refused.reason == "BadModel" and "not a Hub id" in refused.message
+
     change_json(tmp_path / "reward" / "adapter_config.json", base_model_name_or_path="gated/base")
-    with ThreadingHTTPServer(("127.0.0.1", 0), _TwoRepositories) as hub:
-        hub.commits, hub.main, hub.served = {FIRST: tmp_path / "reward", SECOND: work / "other"}, None, []
-        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
-        pod = partial(as_in_a_pod, hub.server_port, tmp_path / "pod", TOKEN, None)
-        run = train(work, tmp_path, tamper=pod, **judged_by("hf://gated/reward", {"zero": {"stage": 2}}))
-        hub.shutdown()
+    assert any(in_a_pod("b", 1, kill_at=2).killed)
+    hub.main = THIRD
+    run = in_a_pod("c", 2)
+    assert run.failures == [None, None] and "Resuming from step 1" in run.log()
     assert_scored_as(run, model, partial(text_encodings, tokenizer))
     assert sorted(json.loads((run.out / "run.json").read_text())["commits"].values()) == [FIRST, SECOND]
+    assert "gated/base" not in (run.out / "model" / "README.md").read_text()
 
 
 def validated(work, tmp_path):
@@ -102,6 +164,7 @@ def test_validate_and_plan_read_the_adapters_base(work, tmp_path):
         ({"task_type": "CAUSAL_LM"}, "is not a LoRA adapter for sequence classification"),
         ({"use_dora": True}, "is not plain LoRA: it has use_dora=True"),
         ({"base_model_name_or_path": None}, "names no base model"),
+        ({"base_model_name_or_path": 7}, "names no base model"),
         (
             {"base_model_name_or_path": "/no/such/base"},
             r"its base /no/such/base \(base_model_name_or_path .* not exist",

@@ -16,7 +16,7 @@ from tests.online import judges
 from tests.online.jobs import LORA, completions, online, save_writer
 from tests.online.oracle import assert_matches, plain_online_run
 from tests.trainer.compare import LISA, SYNC, assert_weights
-from tests.trainer.ranks import handoff, train
+from tests.trainer.ranks import attempt, handoff, train
 from tests.trainer.test_rope import MODELS as SCALED
 
 SHARDED = {"online": {"gatherWeights": False}}
@@ -124,12 +124,18 @@ def test_bf16_gives_the_same_answers_gathered_and_sharded(work, tmp_path):
     assert gathered.metrics("train")[0]["rewardMargin"] == 0
 
 
-def test_judge_that_always_ties_leaves_the_weights_unchanged(work, tmp_path):
-    run = train(work, tmp_path, **online({"training": {"learningRate": 0.1}}, judge="always_ties"))
-    torch.testing.assert_close(run.weights(), load_file(work / "model" / "model.safetensors"), atol=0, rtol=0)
-    assert [(it["loss"], it["tieRate"]) for it in run.metrics("train")] == [(None, 1)] * 5
-    assert run.progress().judgements.to_json() == {"decided": 0, "tied": 17, "failed": 0}
-    assert "never picked an answer" in run.progress().warnings[0] and run.metrics("eval")[-1]["winRate"] == 0.5
+def test_judge_that_always_ties_changes_no_weight_and_nothing_is_exported(work, tmp_path):
+    training = {"learningRate": 0.1, "maxSteps": 3, "evalEverySteps": 2}
+    spec = online({"training": training, "checkpoint": {"everySteps": 2}}, judge="always_ties")
+    run = attempt(work, tmp_path, 1, **spec)
+    assert run.failures[0].reason == "NothingLearned" and not {"model", "adapter"} & set(run.contents())
+    assert [(it["loss"], it["tieRate"]) for it in run.metrics("train")] == [(None, 1)] * 2
+    assert run.metrics("eval")[-1]["winRate"] == 0.5
+
+    files = (run.out / "checkpoints" / "step-00000002").glob("*.safetensors")
+    saved = {name: it for file in files for name, it in load_file(file).items()}
+    for name, start in load_file(work / "model" / "model.safetensors").items():
+        assert torch.equal(saved[f"weight/{name}"], start.flatten())
 
 
 def test_failed_judgements_carry_no_weight_and_are_counted(work, tmp_path):

@@ -27,7 +27,8 @@ from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.model.load import check_tokens
 from dpojob_trainer.model.policy import Start
 from dpojob_trainer.model.reward import RewardSource
-from dpojob_trainer.model.source import REWARD_MODEL, Sources
+from dpojob_trainer.model.reward_base import REWARD_MODEL
+from dpojob_trainer.model.source import Sources
 
 _OUT_OF_REACH = (Reason.DOWNLOAD_FAILED, Reason.STORAGE_ERROR)
 _SHORTEST_BIN = 16

@@ -74,8 +74,7 @@ def _sampled(file: Path) -> str:
     return samples.hexdigest()
 
 
-def content_of(job: Handoff, field: str) -> str:
-    location = job.spec.locations()[field]
+def content_of(job: Handoff, field: str, location: str) -> str:
     try:
         if field == RESUME_FROM:
             return hashlib.sha256(read_only_folder(job, location).read("checkpoint.json")).hexdigest()[:32]

@@ -20,6 +20,7 @@ from dpojob_trainer.destination.fingerprint import (
     held_out_of,
     settings_of,
 )
+from dpojob_trainer.model.reward_base import REWARD_MODEL, with_reward_base
 from dpojob_trainer.storage.folder import Folder
 
 RUN_FILE = "run.json"
@@ -144,15 +145,17 @@ def write_run(job: Handoff, run: Run) -> None:
 def identify(job: Handoff, only: Iterable[str] | None = None) -> Run:
     """The run that the job describes. `only` names the locations to read, in place of all."""
     fields = job.spec.locations().keys() - {"output.destination"}
-    contents = {field: content_of(job, field) for field in sorted(fields if only is None else fields & set(only))}
+    fields = fields if only is None else fields & set(only)
+    locations = with_reward_base(job, {field: job.spec.locations()[field] for field in sorted(fields)})
+    contents = {field: content_of(job, field, location) for field, location in locations.items()}
     held_out = held_out_of(job, contents.pop("data.eval.source", None))
     return Run(settings=settings_of(job), contents=contents, held_out=held_out)
 
 
 def check_models_unchanged(job: Handoff, run: Run) -> None:
     """Once the weights are in memory, they must be those that the run is known by."""
-    for field, location in job.spec.locations().items():
-        is_model = field in (*MODEL_FIELDS, "online.judge.rewardModel.source")
-        if is_model and content_of(job, field) != run.contents[field]:
+    models = {field: it for field, it in job.spec.locations().items() if field in (*MODEL_FIELDS, REWARD_MODEL)}
+    for field, location in with_reward_base(job, models).items():
+        if content_of(job, field, location) != run.contents.get(field):
             message = f"{field}: {location} changed while the job was loading it."
             raise JobError(Reason.BAD_MODEL, f"{message} Let whatever writes there finish, and run the job again.")

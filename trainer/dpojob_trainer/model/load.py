@@ -149,6 +149,12 @@ def load_model(source: Source, config: Any, deepspeed_config: Json | None, dtype
     return model
 
 
-def load_classifier(source: Source, config: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
+def load_classifier(
+    source: Source,
+    config: Any,
+    deepspeed_config: Json,
+    dtype: torch.dtype,
+    kind: Any = AutoModelForSequenceClassification,
+) -> Any:
     source.fetch_weights()
-    return _load(AutoModelForSequenceClassification, "a sequence classifier", source, config, deepspeed_config, dtype)
+    return _load(kind, "a sequence classifier", source, config, deepspeed_config, dtype)

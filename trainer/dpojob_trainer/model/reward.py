@@ -14,9 +14,10 @@ from transformers.models.auto.modeling_auto import (
 from dpojob_api.failures import Reason
 from dpojob_api.schema import Json
 from dpojob_trainer.model.adapter import load_adapter, load_reward_adapter_config
-from dpojob_trainer.model.load import _load, load_classifier, load_config, load_tokenizer, loading
+from dpojob_trainer.model.load import load_classifier, load_config, load_tokenizer, loading
 from dpojob_trainer.model.lora import PREFIX, add_adapter
-from dpojob_trainer.model.source import REWARD_MODEL, Source, Sources
+from dpojob_trainer.model.reward_base import REWARD_MODEL
+from dpojob_trainer.model.source import Source, Sources
 from dpojob_trainer.sharded.slices import whole_shape
 from dpojob_trainer.sharded.weights import Weights
 
@@ -92,10 +93,9 @@ class RewardSource:
         if not self._adapter_config:
             return load_classifier(self.source, self.config, deepspeed_config, dtype)
         self.source.fetch_weights()
-        self._base.fetch_weights()
         with loading(self.source, "weights"):
             kind = _BaseOfAdapter(load_peft_weights(str(self.source.folder), device="cpu"))
-        model = _load(kind, "a sequence classifier", self._base, self.config, deepspeed_config, dtype)
+        model = load_classifier(self._base, self.config, deepspeed_config, dtype, kind)
         load_adapter(model, self.source, self._adapter_config, self._base, Weights())
         if self._has_own_tokenizer and tokenizer.pad_token_id is not None:
             # The score is read at the last token that is not padding. Trainers tell the model's config which token

@@ -15,9 +15,8 @@ from dpojob_api.locations import claim_of, hub_id_of, is_s3
 from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.downloads import Growth, fetch
 from dpojob_trainer.gang import Gang
+from dpojob_trainer.model.reward_base import REWARD_BASE, REWARD_MODEL, locate_base
 from dpojob_trainer.storage.listing import Listing, list_model
-
-REWARD_MODEL = "online.judge.rewardModel.source"
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _CONFIGS = ("config.json", ".py")
@@ -81,25 +80,29 @@ class Source:
         return self._kind is _ADAPTER
 
     def base(self, location: str | None, revision: str | None) -> "Source":
-        """The model that this adapter's config names. A relative path may also start at the adapter's parent folder."""
+        """The model that this adapter's config names, where this is a reward adapter."""
         remedy = f"Set base_model_name_or_path in its {_ADAPTER.config}"
-        if not location:
+        if not location or not isinstance(location, str):
             raise self.error(f"is an adapter that names no base model. {remedy}.")
+        if self._hub_id:
+            # A stranger's config must not choose which of the job's folders and buckets are read.
+            if not (name := hub_id_of(location)):
+                raise self.error(
+                    f"is an adapter on the Hub for {location}, which is not a Hub id as OWNER/NAME. "
+                    f"Download the adapter, and give its folder. {remedy} to where the base is."
+                )
+            return Source(self._sources, REWARD_BASE, _Base(f"hf://{name}", revision))
         if (claim := claim_of(location)) and claim not in self._job.volumes:
             raise self.error(
                 f"is an adapter for {location}, whose claim is not mounted. {remedy} to a Hub id, or to a folder on a "
                 "claim that the spec names. Outside a cluster, add --volume for that claim."
             )
-        if "://" not in location and not self._job.path(location).exists() and (self.folder.parent / location).is_dir():
-            location = str(self.folder.parent / location)
-        return Source(self._sources, f"{self._field}.base", _Base(location, revision))
+        return Source(self._sources, REWARD_BASE, _Base(locate_base(self._job, self._location, location), revision))
 
     def error(self, problem: str, reason: Reason = Reason.BAD_MODEL) -> JobError:
         if self._is_base:
             origin = f"base_model_name_or_path in the adapter's {_ADAPTER.config}"
-            return JobError(
-                reason, f"{self._field.removesuffix('.base')}: its base {self._location} ({origin}) {problem}"
-            )
+            return JobError(reason, f"{REWARD_MODEL}: its base {self._location} ({origin}) {problem}")
         return JobError(reason, f"{self._field}: {self._location} {problem}")
 
     def fetch_weights(self) -> None:

@@ -11,7 +11,7 @@ from dpojob_api.zero import Zero, deepspeed_config
 from dpojob_trainer.checkpoints.parts import PART_BYTES
 from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.device import DTYPES, Device
-from dpojob_trainer.model.source import REWARD_MODEL
+from dpojob_trainer.model.reward_base import REWARD_MODEL
 from dpojob_trainer.online.writer import CACHED_FOR_EACH_TRAINED
 from dpojob_trainer.optimizer import MOMENTS
 from dpojob_trainer.plan.activations import Activations

@@ -14,7 +14,8 @@ from dpojob_trainer.model.adapter import load_adapter_config
 from dpojob_trainer.model.load import load_config, loading, prepare_model
 from dpojob_trainer.model.lora import add_adapter, new_adapter
 from dpojob_trainer.model.reward import RewardSource
-from dpojob_trainer.model.source import REWARD_MODEL, Source, Sources
+from dpojob_trainer.model.reward_base import REWARD_MODEL
+from dpojob_trainer.model.source import Source, Sources
 from dpojob_trainer.sharded.units import has_experts
 
 
