@@ -1,6 +1,7 @@
 """The fields that can change while a job is suspended, because none of them changes what the model learns.
 
 An attempt's shape is four digests of them, joined by slashes. An attempt whose shape is not the spec's is replaced.
+A short shape, which an older operator stored, has only the first two.
 """
 
 import hashlib
@@ -35,8 +36,16 @@ def shape_of(spec: Spec) -> str:
 
 
 def has_shape(spec: Spec, shape: str) -> bool:
-    """A stored shape may have only the first two digests."""
+    """As far as the shape tells."""
     return shape_of(spec).startswith(shape)
+
+
+def is_short(shape: str) -> bool:
+    return shape.count("/") == 1
+
+
+def beyond_a_short_shape(spec: Spec) -> list[str]:
+    return shape_of(spec).split("/")[2:]
 
 
 def need_the_same_memory(shape: str, other: str) -> bool:

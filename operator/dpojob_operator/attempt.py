@@ -22,6 +22,10 @@ class Observed:
     """Why the attempt's objects can never be created."""
     heartbeat: datetime | None = None
     """What the trainer says. It can only keep a pod from being taken for frozen."""
+    is_outdated: bool = False
+    """The spec has changed since the open attempt began."""
+    default_image: str | None = None
+    """The trainer image that a new job would get."""
 
 
 @dataclass(frozen=True)

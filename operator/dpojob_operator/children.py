@@ -1,11 +1,13 @@
 """Creates, observes and removes the objects of a DPOJob's attempts."""
 
+from dpojob_api.changes import has_shape, is_short
 from dpojob_api.failures import Failure, JobError, Reason
-from dpojob_api.history import History, Waiting
+from dpojob_api.handoff import JOB_FILE
+from dpojob_api.history import Attempt, History, Waiting
 from dpojob_api.resource import DPOJob
 from dpojob_api.schema import Json
 from dpojob_api.status import Phase, now
-from dpojob_operator import pods
+from dpojob_operator import older_jobs, pods
 from dpojob_operator.attempt import Observed
 from dpojob_operator.client import Client, Refused, collection
 from dpojob_operator.complaints import Complaints
@@ -25,6 +27,7 @@ class Children:
         self._client, self._job, self._defaults, self._complaints = client, job, defaults, complaints
         self._namespace = job.metadata.namespace or "default"
         self._jobs = collection("batch/v1", "Job", self._namespace)
+        self._config_maps = collection("v1", "ConfigMap", self._namespace)
 
     def _is_ours(self, resource: Json) -> bool:
         return any(it["uid"] == self._job.metadata.uid for it in resource["metadata"].get("ownerReferences", ()))
@@ -94,6 +97,16 @@ class Children:
             return pods.blocked(Phase.STARTING, Reason.MISSING_VOLUME, f"Pod {pod['metadata']['name']}: {text}")
         return None
 
+    async def is_outdated(self, attempt: Attempt) -> bool:
+        """Whether the spec has changed since the attempt began."""
+        if not has_shape(self._job.spec, attempt.shape):
+            return True
+        if not is_short(attempt.shape):
+            return False
+        files = await self._client.get(f"{self._config_maps}/{attempt_name(self._job, attempt.number)}")
+        job_file = files.get("data", {}).get(JOB_FILE, "") if files and self._is_ours(files) else ""
+        return older_jobs.has_changed_since(job_file, self._job.spec)
+
     async def observe(self, history: History, *, may_launch: bool, is_first: bool = False) -> Observed:
         """Creates an open attempt's objects first, unless it has had a Job."""
         all_pods = collection("v1", "Pod", self._namespace)
@@ -119,7 +132,7 @@ class Children:
         kept = {attempt_name(self._job, it) for it in attempts}
         for job in filter(self._is_ours, await self._labelled(self._jobs)):
             if (name := job["metadata"]["name"]) not in kept and "deletionTimestamp" not in job["metadata"]:
-                path = f"{collection('v1', 'ConfigMap', self._namespace)}/{name}"
+                path = f"{self._config_maps}/{name}"
                 if (files := await self._client.get(path)) and self._is_ours(files):
                     await self._client.delete(path, files["metadata"]["uid"])
                 await self._client.delete(f"{self._jobs}/{name}", job["metadata"]["uid"])

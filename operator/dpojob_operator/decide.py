@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from dpojob_api import restart
-from dpojob_api.changes import has_shape
 from dpojob_api.failures import Reason
 from dpojob_api.history import History, Waiting
 from dpojob_api.spec import Spec
 from dpojob_api.status import Phase
-from dpojob_operator import attempt, pods
+from dpojob_operator import attempt, older_jobs, pods
 from dpojob_operator.attempt import Observed
 
 
@@ -68,11 +67,12 @@ def _noting_the_job(history: History, observed: Observed, now: datetime) -> Hist
 def _during_attempt(spec: Spec, history: History, observed: Observed, now: datetime) -> Decision:
     policy = spec.run_policy
     if ending := attempt.ending(spec, history.attempt, observed, now):
-        history = restart.end_attempt(history, policy, ending.failure, now)
+        refused = older_jobs.after_refused_change(spec, history, ending.failure, observed.default_image, now)
+        history = refused or restart.end_attempt(history, policy, ending.failure, now)
         return Decision(history.noting(abandoned=ending.abandoned), look_again=0)
     history = _noting_the_job(history, observed, now)
     # A job can be suspended, changed and resumed between two looks.
-    if policy.suspend or not has_shape(spec, history.attempt.shape):
+    if policy.suspend or observed.is_outdated:
         history = restart.stop_attempt(history, now).noting(abandoned=True)
         return Decision(history, _stopping(history), look_again=0)
     deadline = restart.seconds_to_deadline(history, policy, now)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from time import monotonic
 
-from dpojob_api.changes import has_shape
 from dpojob_api.history import History
 from dpojob_api.manifest import ManifestError, parse
 from dpojob_api.restart import new_history
@@ -78,10 +77,13 @@ class Reconciler:
         stored = record.history()
         history = stored or new_history(job.spec, now(), job.metadata.uid, self.default_image)
         children = Children(self.client, job, self.defaults, self.complaints)
-        current = history.is_attempting and has_shape(job.spec, history.attempt.shape)
-        may_launch = current and not job.spec.run_policy.suspend
+        outdated = history.is_attempting and await children.is_outdated(history.attempt)
+        may_launch = not outdated and not job.spec.run_policy.suspend
         observed = await children.observe(history, may_launch=may_launch, is_first=entry.phase is None)
-        decision = decide(job.spec, history, replace(observed, heartbeat=record.heartbeat(now())), now())
+        observed = replace(
+            observed, heartbeat=record.heartbeat(now()), is_outdated=outdated, default_image=self.default_image
+        )
+        decision = decide(job.spec, history, observed, now())
         if decision.expired:
             await self.client.delete(path_of(namespace, name), resource["metadata"]["uid"])
             return None

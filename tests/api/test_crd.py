@@ -1,10 +1,11 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from dpojob_api.generate import generated_files
-from tests.manifests import manifest, overlay
+from tests.manifests import manifest
 from tests.waiting import eventually
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -35,30 +36,62 @@ def test_kubectl_explains_a_field(plane):
 
 FIXED = {
     "model": {"source": "org/other"},
-    "data": {"evalFraction": 0.5},
-    "lora": {},
-    "zero": {"overrides": {"steps_per_print": 2}},
+    "reference": {"source": "org/other"},
+    "loss": {"beta": 0.5},
+    "lora": {"rank": 2},
+    "data.train": {"split": "other"},
+    "data.columns": {"prompt": "question"},
+    "data.filters": [{"column": "kind"}],
+    "data.maxSamples": 5,
+    "data.applyChatTemplate": True,
+    "data.maxLength": 2048,
+    "data.maxPromptLength": 5,
+    "online.judge": {"similarity": {"column": "other"}},
+    "online.maxNewTokens": 5,
+    "online.temperature": 0.5,
     "training.learningRate": 0.1,
     "training.seed": 1,
+    "training.resumeFrom": "pvc://work/run/checkpoints/step-00000002",
+    "output.destination": "pvc://work/other",
 }
 WHILE_SUSPENDED = {
     "workers": {"podTemplate": {"spec": {"nodeName": "b"}}},
     "timeouts": {"stallSeconds": 5},
     "checkpoint": {"everySteps": 5},
+    "zero": {"overrides": {"steps_per_print": 2}},
+    "data.eval": {"split": "other"},
+    "online.gatherWeights": False,
     "training.microBatchTokens": 5,
+    "training.gradientCheckpointing": True,
+    "training.packing": False,
+    "training.evalEverySteps": 5,
+    "training.reportTo": ["tensorboard"],
+    "output.dtype": "fp32",
+    "output.mergeAdapter": False,
 }
+ONLINE, HELD_OUT = {"judge": {"similarity": {"column": "chosen"}}}, {"source": "pvc://work/eval.jsonl"}
+
+
+def complaint(kube, name, path, change):
+    section, _, field = path.partition(".")
+    result = kube.patch(f"dpojob/{name}", {"spec": {section: {field: change} if field else change}}, "--dry-run=server")
+    return result.stderr if result.returncode else ""
 
 
 @pytest.mark.parametrize("suspended", [False, True])
-def test_run_policy_can_always_change_the_layout_only_while_suspended_and_the_rest_never(plane, suspended):
-    kube = plane.admin.new_namespace(f"frozen-{suspended}".lower())
-    job = manifest(zero={"overrides": {"steps_per_print": 1}}, workers={"podTemplate": {"spec": {"nodeName": "a"}}})
-    kube.apply(overlay(job, {"spec": {"runPolicy": {"suspend": suspended}}}))
-    for path, change in (FIXED | WHILE_SUSPENDED | {"runPolicy": {"maxRestarts": 9, "suspend": not suspended}}).items():
-        section, _, field = path.partition(".")
-        result = kube.patch("dpojob/job", {"spec": {section: {field: change} if field else change}}, "--dry-run=server")
-        if path in FIXED or (path in WHILE_SUSPENDED and not suspended):
-            assert f"spec.{path}: Invalid value" in result.stderr and "cannot change" in result.stderr
-        else:
-            assert result.returncode == 0, result.stderr
-    kube("delete", "dpojob", "job")
+def test_run_policy_can_always_change_what_decides_the_result_never_and_the_rest_while_suspended(plane, suspended):
+    kube, policy = plane.admin.new_namespace(f"frozen-{suspended}".lower()), {"suspend": suspended}
+    free_form = {"zero": {"overrides": {"steps_per_print": 1}}, "workers": {"podTemplate": {"spec": {"nodeName": "a"}}}}
+    full = manifest("full", **free_form, lora={}, online=ONLINE, data={"eval": HELD_OUT}, runPolicy=policy)
+    kube.apply(full, manifest("bare", runPolicy=policy))
+    # Whole sections come and go, too.
+    fixed = [("full", "online", None), ("bare", "online", ONLINE), ("bare", "data.evalFraction", 0.5)]
+    free = [("full", "data.eval", None), ("bare", "data.eval", HELD_OUT), ("bare", "zero", {"stage": 2})]
+
+    for name, path, change in [*fixed, *(("full", *item) for item in FIXED.items())]:
+        assert re.search(rf"spec\.{path}: Invalid value.* cannot change: delete", complaint(kube, name, path, change))
+    for name, path, change in [*free, *(("full", *item) for item in WHILE_SUSPENDED.items())]:
+        expected = "^$" if suspended else rf"spec\.{path}: Invalid value.* cannot change unless the job is suspended"
+        assert re.search(expected, complaint(kube, name, path, change))
+    assert not complaint(kube, "full", "runPolicy", {"maxRestarts": 9, "suspend": not suspended})
+    kube("delete", "dpojobs", "--all")

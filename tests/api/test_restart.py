@@ -3,9 +3,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from dpojob_api import restart
+from dpojob_api.changes import has_shape, shape_of
 from dpojob_api.failures import Failure, Reason
 from dpojob_api.manifest import parse
-from tests.manifests import manifest
+from tests.api.test_crd import HELD_OUT, ONLINE, WHILE_SUSPENDED
+from tests.manifests import manifest, overlay
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 RETRIED = {
@@ -86,3 +88,27 @@ def test_change_of_workers_resolves_the_layout_afresh_and_keeps_the_image():
     assert restart.begin_attempt(history, same, START).resolved.micro_batch_tokens == 512
     resolved = restart.begin_attempt(history, parse(manifest(workers={"gpusPerReplica": 4})).spec, START).resolved
     assert (resolved.processes_per_replica, resolved.micro_batch_tokens, resolved.image) == (4, 4096, "first")
+
+
+@pytest.mark.parametrize(
+    ("change", "budget"),
+    [
+        ({"zero": {"offloadOptimizer": True}}, 1024),
+        ({"training": {"gradientCheckpointing": True}}, 1024),
+        ({"training": {"packing": False}}, 1024),
+        ({"training": {"reportTo": ["wandb"]}}, 512),
+        ({"output": {"dtype": "fp32"}}, 512),
+    ],
+)
+def test_halved_budget_lasts_until_a_change_that_bears_on_memory(change, budget):
+    spec = parse(manifest(**change)).spec
+    history = restart.begin_attempt(after("OutOfMemory"), spec, START)
+    assert (history.resolved.micro_batch_tokens, restart.has_run_short(history, spec)) == (budget, budget == 512)
+
+
+@pytest.mark.parametrize("path", WHILE_SUSPENDED)
+def test_each_field_that_may_change_alters_the_shape(path):
+    section, _, field = path.partition(".")
+    job = manifest(lora={}, online=ONLINE, data={"eval": HELD_OUT})
+    changed = overlay(job, {"spec": {section: {field: WHILE_SUSPENDED[path]} if field else WHILE_SUSPENDED[path]}})
+    assert not has_shape(parse(changed).spec, shape_of(parse(job).spec))

@@ -75,7 +75,7 @@ def test_every_kind_of_yaml_scalar_gets_one_verdict_and_one_value(plane, tmp_pat
         HEAD + "  lora: {}\n  loss: {beta: null}\n",
         HEAD + "    resources: {requests: &r {cpu: 2, memory: 1Gi}, limits: {<<: *r, cpu: 4}}\n",
         HEAD + "  zero: {overrides: {zero_optimization: {reduce_bucket_size: 5e8, offload_param: {pin_memory: no}}}}\n",
-        HEAD + "  loss: {beta: 0.2}\n  loss: {beta: 0.3}\n",
+        HEAD + "  training: {resumeFrom: s3://bucket/run/checkpoints/step-00000002}\n",
         HEAD + "  surprise:\n",
         HEAD + "    resources: {limits: {cpu: null}}\n",
         HEAD + "status: {phase: Running}\n",
@@ -88,6 +88,12 @@ def test_both_accept(plane, tmp_path, text):
     theirs, ours = verdicts(plane, tmp_path, text)
     assert not isinstance(theirs, str), theirs
     assert theirs == ours
+
+
+def test_only_dpojob_refuses_a_repeated_key_whose_first_value_kubectl_drops(plane, tmp_path):
+    theirs, ours = verdicts(plane, tmp_path, HEAD + "  loss: {type: ipo}\n  loss: {beta: 0.3}\n")
+    assert (theirs.loss.type, theirs.loss.beta) == ("sigmoid", 0.3)
+    assert 'line 11: "loss" is also on line 10' in ours
 
 
 @pytest.mark.parametrize(
@@ -134,6 +140,8 @@ BROKEN_RULES = [
     ("training.maxSteps", {"training": {"epochs": 1, "maxSteps": 1}}),
     ("training.warmupRatio", {"training": {"warmupSteps": 1, "warmupRatio": 0.1}}),
     ("training.evalEverySteps", {"training": {"evalEverySteps": 1}}),
+    ("training.resumeFrom", {"training": {"resumeFrom": "hf://org/run"}}),
+    ("training.resumeFrom", {"training": {"resumeFrom": "pvc://work/../step-00000002"}}),
     ("zero.offloadOptimizer", {"zero": {"stage": 0, "offloadOptimizer": True}}),
     ("zero.offloadParameters", {"zero": {"stage": 2, "offloadParameters": True}}),
     ("gradient_clipping", {"zero": {"overrides": {"gradient_clipping": 2}}}),

@@ -51,6 +51,13 @@ def test_each_claim_is_mounted_once_and_only_the_destinations_is_writable():
     }
 
 
+def test_claim_of_the_checkpoint_to_resume_from_is_mounted_read_only():
+    objects = render(training={"resumeFrom": "pvc://earlier/run/checkpoints/step-00000002"})
+    path = json.loads(objects["ConfigMap"]["data"]["job.json"])["volumes"]["earlier"]
+    volume = mounted(objects["Job"]["spec"]["template"]["spec"])[path]
+    assert volume == {"persistentVolumeClaim": {"claimName": "earlier", "readOnly": True}}
+
+
 def test_job_with_only_s3_locations_mounts_no_claim_and_its_keys_stay_in_their_secret():
     objects = render(
         model={"source": "s3://b/model"},

@@ -90,6 +90,34 @@ def test_change_behind_a_suspension_that_the_operator_never_saw_takes_effect(kub
     assert job_file(kube, 2)["history"]["resolved"]["microBatchTokens"] == 77
 
 
+def test_each_setting_that_may_change_reaches_the_next_attempt(kube):
+    changes = [
+        {"data": {"eval": {"source": "pvc://held-out/eval.jsonl"}}},
+        {"training": {"evalEverySteps": 5}},
+        {"training": {"reportTo": ["tensorboard"]}},
+        {"training": {"gradientCheckpointing": True}},
+        {"training": {"packing": False}},
+        {"zero": {"offloadOptimizer": True}},
+        {"online": {"gatherWeights": False}},
+        {"output": {"dtype": "fp32"}},
+        {"output": {"mergeAdapter": False}},
+    ]
+    kube.apply(manifest(lora={}, online={"judge": {"similarity": {"column": "chosen"}}}))
+    kubelet.await_pods(kube, "job", 1)
+    spec = job_file(kube, 1)["spec"]
+    for attempt, change in enumerate(changes, 2):
+        kube.change("job", runPolicy={"suspend": True})
+        kube.change("job", runPolicy={"suspend": False}, **change)
+        kubelet.await_pods(kube, "job", 1, attempt)
+        assert job_file(kube, attempt)["spec"] == (spec := overlay(spec, change))
+
+    last = kube.get("configmap", f"job-{attempt}")["data"]
+    resolved = json.loads(last["job.json"])["history"]["resolved"]
+    assert (resolved["mergeAdapter"], resolved["gradientCheckpointing"]) == (False, True)
+    assert json.loads(last["deepspeed.json"])["zero_optimization"]["offload_optimizer"]["device"] == "cpu"
+    assert '"claimName": "held-out"' in json.dumps(kube.pods("job", attempt)) and kube.status("job")["restarts"] == 0
+
+
 def test_deadline_stops_the_pods_and_the_finished_job_expires(kube):
     kube.apply(manifest())
     pods = kubelet.start_all(kube, "job", 1)

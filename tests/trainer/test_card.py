@@ -60,6 +60,7 @@ def test_card_names_only_locations_on_the_hub(work, judge):
         reference={"source": "org/reference"},
         data={"train": {"source": "/acme/pairs.jsonl"}, "eval": {"source": "hf://org/prompts"}},
         online={"judge": judge},
+        training={"resumeFrom": "pvc://acme/run/checkpoints/step-00000002"},
         zero={"overrides": {"csv_monitor": {"output_path": "/acme/logs"}}},
         workers={"gpuResource": "acme.com/gpu", "resources": {"limits": {"acme.com/rdma": 1}}},
     ).model_copy(update={"namespace": "acme"})

@@ -1,0 +1,46 @@
+"""Jobs from a release in which only the workers, timeouts, checkpoints and micro-batch could change. No I/O."""
+
+import re
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from dpojob_api import restart
+from dpojob_api.changes import beyond_a_short_shape
+from dpojob_api.failures import Failure, Reason
+from dpojob_api.handoff import Handoff
+from dpojob_api.history import History
+from dpojob_api.spec import Spec
+
+# That release's trainer knows a run by whole sections, and says this when one has a field that can change today.
+_SECTION = r"(?:spec\.(?:zero|training|data|output)|data\.eval\.source)"
+_REFUSAL = re.compile(rf"of another run, which differs in ({_SECTION}(?:, {_SECTION})*)\. Choose another destination")
+
+
+def has_changed_since(job_file: str, spec: Spec) -> bool:
+    """Whether the spec differs from an attempt's `job.json` in a field that a short shape leaves out."""
+    try:
+        return beyond_a_short_shape(Handoff.model_validate_json(job_file).spec) != beyond_a_short_shape(spec)
+    except ValidationError:
+        return False
+
+
+def after_refused_change(
+    spec: Spec, history: History, failure: Failure | None, default_image: str | None, now: datetime
+) -> History | None:
+    """Ends an attempt whose trainer took a changed job for another run. None if it ended in any other way.
+
+    That trainer has touched nothing, but its own advice would leave the checkpoints behind.
+    """
+    if not failure or failure.reason != Reason.DESTINATION_IN_USE or history.attempt.number == 1:
+        return None
+    if not (refusal := _REFUSAL.search(failure.message)):
+        return None
+    problem = f"The trainer image {history.resolved.image} is too old to go on after a change in {refusal[1]}."
+    if spec.workers.image or default_image in (None, history.resolved.image):
+        remedy = "Delete the DPOJob, and apply it again with a newer image or without the change. It will resume."
+        return restart.fail_job(history, failure.model_copy(update={"message": f"{problem} {remedy}"}), now)
+    failure = failure.model_copy(update={"message": f"{problem} The job moves to {default_image}, and resumes."})
+    resolved = history.resolved.model_copy(update={"image": default_image})
+    ended = restart.stop_attempt(history, now).noting(failure=failure)
+    return ended.with_(last_failure=failure, default_image=default_image, resolved=resolved)
