@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest --ignore=tests/cluster --numprocesses=3 --dist
 
 .PHONY: demo test test-slow test-matrix test-simulated-gpu test-gpu test-cluster lint generate
 .PHONY: bench bench-data bench-long bench-memory bench-online bench-operator bench-plan bench-recovery
-.PHONY: bench-simulated-gpu
+.PHONY: bench-export bench-simulated-gpu bench-threads
 
 demo: $(INSTALLED)
 	rm -rf output/quickstart
@@ -41,7 +41,7 @@ endif
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-bench-data bench-long bench-memory bench-online bench-plan: bench-%: $(INSTALLED)
+bench-data bench-export bench-long bench-memory bench-online bench-plan bench-threads: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-simulated-gpu: $(INSTALLED)

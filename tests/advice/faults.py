@@ -8,7 +8,6 @@ from pathlib import Path
 
 from dpojob_trainer import pulse
 from dpojob_trainer.checkpoints.store import Store
-from dpojob_trainer.device import Device
 from dpojob_trainer.engine import Engine
 from dpojob_trainer.gang import Gang
 from dpojob_trainer.scoring.packed import PackedPairs
@@ -58,11 +57,6 @@ def passes_of_at_most(tokens, step, _rank):
         return score(scorer, engine, pairs, **options)
 
     PackedPairs.score = limited
-
-
-def memory_of(size, _rank):
-    """What the rank is told of its memory."""
-    Device.total_bytes = lambda *_: size
 
 
 def bytes_in(folder):

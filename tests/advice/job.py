@@ -105,7 +105,9 @@ class Job:
         env = {it["name"]: it.get("value", "") for it in self.spec.get("workers", {}).get("env") or ()}
         tamper = partial(_in_the_rank, env, [*self.conditions, *faults])
         try:
-            self.run = replace(attempt(self.work, self.work / "attempts", self.ranks, tamper, **self.spec), out=self.out)
+            self.run = replace(
+                attempt(self.work, self.work / "attempts", self.ranks, tamper, **self.spec), out=self.out
+            )
         except JobError as refusal:
             return refusal.failure
         self.trained = [int(it) for it in re.findall(r"^step +(\d+)/", self.run.log(), re.MULTILINE)]

@@ -64,6 +64,9 @@ def test_what_is_out_of_reach_is_named_and_the_rest_is_checked(validate, tmp_pat
     [
         ({"loss": {"beta": 0}}, 2, "BadSpec", "spec.loss.beta"),
         ({"text": json.dumps(manifest())[:-1] + ',\n"kind": "DPOJob"}'}, 2, "BadSpec", '"kind" is also on line 1'),
+        ({"training": {"warmupSteps": 100, "maxSteps": 3}}, 2, "BadSpec", "Lower it to 2 or less"),
+        ({"training": {"warmupSteps": 1}}, 2, "BadSpec", "the run ends at step 1, within its warm-up"),
+        ({"training": {"resumeFrom": "pvc://work/absent"}}, 1, "BadCheckpoint", "does not exist"),
         ({"model": {"source": "pvc://work/absent"}}, 1, "BadModel", "does not exist"),
         ({"data": {"columns": {"chosen": "good"}}}, 1, "BadData", '"good" is missing'),
     ],

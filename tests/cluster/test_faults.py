@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from dpojob_api.failures import Reason
+from tests.advice.job import follows
 from tests.cluster import release
 from tests.cluster.identity import STRANGER, identity
 from tests.cluster.plugin import dpo, following
@@ -123,6 +125,7 @@ def test_deleted_drained_and_frozen_pods_of_any_uid_as_the_plugin_shows_them(
 
 
 @pytest.mark.one_method("lisa")
+@follows(Reason.EVICTED)
 def test_pods_over_their_limits_an_upgrade_an_operator_kill_a_resize_and_a_freeze(
     system, kube, volume, work, tmp_path, method
 ):
@@ -135,7 +138,8 @@ def test_pods_over_their_limits_an_upgrade_an_operator_kill_a_resize_and_a_freez
     assert "The next attempt has microBatchTokens 2" in job.ends("OutOfMemory", restarts=1)["message"]
 
     _, second = job.next_fault(resumed_from=2)
-    assert job.ends("Evicted", restarts=2)["pod"] == second
+    evicted = job.ends("Evicted", restarts=2)
+    assert evicted["pod"] == second and "Request what the pod uses in workers.resources" in evicted["message"]
 
     job.next_fault()
     pods, default = kube.pods(job.name, job.attempt), {"name": "UPGRADED_FOR", "value": job.name}
@@ -148,7 +152,8 @@ def test_pods_over_their_limits_an_upgrade_an_operator_kill_a_resize_and_a_freez
     dpo(kube, "suspend", job.name)
     assert kube.await_phase(job.name, "Suspended", 120)["training"]["checkpoint"].endswith("step-00000005")
     assert re.search(r"Phase: +Suspended.*step 5/6.*Loss +Reward accuracy", dpo(kube, "status", job.name), re.DOTALL)
-    kube.change(job.name, workers={"replicas": 1}, timeouts={"stallSeconds": 20})
+    more_disk = {"limits": {"ephemeral-storage": "256Mi"}}
+    kube.change(job.name, workers={"replicas": 1, "resources": more_disk}, timeouts={"stallSeconds": 20})
     dpo(kube, "resume", job.name)
 
     (only,) = job.next_fault(resumed_from=5)

@@ -97,6 +97,13 @@ def before(owner, method, step, fault):
     setattr(owner, method, faulty)
 
 
+def take_long_over_step_2(_rank):
+    """A tamper. Unlike `hang`, it ends."""
+    import deepspeed
+
+    before(deepspeed.DeepSpeedEngine, "backward", 2, lambda: time.sleep(18))
+
+
 def _install(faults):
     attempt = json.loads(Path(sys.orig_argv[-2], "job.json").read_text())["history"]["attempts"][-1]["number"]
     for name, step, rank in filter(None, faults[attempt - 1 : attempt]):

@@ -53,16 +53,21 @@ def test_another_run_is_refused_and_changes_nothing(work, tmp_path, finished, la
     out = shutil.copytree(finished.out, tmp_path / "out", ignore=shutil.ignore_patterns(*lacks))
     rows = tiny.text_rows(22)
     rows[-1]["chosen"] += " a"
+    pairs, model = tiny.write_rows(tmp_path / "pairs.jsonl", rows), tiny.save_model(tmp_path / "other", seed=1)
     others = {
-        "spec.training": {"training": {"learningRate": 1e-3}},
-        "spec.lora": {"lora": {"rank": 3}},
-        "spec.reference": {"reference": {"sync": {}}},
-        "data.train.source": {"data": {"train": {"source": str(tiny.write_rows(tmp_path / "pairs.jsonl", rows))}}},
-        "model.source": {"model": {"source": str(tiny.save_model(tmp_path / "other", seed=1))}},
+        r"training.learningRate was 5e-06, and is now 0.001\. .*resumeFrom": {"training": {"learningRate": 1e-3}},
+        r"loss.beta was 0.1, and is now 0.2; training.seed was 42, and is now 1\.": {
+            "loss": {"beta": 0.2},
+            "training": {"seed": 1},
+        },
+        "lora.rank was 2, and is now 3. .*another output.destination$": {"lora": {"rank": 3}},
+        r"reference.sync was unset, and is now set\.": {"reference": {"sync": {}}},
+        "data.train.source was content with the digest ": {"data": {"train": {"source": str(pairs)}}},
+        "model.source was content with the digest ": {"model": {"source": str(model)}},
     }
     kept = snapshot(out)
-    for field, changes in others.items():
-        with pytest.raises(JobError, match=f"of another run, which differs in {field}. Choose"):
+    for difference, changes in others.items():
+        with pytest.raises(JobError, match=f"of another run: {difference}"):
             guard(handoff(work, out, **overlay(SPEC, changes)))
     assert snapshot(out) == kept
 
@@ -75,8 +80,8 @@ def test_run_that_left_nothing_worth_keeping_gives_way(work, tmp_path):
 def test_checkpoint_of_a_later_format_is_neither_skipped_nor_deleted(work, tmp_path, finished):
     out = shutil.copytree(finished.out, tmp_path / "out", ignore=shutil.ignore_patterns("model"))
     (file,) = out.glob("checkpoints/*/checkpoint.json")
-    file.write_text(json.dumps({"version": 2}))
-    assert "format version 2" in attempt(work, tmp_path, **SPEC).failures[0].message and file.exists()
+    file.write_text(json.dumps({"version": 3}))
+    assert "format version 3" in attempt(work, tmp_path, **SPEC).failures[0].message and file.exists()
 
 
 def test_later_attempt_takes_the_lock_from_one_that_lives_on_and_no_other_job_can(work, tmp_path):

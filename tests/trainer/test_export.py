@@ -8,7 +8,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from dpojob_trainer.sharded import merge, tensorfiles
+from dpojob_trainer.sharded import stochastic, tensorfiles
 from dpojob_trainer.sharded.export import Exporter
 from tests import tiny
 from tests.manifests import overlay
@@ -63,7 +63,7 @@ def test_generation_config_that_transformers_would_not_save_is_mended_at_the_sta
 
 
 def make_files_small(_rank):
-    tensorfiles.FILE_BYTES, merge._CHUNK = 1, 100
+    tensorfiles.FILE_BYTES, stochastic.CHUNK = 1, 100
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
@@ -108,9 +108,9 @@ def at_the_end(change):
     """The rehearsal would notice too, so the disk goes bad only after it."""
     export = Exporter.export
 
-    def export_badly(exporter):
+    def export_badly(*arguments):
         tensorfiles.save_file = lambda tensors, *rest: save_file(change(dict(tensors)), *rest)
-        export(exporter)
+        return export(*arguments)
 
     Exporter.export = export_badly
 

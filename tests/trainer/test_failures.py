@@ -102,10 +102,10 @@ def test_crash_on_one_rank_is_every_ranks_failure_with_one_traceback(work, tmp_p
 def print_every_groups_timeout(_rank):
     export = Exporter.export
 
-    def look_and_export(exporter):
+    def look_and_export(*arguments):
         groups = torch.distributed.distributed_c10d._world.pg_map
         print("Timeouts:", [it._get_backend(torch.device("cpu")).options._timeout.seconds for it in groups])
-        export(exporter)
+        return export(*arguments)
 
     Exporter.export = look_and_export
 

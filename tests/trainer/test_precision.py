@@ -1,8 +1,6 @@
-"""bf16 and fp16: what rounding would lose is kept, or is reported."""
+"""bf16 and fp16: what rounding would lose is kept."""
 
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -83,37 +81,6 @@ def test_bf16_at_the_default_rate_moves_the_bf16_export_towards_the_chosen(work,
     folders = run.out / "model", job.spec.model.source
     exported, start = (AutoModelForCausalLM.from_pretrained(it, dtype=torch.float32) for it in folders)
     assert (margins(exported, start, list(read_pairs(job, "pvc://work/eval.jsonl")), 0.1) > 0).all()
-
-
-@pytest.mark.parametrize(
-    ("lora", "rate", "warns"), [({}, 1e-5, True), ({}, 3e-3, False), (None, 5e-7, True)], ids=["small", "large", "full"]
-)
-def test_status_says_when_rounding_the_export_loses_the_margin(work, tmp_path, narrow, lora, rate, warns):
-    training = {"learningRate": rate, "globalBatchSize": 8}
-    spec = narrow | {"lora": lora, "training": training, "output": {"dtype": "bf16"}}
-    run, job = train(work, tmp_path, **spec), handoff(work, tmp_path, **spec)
-
-    warnings = run.progress().warnings
-    assert bool(warnings) == warns
-    if warns:
-        (warning,) = warnings
-        assert warning in run.log() and "output.dtype: fp32" in warning and ("adapter/" in warning) == (lora == {})
-        folders = run.out / "model", job.spec.model.source
-        exported, start = (AutoModelForCausalLM.from_pretrained(it, dtype=torch.float32) for it in folders)
-        kept = margins(exported, start, list(read_pairs(job, "pvc://work/train.jsonl")), 0.1).mean().item()
-        assert float(re.search(r"(\S+) after", warning)[1]) == pytest.approx(kept, rel=0.05, abs=1e-6)
-
-
-def test_status_says_when_bf16_cannot_hold_the_update_of_the_masters(work, tmp_path, narrow):
-    spec = narrow | {"training": {"precision": "bf16", "globalBatchSize": 8}}
-    rounded, whole = train(work, tmp_path / "bf16", **spec), train(work, tmp_path / "fp32", **spec, **WIDE)
-
-    ours, theirs = (update(it.weights(), Path(narrow["model"]["source"])) for it in (rounded, whole))
-    (warning,) = rounded.progress().warnings
-    assert int(re.search(r"(\d+)% of the weights' update", warning)[1]) == pytest.approx(
-        100 - 100 * ours @ theirs / (theirs @ theirs), abs=2
-    )
-    assert not whole.progress().warnings
 
 
 def start_at_a_scale_that_overflows(rank):

@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from dpojob_trainer import pulse
 from dpojob_trainer import rank as rank_module
@@ -107,6 +105,23 @@ def test_stop_on_one_rank_saves_that_step_and_other_numbers_of_ranks_go_on(work,
         assert_undisturbed(resized.out, undisturbed(method), tolerance=1e-5)
 
 
+@pytest.mark.parametrize(("method", "stages"), [("tr-dpo", (3, 0, 2)), ("lisa", (1, 3, 0)), ("tr-dpo-lora", (0, 2, 3))])
+def test_run_goes_on_whatever_changes_in_how_it_is_computed(work, tmp_path, undisturbed, method, stages):
+    changes = (
+        {},
+        {"training": {"gradientCheckpointing": True, "packing": False}},
+        {"zero": {"offloadOptimizer": True, "overrides": None}, "output": {"dtype": "fp32"}},
+    )
+    for done, stage, change in zip((0, 2, 4), stages, changes, strict=True):
+        spec = overlay(overlay(METHODS[method], EACH_STEP), overlay(change, {"zero": {"stage": stage}}))
+        spec["zero"]["overrides"] = spec["zero"]["overrides"] if stage == 3 else None
+        stop = partial(stop_at, Engine, "backward", done + 2) if done < 4 else None
+        run = attempt(work, tmp_path, tamper=stop, **spec)
+        assert f"ZeRO-{stage}" in run.log() and f"\nstep {done + 1}/" in run.log()
+        assert f"\nstep {done}/" not in run.log()
+    assert_undisturbed(run.out, undisturbed(method), tolerance=1e-5)
+
+
 def test_stop_while_the_reference_is_in_the_model_saves_the_policy_and_syncs_only_once(work, tmp_path, undisturbed):
     spec = overlay(METHODS["tr-dpo"], EACH_STEP) | {"checkpoint": {}}
     stopped = attempt(work, tmp_path, tamper=partial(stop_at, Passes, "score", 3), **spec)
@@ -176,15 +191,6 @@ def test_checkpoint_holds_what_changed_and_no_more(work, tmp_path, undisturbed):
         assert {it.split(".")[2] for it in names(run, 6) if it.startswith(f"{kind}model.layers")} == layers
 
 
-def test_with_every_checkpoint_damaged_the_run_starts_over(work, tmp_path, undisturbed):
-    shutil.copytree(undisturbed("lora").out, tmp_path / "out", ignore=shutil.ignore_patterns("model", "adapter"))
-    (tmp_path / "out/checkpoints/step-00000006/checkpoint.json").write_text("{")
-    (tmp_path / "out/checkpoints/step-00000005/reference.safetensors").unlink()
-    run = train(work, tmp_path, **overlay(METHODS["lora"], EACH_STEP))
-    assert len(run.progress().warnings) == 2 and "step 1/6" in run.log()
-    assert_undisturbed(run.out, undisturbed("lora"))
-
-
 def nap():
     time.sleep(2)
 
@@ -198,14 +204,3 @@ def test_checkpoints_come_by_the_clock_too(work, tmp_path):
         training={"globalBatchSize": 4},
     )
     assert {2, 6} <= set(checkpoints(run))
-
-
-FORMAT_1 = Path(__file__).with_name("stored") / "format-1"
-
-
-def test_checkpoint_of_format_1_still_resumes(tmp_path):
-    """The folder is a job that was stopped after step 2 of 4, beside the export of the same job undisturbed."""
-    work = shutil.copytree(FORMAT_1, tmp_path / "work")
-    run = train(work, work, ranks=1, **json.loads((work / "spec.json").read_text()))
-    assert "Resuming from step 2" in run.log()
-    torch.testing.assert_close(run.weights("adapter"), load_file(work / "undisturbed.safetensors"), atol=1e-5, rtol=0)

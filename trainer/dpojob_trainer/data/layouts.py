@@ -192,7 +192,10 @@ class Layouts:
             names = better_first(row, names, self._columns, self._filtered)
         example = self._example(row, *self._answers(row, names))
         if all(isinstance(it := row.get(name), str) and _LIST_OF_TEXTS.match(it) for name in (*names, "prompt")):
-            self._warn('The prompt and the answers look like lists, as in ["one", "two"], and train as that very text.')
+            self._warn(
+                'The prompt and the answers look like lists, as in ["one", "two"], and train as that very text. '
+                "If they are turns, write each as a list of messages, with a role and content."
+            )
         if by_label:
             example = replace(example, layout=Layout.LABELLED)
         if _is_empty(example.chosen) or _is_empty(example.rejected):

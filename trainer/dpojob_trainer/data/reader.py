@@ -160,7 +160,8 @@ class Reader:
         """`first` has the place of the first row in each layout."""
         yield from (f"{self._origin.source}: {it}" for it in self._layouts.warnings)
         if len(first) > 1 and (where := first.get(Layout.IMPLICIT_TEXT)):
-            yield f"{where}: unlike other rows, this has no prompt, and takes the start that both answers share."
+            problem = "unlike other rows, this has no prompt, and takes the start that both answers share."
+            yield f"{where}: {problem} Give it one, or remove it."
         if others := self._origin.passed_over:
             names = ", ".join(others[:5]) + ", ..." * (len(others) > 5)
             problem = f"These files are of another type or in no split, and are not read: {names}."

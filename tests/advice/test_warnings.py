@@ -1,0 +1,136 @@
+"""A warning's advice ends the warning, and costs no step. The plan's are in `tests/plan/test_warnings.py`."""
+
+from functools import partial
+
+import pytest
+import yaml
+
+from dpojob_api.failures import Reason
+from tests import tiny
+from tests.advice import faults
+from tests.advice.faults import at
+from tests.advice.job import find
+from tests.plan.test_budget import SPEC as PLANNED
+from tests.plan.test_budget import with_memory
+
+ROWS = tiny.text_rows(8)
+CHATS = [tiny.as_chat(row) for row in ROWS]
+
+
+def write(job, rows, name="train.jsonl"):
+    (job.work / name).parent.mkdir(exist_ok=True)
+    tiny.write_rows(job.work / name, rows)
+
+
+def name_the_system_column(job):
+    write(job, [row | {"system": "be red"} for row in ROWS])
+    warning = yield
+    job.set(*reversed(find(r'The column "(\w+)" is not used.* set ([\w.]+)\.', warning)))
+
+
+def name_the_prompts_column(job):
+    write(job, [{"topic": row["prompt"], "chosen": "a", "rejected": "the"} for row in ROWS])
+    warning = yield
+    job.set(*reversed(find(r"no prompt\. Found: (\w+), .* set ([\w.]+)\.", warning)))
+
+
+def filter_empty_answers(job):
+    write(job, [*ROWS, ROWS[0] | {"rejected": ""}])
+    *filters, field = find(r"add (\{.*?\}) and (\{.*?\}) to ([\w.]+)\.", (yield))
+    job.set(field, list(map(yaml.safe_load, filters)))
+
+
+def filter_empty_prompts(job):
+    write(job, [*ROWS, ROWS[0] | {"prompt": ""}])
+    job.set(find(r"name the prompt's column in ([\w.]+)\.", (yield)), [{"column": "prompt"}])
+
+
+def show_the_tools(job):
+    write(job, [row | {"tools": [{"type": "function", "function": {"name": "sun"}}]} for row in CHATS])
+    job.change(model={find(r"set model\.(\w+)\.", (yield)): "{{ tools | tojson }}" + tiny.TEMPLATE})
+
+
+def make_the_rows_alike(job):
+    write(job, [{"prompt": prompt, "chosen": "the sun", "rejected": "the rain"} for prompt in ("the", "the", "a")])
+    assert "Make the rows alike" in (yield)
+    write(job, [{"prompt": prompt, "chosen": " sun", "rejected": " rain"} for prompt in ("the", "the", "a")])
+
+
+def write_lists_as_messages(job):
+    write(job, [{"prompt": '["a"]', "chosen": '["sun"]', "rejected": '["rain"]'}])
+    assert "write each as a list of messages" in (yield)
+    write(job, CHATS)
+
+
+def give_the_row_a_prompt(job):
+    write(job, [*ROWS, {"chosen": "a sun", "rejected": "a rain"}])
+    assert find(r"line (\d+): .* Give it one, or remove it", (yield)) == "9"
+    write(job, [*ROWS, {"prompt": "a", "chosen": " sun", "rejected": " rain"}])
+
+
+def read_the_other_files(job):
+    write(job, ROWS, "set/train.jsonl")
+    write(job, ROWS[:2], "set/extra.jsonl")
+    job.set("data.train.source", "pvc://work/set")
+    assert "name them with a glob" in (yield)
+    job.set("data.train.source", "pvc://work/set/*.jsonl")
+
+
+def hold_out_other_pairs(job):
+    write(job, tiny.text_rows(22), "copy/train.jsonl")
+    job.set("data.eval.source", "pvc://work/copy/train.jsonl")
+    field, instead_of = find(r"use ([\w.]+) in place of ([\w.]+)\.", (yield))
+    job.set(field, 0.2)
+    job.set(instead_of, None)
+
+
+def sync_more_often(job):
+    job.change(reference={"sync": {"everySteps": 9}})
+    job.set(*find(r"(\S+) is 9, .* Lower it to (\d+)", (yield)))
+
+
+def change_layers_more_often(job):
+    job.change(lora=None, lisa={"activeLayers": 1, "everySteps": 9})
+    job.set(*find(r"(\S+) is 9, .* Lower it to (\d+)", (yield)))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(name_the_system_column, name_the_prompts_column, filter_empty_answers, filter_empty_prompts, show_the_tools),
+        *(make_the_rows_alike, write_lists_as_messages, give_the_row_a_prompt, read_the_other_files),
+        *(hold_out_other_pairs, sync_more_often, change_layers_more_often),
+    ],
+)
+def test_run_that_was_stopped_at_its_warning_carries_on_without_it(job, case):
+    """A case sets the job up, and then gets the warning and follows it."""
+    job.change(training={"maxSteps": 3})
+    next(user := case(job))
+    job.fails(Reason.PREEMPTED, at(1, faults.be_told_to_stop), saved=1)
+    (warning,) = job.warnings
+    with pytest.raises(StopIteration):
+        user.send(warning)
+    job.carry_on(warning)
+    job.succeeds()
+    assert (job.trained, job.warnings) == ([2, 3], [])
+
+
+def test_fewer_checkpoints_fit_a_small_volume(job):
+    job.fails(Reason.PREEMPTED, at(1, faults.be_told_to_stop), saved=1)
+    room = faults.bytes_in(job.out) + 2 * faults.bytes_in(job.work / "model")
+    job.conditions = [partial(faults.volume_of, room, job.out)]
+    job.set("checkpoint.keep", 99)
+    job.fails(Reason.PREEMPTED, at(2, faults.be_told_to_stop), saved=2)
+    job.set(find(r"or lower ([\w.]+)\.", *job.warnings), 2)
+    job.succeeds()
+    assert not job.warnings
+
+
+def test_smaller_micro_batch_fits_a_small_memory(job):
+    job.change(**PLANNED)
+    job.change(training={"microBatchTokens": 999, "maxSteps": 2})
+    job.conditions = [partial(with_memory, 8)]
+    job.fails(Reason.PREEMPTED, at(1, faults.be_told_to_stop), saved=1)
+    job.set(*find(r"Lower ([\w.]+) to (\d+)", *job.warnings))
+    job.succeeds()
+    assert not job.warnings
