@@ -5,6 +5,8 @@ import shutil
 import socket
 from functools import partial
 
+import pytest
+
 from dpojob_api.failures import Reason
 from tests.advice import faults
 from tests.advice.faults import at
@@ -74,6 +76,7 @@ def in_a_new_pod(homes, rank):
     as_in_a_pod(port, homes / str(os.getpid()), os.environ["HF_TOKEN"], None, rank)
 
 
+@pytest.mark.slow
 @follows(Reason.BAD_MODEL, Reason.DOWNLOAD_FAILED)
 def test_run_on_a_gated_model_outlasts_the_hub(job, hub, tmp_path):  # noqa: F811
     job.change(model={"source": "hf://org/gated"})

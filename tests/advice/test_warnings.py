@@ -13,6 +13,8 @@ from tests.advice.job import find
 from tests.plan.test_budget import SPEC as PLANNED
 from tests.plan.test_budget import with_memory
 
+pytestmark = pytest.mark.slow
+
 ROWS = tiny.text_rows(8)
 CHATS = [tiny.as_chat(row) for row in ROWS]
 
@@ -77,8 +79,7 @@ def read_the_other_files(job):
 
 
 def hold_out_other_pairs(job):
-    write(job, tiny.text_rows(22), "copy/train.jsonl")
-    job.set("data.eval.source", "pvc://work/copy/train.jsonl")
+    job.set("data.eval.source", "pvc://work/train*.jsonl")
     field, instead_of = find(r"use ([\w.]+) in place of ([\w.]+)\.", (yield))
     job.set(field, 0.2)
     job.set(instead_of, None)
@@ -128,7 +129,7 @@ def test_fewer_checkpoints_fit_a_small_volume(job):
 
 def test_smaller_micro_batch_fits_a_small_memory(job):
     job.change(**PLANNED)
-    job.change(training={"microBatchTokens": 999, "maxSteps": 2})
+    job.change(lora=None, training={"microBatchTokens": 999, "maxSteps": 2})
     job.conditions = [partial(with_memory, 8)]
     job.fails(Reason.PREEMPTED, at(1, faults.be_told_to_stop), saved=1)
     job.set(*find(r"Lower ([\w.]+) to (\d+)", *job.warnings))

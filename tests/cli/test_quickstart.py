@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.export import KEPT, margins_of
 from tests.cli.conftest import DPOJOB
 from tests.manifests import read_metrics
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
-def test_quickstart_teaches_a_real_model_from_the_hub(tmp_path):
+def test_quickstart_teaches_a_real_model_from_the_hub_what_a_bf16_export_keeps(tmp_path):
     examples, out = shutil.copytree(EXAMPLES, tmp_path / "examples"), tmp_path / "output" / "quickstart"
 
     printed = subprocess.check_output([DPOJOB, "run", examples / "quickstart.yaml"], text=True)
@@ -33,3 +34,9 @@ def test_quickstart_teaches_a_real_model_from_the_hub(tmp_path):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     inputs = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=12)[0])
+
+    file, narrow = examples / "quickstart.yaml", tmp_path / "bf16"
+    file.write_text(file.read_text() + "    dtype: bf16\n")
+    subprocess.check_call([DPOJOB, "export", file, "--to", narrow])
+    learned, kept, by_peft = (it.mean() for it in margins_of(adapter["base_model_name_or_path"], narrow))
+    assert by_peft / learned < KEPT[0] <= kept / learned <= KEPT[1]

@@ -33,6 +33,7 @@ def test_two_replicas_train_log_each_line_once_and_guard_the_result(job):
 
     assert (result.returncode, result.stderr) == (0, "")
     starts = ["Loading", "Read", "Planned", "Chose", "Chose", "Training", "eval", *["step"] * 3, "Saved", "eval"]
+    starts += ["Checked"]
     assert [it.split()[0] for it in result.stdout.splitlines()] == [*starts, "Held-out", "Held-out", "The", "The"]
     assert re.search(r"^step 1/3  loss 0.6931  accuracy .* ETA \d+s$", result.stdout, re.MULTILINE)
     assert "on 2 ranks" in result.stdout and f"The model is in {job.out}/model\n" in result.stdout

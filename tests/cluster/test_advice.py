@@ -54,7 +54,9 @@ def test_job_gets_past_each_obstacle_by_its_advice(kube, volume, images):
         "serviceAccountName": "late",
         "gpusPerReplica": 1,
         "gpuResource": "example.com/gpu",
-        "podTemplate": overlay(NO_SUCH_SECRET, {"spec": {"volumes": [{"name": "keys", "secret": {"secretName": "a"}}]}}),
+        "podTemplate": overlay(
+            NO_SUCH_SECRET, {"spec": {"volumes": [{"name": "keys", "secret": {"secretName": "a"}}]}}
+        ),
         "image": "Not An Image",
         "envFrom": [{"secretRef": {"name": "b"}}],
     }

@@ -62,8 +62,8 @@ def test_judges_count_in_the_fingerprint_and_a_missing_one_is_named(job, work, s
     without = [identify(it) for it in (python, model)]
     store.put(f"{prefix}/judges.py", b"score = len")
     assert local_copy(python, file).read_text() == "score = len"
-    assert identify(python).differences(without[0]) == ["online.judge.python.function"]
-    assert identify(model).differences(without[1]) == ["online.judge.rewardModel.source"]
+    assert list(identify(python).differences(without[0])) == ["online.judge.python.function"]
+    assert list(identify(model).differences(without[1])) == ["online.judge.rewardModel.source"]
 
 
 def test_ranks_that_ask_at_once_download_once_and_a_changed_object_comes_again(job, store, relay, prefix):
@@ -111,11 +111,11 @@ def test_fingerprint_follows_contents_and_downloads_nothing(job, work, store, re
     store.upload(work / "model", f"{prefix}/moved")
     store.put(f"{prefix}/moved/checkpoint-5/model.safetensors", b"not the model")
     store.put(f"{prefix}/renamed.jsonl", (work / "train.jsonl").read_bytes())
-    assert run(f"{prefix}/moved/", f"{prefix}/renamed.jsonl").differences(first) == []
-    assert run("in/deep", "in/eval.jsonl").differences(first) == ["data.train.source", "model.source"]
+    assert run(f"{prefix}/moved/", f"{prefix}/renamed.jsonl").differences(first) == {}
+    assert list(run("in/deep", "in/eval.jsonl").differences(first)) == ["data.train.source", "model.source"]
     folder = run("in/model", f"{prefix}/data")
     store.put(f"{prefix}/data/more/a.jsonl", FILES[2].upper().encode())
-    assert run("in/model", f"{prefix}/data").differences(folder) == ["data.train.source"]
+    assert list(run("in/model", f"{prefix}/data").differences(folder)) == ["data.train.source"]
     assert all("list-type" in it.query for it in relay.requests if it.method == "GET")
 
 

@@ -14,9 +14,10 @@ from dpojob_trainer.storage.volume import VolumeFolder
 from tests import tiny
 from tests.faults.sitecustomize import before
 from tests.manifests import overlay
+from tests.trainer import ranks
 from tests.trainer.compare import assert_undisturbed
-from tests.trainer.ranks import attempt, train
-from tests.trainer.test_destination import snapshot
+from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.test_destination import next_attempt, snapshot
 from tests.trainer.test_failures import the_failure
 from tests.trainer.test_resume import stop_at
 
@@ -60,9 +61,8 @@ def files_of(out):
         ("*/reference.safetensors", flip_a_bit, "reference.safetensors is cut short or changed"),
         ("*/checkpoint.json", cut, "checkpoint.json is missing or cannot be read"),
         ("*/checkpoint.json", os.unlink, "has no sound checkpoint"),
-        ("step-*", shutil.rmtree, "has no sound checkpoint"),
     ],
-    ids=["part-lost", "bit-flipped", "manifest-cut", "manifest-lost", "all-gone"],
+    ids=["part-lost", "bit-flipped", "manifest-cut", "manifest-lost"],
 )
 def test_with_no_sound_checkpoint_the_job_fails_and_touches_nothing(work, tmp_path, stopped, pattern, damage, words):
     out = shutil.copytree(stopped.out, tmp_path / "out")
@@ -74,6 +74,14 @@ def test_with_no_sound_checkpoint_the_job_fails_and_touches_nothing(work, tmp_pa
         failure = the_failure(attempt(work, tmp_path, ranks=1, **SPEC))
         assert failure.reason == "BadCheckpoint" and words in failure.message
         assert files_of(out) == kept
+
+
+def test_restart_that_finds_its_checkpoints_gone_fails_and_a_new_job_starts_over(work, tmp_path, stopped, monkeypatch):
+    shutil.copytree(stopped.out, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoints"))
+    with monkeypatch.context() as patch:
+        patch.setattr(ranks, "handoff", lambda *arguments, **spec: next_attempt(handoff(*arguments, **spec)))
+        assert the_failure(attempt(work, tmp_path, ranks=1, **SPEC)).reason == "BadCheckpoint"
+    assert "step 1/4" in train(work, tmp_path, ranks=1, **SPEC).log()
 
 
 def fail_to_read_the_newest(_rank):

@@ -59,7 +59,11 @@ def assert_same_bytes(ours, theirs):
 
 @pytest.mark.parametrize(
     ("method", "changes"),
-    [("lora", BF16), ("lisa", BF16), ("lora", {"training": {"precision": "bf16"}})],
+    [
+        ("lora", BF16),
+        pytest.param("lisa", BF16, marks=pytest.mark.matrix),
+        pytest.param("lora", {"training": {"precision": "bf16"}}, marks=pytest.mark.matrix),
+    ],
     ids=["lora-in-fp32", "lisa-in-fp32", "lora-in-bf16"],
 )
 def test_checkpoint_exports_the_same_bytes_on_any_layout(work, tmp_path, method, changes):
@@ -87,6 +91,7 @@ def test_checkpoint_exports_the_same_bytes_on_any_layout(work, tmp_path, method,
         ("own-shape", "lisa", "fp32"),
     ],
 )
+@pytest.mark.matrix
 def test_command_gives_the_jobs_own_export_of_a_run_that_began_with_an_adapter(work, tmp_path, kind, method, precision):
     changes = BF16 | {"training": {"precision": precision, "maxSteps": 1}}
     spec = overlay(from_adapter(tmp_path, method, kind), changes)

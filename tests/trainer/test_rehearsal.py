@@ -18,7 +18,8 @@ from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.engine import Engine
 from dpojob_trainer.rehearsal import largest_micro_batch
 from dpojob_trainer.scoring.packed import PackedPairs
-from dpojob_trainer.sharded import export, tensorfiles
+from dpojob_trainer.sharded import tensorfiles
+from dpojob_trainer.sharded.export import Exporter
 from dpojob_trainer.sharded.resident import may_stay_gathered
 from tests import tiny
 from tests.manifests import overlay
@@ -57,7 +58,7 @@ def break_writing(_rank):
 
 def break_a_gather_on_rank_1(rank):
     if rank == 1:
-        export.merged = refuse
+        Exporter._value = refuse
 
 
 def break_the_optimizer(_rank):
@@ -143,7 +144,7 @@ def count_the_rehearsals_work(_rank):
         return lambda *arguments, **options: counts.update([name]) or function(*arguments, **options)
 
     def counting(*arguments):
-        Engine.__call__, export.merged = counted(Engine.__call__, "passes"), counted(export.merged, "tensors")
+        Engine.__call__, Exporter._value = counted(Engine.__call__, "passes"), counted(Exporter._value, "tensors")
         rehearse(*arguments)
         print(f"Work: {dict(counts)}", flush=True)
         os._exit(0)

@@ -133,7 +133,7 @@ def count_the_first_pass(kill_at, rank):
     first_scores.SECONDS, run, calls = 0, Passes.run, itertools.count(1)
 
     def counted(passes, pairs, objective=None):
-        if pulse.current().step == 0 and objective is None:
+        if pulse.current().step == 0 and pulse.current().activity != "Rehearsing" and objective is None:
             print("A chunk", flush=True)
             if next(calls) == kill_at and rank == 0:
                 kill()

@@ -38,7 +38,9 @@ def test_at_a_constant_rate_it_ends_as_an_unbroken_run(work, tmp_path, method, f
     child = train(work, tmp_path / "child", 1, **steps_of(method, 6, parent, zero={"stage": 1, "overrides": None}))
 
     assert_weights(child.weights(), unbroken.weights())
-    ours, theirs = ([line | {"tokensPerSecond": 0} for line in it.metrics("train")] for it in (child, unbroken))
+    ours, theirs = (
+        [line | {"tokensPerSecond": 0, "split": 0} for line in it.metrics("train")] for it in (child, unbroken)
+    )
     assert ours == [pytest.approx(line, abs=1e-5, rel=1e-5) for line in theirs[first:]]
     assert child.metrics("eval")[-1]["loss"] == pytest.approx(unbroken.metrics("eval")[-1]["loss"], abs=1e-5)
     assert snapshot(parent.out) == kept

@@ -20,6 +20,9 @@ PAIRS = 32
 _SHARE, _NOISES = 0.15, 3
 # In nats. Sums in another order move a margin by less than this.
 _FLOOR = 1e-3
+# Noise moves an export away from the starting model too. So one that is this much nearer to the starting model than to
+# the trained one has lost the update, however small that was. On fewer pairs, chance could put it there.
+_NEARER, _ENOUGH_PAIRS = 0.25, 8
 
 
 def _rms(values: torch.Tensor) -> float:
@@ -84,14 +87,15 @@ class ExportCheck:
             f"on {len(learned)} of the job's pairs, its reward margin over the starting model is "
             f"{beta * kept.mean():+.3g}, and the trained model's is {beta * learned.mean():+.3g}"
         )
-        is_all_lost = name != "fp32" and torch.equal(exported, first) and not torch.equal(last, first)
-        if is_all_lost or not _rms(kept - learned) <= _SHARE * _rms(learned) + _NOISES * noise + _FLOOR:
+        error, nearer = _rms(kept - learned), _NEARER if len(learned) >= _ENOUGH_PAIRS else 0
+        is_lost = name != "fp32" and error > 0 and _rms(kept) <= nearer * error
+        if is_lost or not error <= _SHARE * _rms(learned) + _NOISES * noise + _FLOOR:
             merges = self._policy.adapter and self._exporter.writes_model
             remedies = ["output.mergeAdapter: false"] * bool(merges) + ["output.dtype: fp32"] * (name != "fp32")
             raise JobError(
                 Reason.BAD_EXPORT,
                 f"The export in {name} is not the model that was trained: {figures}. A pair's differs by "
-                f"{beta * _rms(kept - learned):.3g}. Set {' or '.join(remedies) or 'another output.dtype'}, and run "
+                f"{beta * error:.3g}. Set {' or '.join(remedies) or 'another output.dtype'}, and run "
                 "the job again. It trains no step again.",
             )
         progress.say(f"Checked the export: {figures}")

@@ -25,6 +25,7 @@ from dpojob_trainer.online.writer import Writer
 from dpojob_trainer.passes import Passes
 from dpojob_trainer.progress import Progress
 from dpojob_trainer.reference import Separate
+from dpojob_trainer.scoring.rope import RopeScaling
 from dpojob_trainer.sharded.average import Average
 from dpojob_trainer.sharded.snapshot import Snapshot
 
@@ -107,6 +108,15 @@ class OnlineFeed:
         with self._holder.reference(self._snapshot):
             return self._passes.score(pairs, chunks)
 
+    def _log_ratios(self, played: Round, reference: torch.Tensor) -> list[float]:
+        """The policy's log-probabilities came with the draws, unless the rope scaling changed as an answer grew."""
+        pairs, scale = played.pairs(), RopeScaling.of(self._passes.engine.model).scale
+        policy = torch.tensor(played.log_probabilities(), dtype=torch.float64)
+        if any(scale(len(it.prompt)) != scale(len(it.prompt) + max(len(it.chosen), len(it.rejected))) for it in pairs):
+            with self._holder.policy():
+                policy = self._passes.score(pairs, [list(range(len(pairs)))])
+        return (policy.cpu().double() - reference.cpu()).flatten().tolist()
+
     def _judgements(self) -> Judgements:
         return Judgements(**dict(zip(Judgements.model_fields, self._counts.tolist(), strict=True)))
 
@@ -130,21 +140,22 @@ class OnlineFeed:
             played = self._play(self._data.train, self._schedule.rows(step), step, step - 1)
             pairs, decided = played.pairs(), played.decided()
             reference = self._reference(pairs, decided)
+            metrics = played.metrics(self._log_ratios(played, reference))
         self._count(step, played)
         self._progress.sampled(step, "train", played.samples(_SAMPLES["train"]))
-        metrics = played.metrics(float(reference.double().mean()))
         return Lesson([pairs[it] for it in decided], reference[decided], sum(it.tokens for it in pairs), metrics)
 
     def evaluate(self, step: int, pace: Pace) -> Metrics | None:
         if not self._data.eval:
             return None
         self._progress.doing(Activity.EVALUATING)
-        whole, points, policy, reference = Round([], []), [], [], []
+        whole, points, policy, reference, log_ratios = Round([], []), [], [], [], []
         for rows in pace("held-out prompts", in_chunks(range(len(self._data.eval)), self._schedule.batch_size)):
             with self._holder.frozen():
                 played = self._play(self._data.eval, rows, None, step)
                 pairs, decided = played.pairs(), played.decided()
                 reference.append(self._reference(pairs, decided))
+                log_ratios += self._log_ratios(played, reference[-1])
                 with self._holder.policy():
                     policy.append(self._passes.score(pairs, filter(None, [decided])))
             if step == 0:
@@ -158,7 +169,7 @@ class OnlineFeed:
         if decided:
             scores = (torch.cat(it)[decided] for it in (policy, reference))
             learned = measure(Batch.of([pairs[it] for it in decided], next(scores), next(scores), loss), loss)
-        judged = whole.metrics(float(torch.cat(reference).double().mean()))
+        judged = whole.metrics(log_ratios)
         return learned.model_copy(update=judged.model_dump(exclude_unset=True) | {"win_rate": mean(points)})
 
     def kept(self) -> dict[str, torch.Tensor]:

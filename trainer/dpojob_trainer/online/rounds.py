@@ -31,6 +31,13 @@ class Round:
             for match, verdict in zip(self.matches, self.verdicts, strict=True)
         ]
 
+    def log_probabilities(self) -> list[list[float]]:
+        """Of each pair's answers, as they were drawn."""
+        return [
+            [match.answers[side].log_probability for side in ((1, 0) if verdict.winner else (0, 1))]
+            for match, verdict in zip(self.matches, self.verdicts, strict=True)
+        ]
+
     def decided(self) -> list[int]:
         return [number for number, it in enumerate(self.verdicts) if it.winner is not None]
 
@@ -38,12 +45,12 @@ class Round:
         decided, failed = len(self.decided()), sum(it.failure is not None for it in self.verdicts)
         return Judgements(decided=decided, tied=len(self.verdicts) - decided - failed, failed=failed)
 
-    def metrics(self, reference: float) -> Metrics:
-        """`reference` is the reference's log-probability of an answer, as a mean over all of them."""
+    def metrics(self, log_ratios: Iterable[float]) -> Metrics:
+        """`log_ratios` has, for each answer, the policy's log-probability less the reference's."""
         answers, counts = [answer for it in self.matches for answer in it.answers], self.counts()
         return Metrics(
             score=mean(score for it in self.verdicts for score in it.scores or ()),
-            kl=finite(fmean(it.log_probability for it in answers) - reference),
+            kl=mean(log_ratios),
             tie_rate=counts.tied / len(self.matches),
             failure_rate=counts.failed / len(self.matches),
             answer_length=fmean(len(it.ids) for it in answers),

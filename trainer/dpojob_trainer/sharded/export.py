@@ -134,7 +134,10 @@ class Exporter:
             for file in Path(self._policy.base.name_or_path).glob("*processor_config.json"):
                 shutil.copyfile(file, folder / file.name)
         elif self._policy.adapter:
-            self._policy.adapter.config.save_pretrained(folder)
+            # PEFT writes a set in its own order, which differs between processes.
+            config = copy.copy(self._policy.adapter.config)
+            vars(config).update({name: sorted(it) for name, it in vars(config).items() if isinstance(it, set)})
+            config.save_pretrained(folder)
         if self._card:
             (folder / "README.md").write_text(self._card(part), encoding="utf-8")
 
