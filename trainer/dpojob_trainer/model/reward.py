@@ -62,7 +62,8 @@ class RewardSource:
         self._check_config()
 
     def _check_config(self) -> None:
-        config, names = self.config, getattr(self.config, "architectures", None) or ()
+        config = self.config
+        names: list[str] = getattr(config, "architectures", None) or []
         brings_classifier = "AutoModelForSequenceClassification" in getattr(config, "auto_map", ())
         if not self._adapter_config and set(names) & set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
             problem = f"is a language model ({names[0]}), with no head for a score, and a reward model has one."

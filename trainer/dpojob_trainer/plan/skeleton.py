@@ -60,7 +60,7 @@ class Configs:
 
     def __init__(self, sources: Sources) -> None:
         self._spec: Spec = sources.job.spec
-        fields = [it for it in ("model.source", "reference.source") if it in self._spec.locations()]
+        fields: list[str] = [it for it in ("model.source", "reference.source") if it in self._spec.locations()]
         self._sources = {it: Source(sources, it) for it in fields}
         self._configs = {field: load_config(it) for field, it in self._sources.items()}
         self._reward = RewardSource(sources) if REWARD_MODEL in self._spec.locations() else None
