@@ -61,7 +61,7 @@ lint: $(TOOLS)
 	KUBECONFIG=/dev/null .tools/bin/helm lint --strict charts/dpojob --set operator.image=operator,trainer.image=trainer
 
 generate: $(INSTALLED)
-	$(BIN)/python -m dpojob_api.generate
+	$(BIN)/python -m dpojob_api.codegen.generate
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Needs Python 3.11 or later: set PYTHON.")'

@@ -47,7 +47,7 @@ def _peak_on_gpus(run):
 
 def record(folder, gpus, rank):
     """Call it in a rank as it starts. The whole run counts, from loading to the export."""
-    from dpojob_trainer import run as module
+    from dpojob_trainer.training import run as module
 
     run, peak_of = module.run, _peak_on_gpus if gpus else _peak_on_cpus
 

@@ -35,9 +35,9 @@ def write_pairs(path, count, chat):
 
 def rank(folder, pipe):
     from dpojob_trainer.data.dataset import load_dataset
+    from dpojob_trainer.data.microbatches import largest_micro_batch
     from dpojob_trainer.data.schedule import Schedule
-    from dpojob_trainer.rehearsal import largest_micro_batch
-    from dpojob_trainer.scoring.packed import PackedPairs
+    from dpojob_trainer.logprobs.packed import PackedPairs
     from tests.trainer.ranks import handoff
 
     job, tokenizer = handoff(folder, folder / "out", data={"evalFraction": 0.05}), tiny.make_tokenizer()

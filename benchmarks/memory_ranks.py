@@ -14,18 +14,19 @@ from deepspeed.runtime.zero import GatheredParameters
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from dpojob_api.zero import deepspeed_config
+from dpojob_api.spec.zero import deepspeed_config
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.guard import Guard
-from dpojob_trainer.device import join_process_group
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.gang import Gang
+from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.distributed.device import join_process_group
+from dpojob_trainer.engine.config import complete_config
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.model.policy import Start
 from dpojob_trainer.model.source import Sources
-from dpojob_trainer.sharded.average import Average
-from dpojob_trainer.sharded.export import Exporter
-from dpojob_trainer.workdir import Workdir
-from dpojob_trainer.zero_config import complete_config
+from dpojob_trainer.reference.ema import Average
+from dpojob_trainer.runtime.workdir import Workdir
+from dpojob_trainer.zero import patches
 from tests.trainer.ranks import handoff
 
 
@@ -94,6 +95,7 @@ def rank(folder, number, size, port, way, pipe):
     jobs = [handoff(folder, folder / name, lora=it, training=bf16) for name, it in (("all", None), ("lora", {}))]
     gang = Gang(Workdir(folder), 600)
     device = join_process_group(jobs[0], gang)
+    patches.init(jobs[0].spec.timeouts.collective_seconds)
     config = complete_config(deepspeed_config(jobs[0].spec.zero, max_grad_norm=1, on_gpus=False), jobs[0].spec, device)
     with torch.no_grad():
         (streamed if way == "dpojob" else gathered)(jobs, gang, device, config, measured)

@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from dpojob_trainer.openmp import SHORT_SPIN
-from dpojob_trainer.supervisor.torchrun import ON_CPUS
+from dpojob_trainer.launcher.openmp import SHORT_SPIN
+from dpojob_trainer.launcher.torchrun import ON_CPUS
 from tests.manifests import manifest
 
 TARGET = 1.5

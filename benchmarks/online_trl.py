@@ -15,8 +15,8 @@ from rapidfuzz.distance import Levenshtein
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
-from dpojob_api.zero import Zero, deepspeed_config
-from dpojob_trainer import deepspeed_patches
+from dpojob_api.spec.zero import Zero, deepspeed_config
+from dpojob_trainer.zero import patches
 
 
 def zero_config(options):
@@ -27,7 +27,7 @@ def zero_config(options):
 
 
 def main(options):
-    deepspeed_patches.apply(timedelta(minutes=30))
+    patches.apply(timedelta(minutes=30))
     arguments = OnlineDPOConfig(
         output_dir=options.out,
         deepspeed=zero_config(options),

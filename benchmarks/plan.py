@@ -109,7 +109,7 @@ def estimated(work, ranks, spec):
     from dpojob_trainer.plan.estimate import Estimator
     from dpojob_trainer.plan.report import hardware
     from dpojob_trainer.plan.skeleton import Configs
-    from dpojob_trainer.validate import Alone
+    from dpojob_trainer.runtime.ranks import Alone
     from tests.trainer.ranks import handoff
 
     job = handoff(work, work / "unused", **spec)

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from kubernetes.aio import client, config
 
-from dpojob_api.status import now
+from dpojob_api.status.status import now
 from dpojob_operator.client import Client, collection, connect
 from dpojob_operator.record import path_of
 from tests.kube.audit import is_write, resource

@@ -68,7 +68,7 @@ def measure(folder, options, env):
         try:
             next(line for line in process.stdout if line.startswith("step "))
             family = psutil.Process(process.pid).children(recursive=True)
-            (rank,) = (child for child in family if "dpojob_trainer.rank" in child.cmdline())
+            (rank,) = (child for child in family if "dpojob_trainer.training.rank" in child.cmdline())
             idle = seconds_per_step(process, rank, options.steps)
             with busy_cores(CORES):
                 return [*idle, *seconds_per_step(process, rank, options.steps)]

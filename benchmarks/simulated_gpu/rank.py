@@ -25,18 +25,18 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from benchmarks.plan import write_pairs
 from benchmarks.shapes import SHAPES
 from benchmarks.simulated_gpu.cases import CASES, CHOSEN, PROMPT, REJECTED
-from dpojob_api.handoff import DEEPSPEED_FILE
-from dpojob_trainer import run
+from dpojob_api.lifecycle.job_config import DEEPSPEED_FILE
 from dpojob_trainer.destination.guard import Guard
-from dpojob_trainer.lisa import find_layers
-from dpojob_trainer.loop import Loop
+from dpojob_trainer.logprobs import choice, probe
 from dpojob_trainer.model import policy
+from dpojob_trainer.model.lisa import find_layers
 from dpojob_trainer.model.load import prepare_model
 from dpojob_trainer.plan.advice import Advisor
 from dpojob_trainer.plan.report import report
-from dpojob_trainer.scoring import choice, probe
-from dpojob_trainer.validate import Alone
-from dpojob_trainer.workdir import Workdir
+from dpojob_trainer.runtime.ranks import Alone
+from dpojob_trainer.runtime.workdir import Workdir
+from dpojob_trainer.training import run
+from dpojob_trainer.training.loop import Loop
 from tests import tiny
 from tests.simulated_gpu import counters
 from tests.simulated_gpu.native import settings

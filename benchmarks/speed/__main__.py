@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import ON_GPUS
-from dpojob_trainer.openmp import SHORT_SPIN
-from dpojob_trainer.supervisor.torchrun import ON_CPUS
+from dpojob_trainer.launcher.openmp import SHORT_SPIN
+from dpojob_trainer.launcher.torchrun import ON_CPUS
 
 
 def layout(text):

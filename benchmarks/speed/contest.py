@@ -13,11 +13,11 @@ from typing import NamedTuple
 from transformers import AutoTokenizer
 
 from benchmarks.speed import ours, theirs
-from dpojob_api.failures import JobError
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import load_dataset
 from dpojob_trainer.data.microbatches import micro_batches
 from dpojob_trainer.data.schedule import Schedule
-from dpojob_trainer.scoring.packed import PackedPairs, layout_of
+from dpojob_trainer.logprobs.packed import PackedPairs, layout_of
 from tests.manifests import overlay
 from tests.trainer.ranks import handoff
 

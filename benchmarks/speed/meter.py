@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from dpojob_trainer.products import linear
+from dpojob_trainer.kernels.onednn import linear
 
 
 class Meter:

@@ -11,8 +11,8 @@ import torch
 from trl.trainer.utils import get_peak_flops
 
 from benchmarks.speed.meter import Meter, multiply_rate, results
-from dpojob_trainer.loop import Loop
-from dpojob_trainer.sharded.slices import whole_shape
+from dpojob_trainer.training.loop import Loop
+from dpojob_trainer.zero.slices import whole_shape
 from tests.trainer import ranks
 
 

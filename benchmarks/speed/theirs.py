@@ -18,10 +18,10 @@ from trl.trainer import dpo_trainer
 
 from benchmarks.speed.meter import Meter, results
 from benchmarks.speed.ours import prepare_processes
-from dpojob_api.zero import deepspeed_config
-from dpojob_trainer import deepspeed_patches
-from dpojob_trainer.allocator import configure_allocators
-from dpojob_trainer.threads import keep_openmp_for_this_thread
+from dpojob_api.spec.zero import deepspeed_config
+from dpojob_trainer.distributed.allocator import configure_allocators
+from dpojob_trainer.distributed.threads import keep_openmp_for_this_thread
+from dpojob_trainer.zero import patches
 from tests.trainer import ranks
 
 # What a user can do about ZeRO-3's gathers, from the slowest to the fastest.
@@ -176,7 +176,7 @@ def _rank(rank, count, port, threads, folder, job, settings, *rest):
         keep_openmp_for_this_thread()
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("nccl" if job.on_gpus else "gloo", store=store, rank=rank, world_size=count)
-    deepspeed_patches.apply(timedelta(minutes=30))
+    patches.apply(timedelta(minutes=30))
     _train(folder, job, settings, *rest)
 
 

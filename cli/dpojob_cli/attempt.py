@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from dpojob_api.failures import Failure, Reason, root_cause
-from dpojob_api.handoff import Handoff
-from dpojob_api.status import TrainingStatus
-from dpojob_api.workers import Workers
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.workers import Workers
+from dpojob_api.status.failures import Failure, Reason, root_cause
+from dpojob_api.status.status import TrainingStatus
 from dpojob_cli.console import Console
-from dpojob_trainer.diagnosis import diagnose_exit
-from dpojob_trainer.rendezvous import INTERFACE_VARIABLES
+from dpojob_trainer.launcher.rendezvous import INTERFACE_VARIABLES
+from dpojob_trainer.runtime.diagnosis import diagnose_exit
+from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.supervisor.ranks import kill_children
-from dpojob_trainer.workdir import Workdir
 
 
 def replica_environment(workers: Workers, index: int) -> dict[str, str]:

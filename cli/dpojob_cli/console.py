@@ -5,7 +5,7 @@ import sys
 import threading
 from typing import Any, Self
 
-from dpojob_api.status import TrainingStatus
+from dpojob_api.status.status import TrainingStatus
 
 
 class Console:

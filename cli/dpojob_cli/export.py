@@ -3,10 +3,10 @@
 import importlib
 from pathlib import Path
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.locations import claim_of
-from dpojob_api.manifest import ManifestError
-from dpojob_api.resource import DPOJob
+from dpojob_api.spec.locations import claim_of
+from dpojob_api.spec.manifest import ManifestError
+from dpojob_api.spec.resource import DPOJob
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_cli.run import has_trainer_extra
 from dpojob_cli.terminal import note, say
 from dpojob_cli.validate import in_this_process

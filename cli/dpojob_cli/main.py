@@ -12,7 +12,7 @@ from dpojob_cli.check.options import add_check
 from dpojob_cli.plan_options import add_plan
 from dpojob_cli.plugin import commands as plugin
 from dpojob_cli.terminal import note
-from dpojob_trainer.output import guarded
+from dpojob_trainer.runtime.output import guarded
 
 
 class _Parser(argparse.ArgumentParser):
@@ -101,7 +101,7 @@ def _dispatch(options: argparse.Namespace) -> int:
         from dpojob_cli.validate import validate
 
         return validate(options.file, dict(options.volume), as_json=options.json)
-    from dpojob_api.manifest import ManifestError, load
+    from dpojob_api.spec.manifest import ManifestError, load
 
     try:
         job = load(options.file)

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def _gpu_memory(text: str) -> int:
-    from dpojob_api.quantities import bytes_of
+    from dpojob_api.spec.quantities import bytes_of
 
     try:
         size = bytes_of(text.removesuffix("B"))

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from dpojob_api.quantities import in_units
 from dpojob_api.schema import Json
+from dpojob_api.spec.quantities import in_units
 
 
 def _table(rows: list[list[str]]) -> Iterator[str]:

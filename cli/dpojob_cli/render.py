@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 
 import yaml
 
-from dpojob_api.failures import JobError
-from dpojob_api.manifest import ManifestError
-from dpojob_api.resource import DPOJob
-from dpojob_api.restart import begin_attempt, new_history
+from dpojob_api.lifecycle.restart import begin_attempt, new_history
+from dpojob_api.spec.manifest import ManifestError
+from dpojob_api.spec.resource import DPOJob
+from dpojob_api.status.failures import JobError
 from dpojob_operator.render.objects import render_objects
 
 

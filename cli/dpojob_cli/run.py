@@ -10,19 +10,19 @@ import uuid
 from importlib.util import find_spec
 from pathlib import Path
 
-from dpojob_api import restart
-from dpojob_api.failures import Reason
-from dpojob_api.handoff import Handoff
-from dpojob_api.history import History
-from dpojob_api.manifest import ManifestError
-from dpojob_api.resource import DPOJob
-from dpojob_api.spec import Spec
-from dpojob_api.status import now
+from dpojob_api.lifecycle import restart
+from dpojob_api.lifecycle.history import History
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.manifest import ManifestError
+from dpojob_api.spec.resource import DPOJob
+from dpojob_api.spec.spec import Spec
+from dpojob_api.status.failures import Reason
+from dpojob_api.status.status import now
 from dpojob_cli.console import Console
 from dpojob_cli.ports import reserved_port
 from dpojob_cli.terminal import note
-from dpojob_trainer.output import guarded
-from dpojob_trainer.rendezvous import INTERFACE_VARIABLES, LOOPBACK
+from dpojob_trainer.launcher.rendezvous import INTERFACE_VARIABLES, LOOPBACK
+from dpojob_trainer.runtime.output import guarded
 
 
 def cluster_only(spec: Spec) -> list[str]:

@@ -4,8 +4,8 @@ import json
 import sys
 from typing import Any
 
-from dpojob_trainer.output import encodable, guarded, sanitize
-from dpojob_trainer.redaction import redact_values
+from dpojob_trainer.runtime.output import encodable, guarded, sanitize
+from dpojob_trainer.runtime.redaction import redact_values
 
 
 def say(message: str) -> None:

@@ -6,18 +6,18 @@ import os
 import sys
 from pathlib import Path
 
-from dpojob_api import restart
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_api.manifest import ManifestError, load
-from dpojob_api.resource import DPOJob
+from dpojob_api.lifecycle import restart
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
-from dpojob_api.status import now
+from dpojob_api.spec.manifest import ManifestError, load
+from dpojob_api.spec.resource import DPOJob
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_api.status.status import now
 from dpojob_cli.findings import describe
 from dpojob_cli.run import has_trainer_extra
 from dpojob_cli.terminal import note, show, show_json
 from dpojob_cli.volumes import with_config_map
-from dpojob_trainer.openmp import spin_unless_chosen
+from dpojob_trainer.launcher.openmp import spin_unless_chosen
 
 
 def in_this_process(job: DPOJob, base: Path, volumes: dict[str, str]) -> Handoff:
@@ -48,7 +48,7 @@ def _examine(job: DPOJob, base: Path, volumes: dict[str, str], report: Json) -> 
     handoff = in_this_process(job, base, volumes)
     with contextlib.redirect_stdout(sys.stderr):
         # By name, because the command line must load without torch.
-        importlib.import_module("dpojob_trainer.validate").examine(handoff, report)
+        importlib.import_module("dpojob_trainer.preflight.validate").examine(handoff, report)
 
 
 def check(file: Path, volumes: dict[str, str]) -> Json:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dpojob_api.locations import CONFIG_MAP
-from dpojob_api.manifest import load_config_map
-from dpojob_api.spec import Spec
+from dpojob_api.spec.locations import CONFIG_MAP
+from dpojob_api.spec.manifest import load_config_map
+from dpojob_api.spec.spec import Spec
 
 
 @contextmanager

@@ -11,15 +11,15 @@ from kubernetes.aio import client, config
 from dpojob_api.text import as_message
 from dpojob_operator import handlers
 from dpojob_operator.client import Client, connect
-from dpojob_operator.complaints import Complaints
 from dpojob_operator.kopf_settings import kopf_settings
 from dpojob_operator.lease import Lease
 from dpojob_operator.metrics import Metrics
 from dpojob_operator.metrics_server import serve_metrics
 from dpojob_operator.options import parse_options
 from dpojob_operator.reconcile import Reconciler
-from dpojob_operator.roster import Entry, Roster
-from dpojob_operator.wakeups import Wakeups
+from dpojob_operator.reconcile_cache import Entry, Roster
+from dpojob_operator.warning_events import Complaints
+from dpojob_operator.work_queue import Wakeups
 
 _RESYNC_SECONDS = 1800
 

@@ -4,9 +4,9 @@ import logging
 from typing import Any
 
 from dpojob_api import API_VERSION, KIND
-from dpojob_api.resource import DPOJob
 from dpojob_api.schema import Json
-from dpojob_api.status import Phase, now
+from dpojob_api.spec.resource import DPOJob
+from dpojob_api.status.status import Phase, now
 from dpojob_operator.client import Client, Refused
 
 _log = logging.getLogger(__name__)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from dpojob_api.failures import Failure, Reason, root_cause
-from dpojob_api.history import Attempt, Waiting
+from dpojob_api.lifecycle.history import Attempt, Waiting
 from dpojob_api.schema import Json
-from dpojob_api.spec import Spec
-from dpojob_api.status import Phase
+from dpojob_api.spec.spec import Spec
+from dpojob_api.status.failures import Failure, Reason, root_cause
+from dpojob_api.status.status import Phase
 from dpojob_operator import pods
 
 

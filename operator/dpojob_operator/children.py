@@ -1,19 +1,19 @@
 """Creates, observes and removes the objects of a DPOJob's attempts."""
 
-from dpojob_api.changes import has_shape, is_short
-from dpojob_api.failures import Failure, JobError, Reason
-from dpojob_api.handoff import JOB_FILE
-from dpojob_api.history import Attempt, History, Waiting
-from dpojob_api.resource import DPOJob
+from dpojob_api.lifecycle.changes import has_shape, is_short
+from dpojob_api.lifecycle.history import Attempt, History, Waiting
+from dpojob_api.lifecycle.job_config import JOB_FILE
 from dpojob_api.schema import Json
-from dpojob_api.status import Phase, now
+from dpojob_api.spec.resource import DPOJob
+from dpojob_api.status.failures import Failure, JobError, Reason
+from dpojob_api.status.status import Phase, now
 from dpojob_operator import older_jobs, pods
 from dpojob_operator.attempt import Observed
 from dpojob_operator.client import Client, Refused, collection
-from dpojob_operator.complaints import Complaints
 from dpojob_operator.names import ATTEMPT_LABEL, attempt_name, selector
 from dpojob_operator.render.defaults import Defaults
 from dpojob_operator.render.objects import render_objects
+from dpojob_operator.warning_events import Complaints
 
 _INVALID = (400, 413, 422)
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from dpojob_api import restart
-from dpojob_api.failures import Reason
-from dpojob_api.history import History, Waiting
-from dpojob_api.spec import Spec
-from dpojob_api.status import Phase
+from dpojob_api.lifecycle import restart
+from dpojob_api.lifecycle.history import History, Waiting
+from dpojob_api.spec.spec import Spec
+from dpojob_api.status.failures import Reason
+from dpojob_api.status.status import Phase
 from dpojob_operator import attempt, older_jobs, pods
 from dpojob_operator.attempt import Observed
 

@@ -5,11 +5,11 @@ from typing import Any
 import kopf
 
 from dpojob_api import GROUP, PLURAL, VERSION
-from dpojob_operator.complaints import Complaints
 from dpojob_operator.metrics import progress_of
 from dpojob_operator.names import NAME_LABEL
-from dpojob_operator.roster import Roster
-from dpojob_operator.wakeups import Key, Wakeups
+from dpojob_operator.reconcile_cache import Roster
+from dpojob_operator.warning_events import Complaints
+from dpojob_operator.work_queue import Key, Wakeups
 
 _NAMED = f"{NAME_LABEL},{NAME_LABEL}!="
 

@@ -7,10 +7,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from dpojob_api.failures import Reason
 from dpojob_api.schema import Json
-from dpojob_api.status import Phase
-from dpojob_operator.roster import Roster
+from dpojob_api.status.failures import Reason
+from dpojob_api.status.status import Phase
+from dpojob_operator.reconcile_cache import Roster
 
 _JOB = ["namespace", "name"]
 _PROGRESS = {

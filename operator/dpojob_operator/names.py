@@ -1,7 +1,7 @@
 """The names and labels of a DPOJob's objects."""
 
 from dpojob_api import GROUP
-from dpojob_api.resource import DPOJob
+from dpojob_api.spec.resource import DPOJob
 
 NAME_LABEL = f"{GROUP}/name"
 UID_LABEL = f"{GROUP}/uid"

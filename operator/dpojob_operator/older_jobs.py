@@ -5,12 +5,12 @@ from datetime import datetime
 
 from pydantic import ValidationError
 
-from dpojob_api import restart
-from dpojob_api.changes import beyond_a_short_shape
-from dpojob_api.failures import Failure, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_api.history import History
-from dpojob_api.spec import Spec
+from dpojob_api.lifecycle import restart
+from dpojob_api.lifecycle.changes import beyond_a_short_shape
+from dpojob_api.lifecycle.history import History
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.spec import Spec
+from dpojob_api.status.failures import Failure, Reason
 
 # That release's trainer knows a run by whole sections, and says this when one has a field that can change today.
 _SECTION = r"(?:spec\.(?:zero|training|data|output)|data\.eval\.source)"

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dpojob_api.failures import HOST_MEMORY_REMEDY, OLD_DRIVER_REMEDY, Failure, Reason
-from dpojob_api.history import Waiting
+from dpojob_api.lifecycle.history import Waiting
 from dpojob_api.schema import Json
-from dpojob_api.status import Phase
-from dpojob_api.timeouts import KUBELET_SECONDS
+from dpojob_api.spec.timeouts import KUBELET_SECONDS
+from dpojob_api.status.failures import HOST_MEMORY_REMEDY, OLD_DRIVER_REMEDY, Failure, Reason
+from dpojob_api.status.status import Phase
 from dpojob_operator.names import CONTAINER
 
 _WAITING_REASONS = {

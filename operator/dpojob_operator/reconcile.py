@@ -3,20 +3,20 @@
 from dataclasses import dataclass, replace
 from time import monotonic
 
-from dpojob_api.history import History
-from dpojob_api.manifest import ManifestError, parse
-from dpojob_api.restart import new_history
-from dpojob_api.status import now
+from dpojob_api.lifecycle.history import History
+from dpojob_api.lifecycle.restart import new_history
+from dpojob_api.spec.manifest import ManifestError, parse
+from dpojob_api.status.status import now
 from dpojob_operator.announce import announce, headline
 from dpojob_operator.children import Children
 from dpojob_operator.client import Client, Refused
-from dpojob_operator.complaints import Complaints
 from dpojob_operator.decide import attempts_to_keep, decide
 from dpojob_operator.metrics import Metrics
+from dpojob_operator.reconcile_cache import Roster
 from dpojob_operator.record import Record, path_of
 from dpojob_operator.render.defaults import Defaults
-from dpojob_operator.roster import Roster
-from dpojob_operator.wakeups import GiveWay
+from dpojob_operator.warning_events import Complaints
+from dpojob_operator.work_queue import GiveWay
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from dpojob_api import API_VERSION, ATTEMPT_ANNOTATION, KIND
-from dpojob_api.history import History
+from dpojob_api.lifecycle.history import History
 from dpojob_api.schema import Json
 from dpojob_operator.client import Client, collection
 from dpojob_operator.names import HISTORY_ANNOTATION
-from dpojob_operator.roster import Entry, operators_part
+from dpojob_operator.reconcile_cache import Entry, operators_part
 
 _LARGEST_STATUS = 256 * 1024
 _CLOCK_SKEW = timedelta(minutes=5)

@@ -6,12 +6,12 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from dpojob_trainer import pulse
 from dpojob_trainer.checkpoints.store import Store
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.gang import Gang
-from dpojob_trainer.scoring.packed import PackedPairs
-from dpojob_trainer.sharded import stochastic
+from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.logprobs.packed import PackedPairs
+from dpojob_trainer.model import stochastic_rounding
+from dpojob_trainer.runtime import heartbeat
 from tests.faults.sitecustomize import before, run_out_of_memory
 
 
@@ -50,7 +50,7 @@ def passes_of_at_most(tokens, step, _rank):
     score = PackedPairs.score
 
     def limited(scorer, engine, pairs, **options):
-        if pulse.current().step >= step - 1 and len(pairs) > 1 and pulse.current().activity == "Training":
+        if heartbeat.current().step >= step - 1 and len(pairs) > 1 and heartbeat.current().activity == "Training":
             print(f"A pass of {scorer.cost(pairs)} tokens", flush=True)
             if scorer.cost(pairs) > tokens:
                 run_out_of_memory()
@@ -80,4 +80,4 @@ def volume_of(size, folder, _rank, *, tells=True):
 
 def round_to_nearest(_rank):
     """As PEFT's merge does, which loses a small update."""
-    stochastic.round_into = lambda result, values, *_, **__: result.copy_(values)
+    stochastic_rounding.round_into = lambda result, values, *_, **__: result.copy_(values)

@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 import yaml
 
-from dpojob_api.failures import JobError
+from dpojob_api.status.failures import JobError
 from tests.manifests import overlay
 from tests.trainer.ranks import attempt
 

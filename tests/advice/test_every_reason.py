@@ -1,4 +1,4 @@
-from dpojob_api.failures import Reason
+from dpojob_api.status.failures import Reason
 from tests.advice import test_judges, test_machine, test_run, test_timeouts
 from tests.cluster import test_advice, test_faults
 

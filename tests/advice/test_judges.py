@@ -2,7 +2,7 @@
 
 import pytest
 
-from dpojob_api.failures import Reason
+from dpojob_api.status.failures import Reason
 from tests.advice.job import find, follows
 from tests.online.jobs import save_writer
 

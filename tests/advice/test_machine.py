@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from dpojob_api.failures import Reason
+from dpojob_api.status.failures import Reason
 from tests.advice import faults
 from tests.advice.faults import at
 from tests.advice.job import find, follows

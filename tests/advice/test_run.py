@@ -6,7 +6,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from dpojob_api.failures import Reason
+from dpojob_api.status.failures import Reason
 from tests import tiny
 from tests.advice import faults
 from tests.advice.faults import at

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from dpojob_api.failures import Reason
+from dpojob_api.status.failures import Reason
 from tests.advice.job import SPEC, find, follows, nested
 from tests.cli.conftest import Job
 from tests.faults import FOLDER, fault_env

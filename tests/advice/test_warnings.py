@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import yaml
 
-from dpojob_api.failures import Reason
+from dpojob_api.status.failures import Reason
 from tests import tiny
 from tests.advice import faults
 from tests.advice.faults import at

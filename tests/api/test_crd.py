@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dpojob_api.generate import generated_files
+from dpojob_api.codegen.generate import generated_files
 from tests.manifests import manifest
 from tests.waiting import eventually
 

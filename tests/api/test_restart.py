@@ -2,10 +2,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from dpojob_api import restart
-from dpojob_api.changes import has_shape, shape_of
-from dpojob_api.failures import Failure, Reason
-from dpojob_api.manifest import parse
+from dpojob_api.lifecycle import restart
+from dpojob_api.lifecycle.changes import has_shape, shape_of
+from dpojob_api.spec.manifest import parse
+from dpojob_api.status.failures import Failure, Reason
 from tests.api.test_crd import HELD_OUT, ONLINE, WHILE_SUSPENDED
 from tests.manifests import manifest, overlay
 

@@ -8,13 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpojob_api.failures import Failure, JobError, root_cause
-from dpojob_api.handoff import read_handoff
-from dpojob_api.locations import path_of
-from dpojob_api.manifest import parse
-from dpojob_api.resolved import resolve
-from dpojob_api.timeouts import Timeouts
-from dpojob_api.zero import deepspeed_config
+from dpojob_api.lifecycle.job_config import read_handoff
+from dpojob_api.spec.locations import path_of
+from dpojob_api.spec.manifest import parse
+from dpojob_api.spec.resolved import resolve
+from dpojob_api.spec.timeouts import Timeouts
+from dpojob_api.spec.zero import deepspeed_config
+from dpojob_api.status.failures import Failure, JobError, root_cause
 from tests.manifests import manifest
 
 

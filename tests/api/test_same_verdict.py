@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from dpojob_api.crd import spec_schema
-from dpojob_api.manifest import ManifestError, load, parse
+from dpojob_api.codegen.crd import spec_schema
+from dpojob_api.spec.manifest import ManifestError, load, parse
 from tests.manifests import manifest, overlay
 
 HEAD = """\

@@ -3,7 +3,7 @@ import sys
 import pytest
 import yaml
 
-from dpojob_api.manifest import MAX_BYTES, ManifestError, load, parse
+from dpojob_api.spec.manifest import MAX_BYTES, ManifestError, load, parse
 from dpojob_cli.main import main
 from tests.manifests import manifest
 

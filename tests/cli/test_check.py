@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from dpojob_api.failures import JobError
+from dpojob_api.status.failures import JobError
 from dpojob_cli.main import main
 from dpojob_trainer.preflight.destination import time_destination
 from tests.cli.conftest import DPOJOB

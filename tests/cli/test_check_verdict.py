@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from dpojob_api.manifest import parse
+from dpojob_api.spec.manifest import parse
 from dpojob_cli.check.text import describe
 from dpojob_cli.check.verdict import judge
 from dpojob_cli.check.watch import Watch

@@ -2,7 +2,7 @@
 
 import re
 
-from dpojob_api.failures import Reason
+from dpojob_api.status.failures import Reason
 from tests.advice.job import SPEC, find, follows, nested
 from tests.cluster.test_failures import NO_SUCH_SECRET
 from tests.faults import fault_env

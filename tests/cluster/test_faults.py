@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from dpojob_api.failures import Reason
+from dpojob_api.status.failures import Reason
 from tests.advice.job import follows
 from tests.cluster import release
 from tests.cluster.identity import STRANGER, identity

@@ -1,6 +1,6 @@
 import pytest
 
-from dpojob_api.failures import JobError
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import load_dataset
 from dpojob_trainer.data.prompts import load_prompts
 from tests import tiny

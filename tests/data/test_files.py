@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from dpojob_trainer.data import json_rows
-from dpojob_trainer.data.files import read_rows
 from dpojob_trainer.data.limits import MAX_ROW_CHARACTERS
+from dpojob_trainer.data.readers import json_rows
+from dpojob_trainer.data.readers.files import read_rows
 from tests.data.samples import TEXT_ROWS, as_lines, as_table
 
 CSV, LINES = as_table(TEXT_ROWS), as_lines(TEXT_ROWS)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from dpojob_trainer.data.messages import Template
-from dpojob_trainer.data.origin import locate
+from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.reader import Reader, Tally
+from dpojob_trainer.data.sources.origin import locate
 from tests.trainer.ranks import handoff
 
 FOLDER = Path(os.environ.get("DPOJOB_TEST_DATA") or Path(__file__).resolve().parents[3] / "shared" / "data")

@@ -11,7 +11,7 @@ import datasets
 import huggingface_hub.constants
 import pytest
 
-from dpojob_trainer.data.digest import data_digest
+from dpojob_trainer.storage.digest import data_digest
 from tests.data.samples import FILES, as_lines
 from tests.trainer.ranks import handoff
 

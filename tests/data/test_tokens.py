@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import processors
 
-from dpojob_trainer.data.example import Example, Layout
 from dpojob_trainer.data.prepare import held_out
 from dpojob_trainer.data.schedule import lottery
+from dpojob_trainer.data.text_example import Example, Layout
 from dpojob_trainer.data.tokens import Marks, encode
 from tests import tiny
 from tests.data.samples import LAYOUTS

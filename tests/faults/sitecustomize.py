@@ -60,11 +60,11 @@ def fill_the_home():
 
 def hold():
     """Stays busy until the test has done something from outside: stopped the pod, or made the file `go`."""
-    from dpojob_trainer import pulse
+    from dpojob_trainer.runtime import heartbeat
 
     config, workdir = map(Path, sys.orig_argv[-2:])
     while not ((workdir / "stop").exists() or (config / "go").exists()):
-        pulse.tick()
+        heartbeat.tick()
         time.sleep(0.1)
 
 
@@ -84,12 +84,12 @@ def dawdle():
 
 def before(owner, method, step, fault):
     """Runs `fault` as `method` is first called after `step - 1` steps have finished, outside the rehearsal."""
-    from dpojob_trainer import pulse
+    from dpojob_trainer.runtime import heartbeat
 
     original, pending = getattr(owner, method), [fault]
 
     def faulty(*arguments, **options):
-        if pending and pulse.current().step == step - 1 and pulse.current().activity != "Rehearsing":
+        if pending and heartbeat.current().step == step - 1 and heartbeat.current().activity != "Rehearsing":
             print(f"Fault at {time.time()}: {fault.__name__}", flush=True)
             pending.pop()()
         return original(*arguments, **options)
@@ -116,7 +116,7 @@ def _install(faults):
             before(*place, step, globals()[name])
 
 
-if __name__ == "sitecustomize" and "TEST_FAULTS" in os.environ and "dpojob_trainer.rank" in sys.orig_argv:
+if __name__ == "sitecustomize" and "TEST_FAULTS" in os.environ and "dpojob_trainer.training.rank" in sys.orig_argv:
     _install(json.loads(os.environ["TEST_FAULTS"]))
 if __name__ == "sitecustomize" and "TEST_CACHES" in os.environ and "dpojob_trainer.supervisor" in sys.orig_argv:
     # Under `dpojob run`, this gives each supervisor an empty cache of its own, as a pod has.
@@ -124,7 +124,7 @@ if __name__ == "sitecustomize" and "TEST_CACHES" in os.environ and "dpojob_train
 if __name__ == "sitecustomize" and "TEST_SHARED_GPU" in os.environ and "RANK" in os.environ:
     # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
     os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"
-if __name__ == "sitecustomize" and "TEST_TAMPER" in os.environ and "dpojob_trainer.rank" in sys.orig_argv:
+if __name__ == "sitecustomize" and "TEST_TAMPER" in os.environ and "dpojob_trainer.training.rank" in sys.orig_argv:
     # As the `tamper` of tests/trainer/ranks.py: FILE:FUNCTION.
     _file, _function = os.environ["TEST_TAMPER"].rsplit(":", 1)
     runpy.run_path(_file)[_function](int(os.environ["RANK"]))

@@ -22,7 +22,7 @@ def record(rank):
     from torch.profiler import ProfilerActivity, profile
     from triton.runtime.jit import KernelInterface
 
-    from dpojob_trainer.loop import Loop
+    from dpojob_trainer.training.loop import Loop
 
     update, launch, names = Loop._update, KernelInterface.__getitem__, set()
 

@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from dpojob_trainer.allocator import pinned_bytes
+from dpojob_trainer.distributed.allocator import pinned_bytes
 from tests import simulated_gpu
 from tests.gpu import launch
 from tests.trainer import gradient_sums

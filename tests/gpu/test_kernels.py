@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from dpojob_trainer.kernels import lm_head, rotary, swiglu
+from dpojob_trainer.kernels.attention import varlen
 from dpojob_trainer.kernels.compare import compare_kernels
-from dpojob_trainer.scoring.attention import varlen
 from tests import simulated_gpu
 from tests.trainer.test_attention import LAYOUT, assert_by_definition
 

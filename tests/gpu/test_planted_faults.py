@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dpojob_trainer.device import Device
-from dpojob_trainer.loss import Batch
-from dpojob_trainer.scoring.attention import varlen
+from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.kernels.attention import varlen
+from dpojob_trainer.objectives.dpo import Batch
 from tests import simulated_gpu
 from tests.gpu import kernel_log, launch
 from tests.gpu.test_training import settings

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from dpojob_trainer.engine import Engine
+from dpojob_trainer.engine.engine import Engine
 from tests.faults.sitecustomize import before, kill, run_out_of_memory
 from tests.gpu import launch
 from tests.gpu.test_training import assert_matches_the_oracle, settings, train

@@ -1,5 +1,5 @@
-from dpojob_trainer.data.pair import Prompt
-from dpojob_trainer.online.match import Answer, Match, Moment
+from dpojob_trainer.algorithms.online.rollout import Answer, Match, Moment
+from dpojob_trainer.data.example import Prompt
 
 START = Moment(0, 10)
 CHAT = [{"role": "user", "content": "why"}]

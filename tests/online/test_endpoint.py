@@ -4,9 +4,9 @@ from email.utils import formatdate
 
 import pytest
 
-from dpojob_api.failures import JobError
-from dpojob_api.online import API_KEY_VARIABLE, Http
-from dpojob_trainer.online.judges.endpoint import Endpoint
+from dpojob_api.spec.online import API_KEY_VARIABLE, Http
+from dpojob_api.status.failures import JobError
+from dpojob_trainer.algorithms.online.judges.endpoint import Endpoint
 from tests.online.jobs import online
 from tests.online.matches import CHAT, START, match
 from tests.online.oracle import plain_online_run

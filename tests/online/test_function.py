@@ -4,8 +4,8 @@ import textwrap
 import pytest
 from trl.rewards import think_format_reward
 
-from dpojob_api.failures import JobError
-from dpojob_trainer.online.judges.function import Function
+from dpojob_api.status.failures import JobError
+from dpojob_trainer.algorithms.online.judges.function import Function
 from tests.online.jobs import online
 from tests.online.matches import CHAT, START, match
 from tests.trainer.ranks import handoff

@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from dpojob_api.failures import JobError
-from dpojob_trainer.online.match import Verdict
-from dpojob_trainer.online.panel import JudgeDown, Panel
+from dpojob_api.status.failures import JobError
+from dpojob_trainer.algorithms.base import BatchUnavailable
+from dpojob_trainer.algorithms.online.distributed_judge import Panel
+from dpojob_trainer.algorithms.online.rollout import Verdict
 from tests.online.matches import match
 
 ERROR, NONE = Verdict(failure="away"), Verdict.of(float("nan"), 0)
@@ -24,7 +25,7 @@ def panel(failure):
 def test_answers_that_are_the_same_do_not_hide_a_dead_judge(failure):
     dead, step = panel(failure), [match("a", "b")] * 8 + [match("a", "a")]
     dead.judge(step, 0, shuffled=True)
-    with pytest.raises(JudgeDown, match="16 times in a row"):
+    with pytest.raises(BatchUnavailable, match="16 times in a row"):
         dead.judge(step, 1, shuffled=True)
 
 

@@ -5,14 +5,14 @@ from functools import partial
 
 import pytest
 
-from dpojob_api.failures import Failure, Reason
-from dpojob_api.restart import begin_attempt, end_attempt
-from dpojob_api.status import now
+from dpojob_api.lifecycle.restart import begin_attempt, end_attempt
+from dpojob_api.status.failures import Failure, Reason
+from dpojob_api.status.status import now
+from dpojob_trainer.algorithms.online.distributed_judge import Panel
+from dpojob_trainer.algorithms.online.generation_weights import ran_out_while_gathered
+from dpojob_trainer.algorithms.online.sampling import Sampler
 from dpojob_trainer.destination.identity import identify
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.online.holder import ran_out_while_gathered
-from dpojob_trainer.online.panel import Panel
-from dpojob_trainer.online.sampling import Sampler
+from dpojob_trainer.engine.engine import Engine
 from tests import tiny
 from tests.faults.sitecustomize import before, kill, run_out_of_memory
 from tests.manifests import overlay

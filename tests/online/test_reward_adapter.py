@@ -11,10 +11,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from dpojob_api.failures import JobError
-from dpojob_trainer.engine import Engine
+from dpojob_api.status.failures import JobError
+from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.plan.report import report
-from dpojob_trainer.validate import examine
+from dpojob_trainer.preflight.validate import examine
 from tests import tiny
 from tests.faults.sitecustomize import before, kill
 from tests.online.jobs import change_json, online

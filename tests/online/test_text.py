@@ -6,10 +6,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, LlamaTokenizer, PreTrainedTokenizerFast
 from trl import RewardConfig, RewardTrainer
 
-from dpojob_trainer.data.pair import Prompt
-from dpojob_trainer.online.judges.reward_input import Encoder
-from dpojob_trainer.online.match import Answer
-from dpojob_trainer.online.text import Decoder
+from dpojob_trainer.algorithms.online.judges.reward_input import Encoder
+from dpojob_trainer.algorithms.online.rollout import Answer
+from dpojob_trainer.algorithms.online.text import Decoder
+from dpojob_trainer.data.example import Prompt
 from tests import tiny
 
 QUESTION = [{"role": "user", "content": "the sky is"}]

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from dpojob_trainer.device import Device
-from dpojob_trainer.online import sampling
+from dpojob_trainer.algorithms.online import sampling
+from dpojob_trainer.distributed.device import Device
 from tests import tiny
 from tests.online import judges
 from tests.online.jobs import LORA, completions, online, save_writer

@@ -1,7 +1,7 @@
 import asyncio
 from unittest.mock import AsyncMock
 
-from dpojob_api.manifest import parse
+from dpojob_api.spec.manifest import parse
 from dpojob_operator.children import Children
 from dpojob_operator.decide import decide
 from tests.manifests import manifest, overlay

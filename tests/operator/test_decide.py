@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from dpojob_api.manifest import parse
-from dpojob_api.restart import begin_attempt, new_history
+from dpojob_api.lifecycle.restart import begin_attempt, new_history
+from dpojob_api.spec.manifest import parse
 from dpojob_operator.attempt import Observed
 from dpojob_operator.decide import decide
 from tests.manifests import manifest

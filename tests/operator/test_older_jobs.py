@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from dpojob_api.failures import Failure
-from dpojob_api.history import History
-from dpojob_api.manifest import parse
-from dpojob_api.status import now
+from dpojob_api.lifecycle.history import History
+from dpojob_api.spec.manifest import parse
+from dpojob_api.status.failures import Failure
+from dpojob_api.status.status import now
 from dpojob_operator.older_jobs import after_refused_change
 from dpojob_operator.render.objects import render_objects
 from tests.kube.audit import is_write

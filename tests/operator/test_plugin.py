@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dpojob_api.failures import Reason
+from dpojob_api.status.failures import Reason
 from dpojob_cli.main import main
 from dpojob_cli.plugin import cluster, job, logs
 from dpojob_cli.plugin.job import Job

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from dpojob_api.manifest import ManifestError, parse
+from dpojob_api.spec.manifest import ManifestError, parse
 from dpojob_cli.plugin.check import stand_in
 from dpojob_trainer.preflight.report import line_of
 from tests.manifests import manifest

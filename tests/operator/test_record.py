@@ -2,8 +2,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from dpojob_operator.reconcile_cache import Entry
 from dpojob_operator.record import Record
-from dpojob_operator.roster import Entry
 
 
 @pytest.mark.parametrize(("minute", "counts"), [("00", True), ("34", True), ("36", False)])

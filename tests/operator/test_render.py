@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from dpojob_api.failures import JobError
-from dpojob_api.manifest import parse
-from dpojob_api.restart import begin_attempt, new_history
-from dpojob_api.status import now
+from dpojob_api.lifecycle.restart import begin_attempt, new_history
+from dpojob_api.spec.manifest import parse
+from dpojob_api.status.failures import JobError
+from dpojob_api.status.status import now
 from dpojob_operator.render.defaults import Defaults
 from dpojob_operator.render.objects import render_objects
 from tests.manifests import manifest

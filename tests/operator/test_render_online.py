@@ -1,4 +1,4 @@
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
 from tests.operator.test_render import mounted, pod_of, render
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from dpojob_trainer.redaction import redact
+from dpojob_trainer.runtime.redaction import redact
 from tests.operator.test_render import pod_of
 
 SECRETS = {name: {"k": f"{name}-value"} for name in ("named", "whole", "template", "judge")}

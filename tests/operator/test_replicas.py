@@ -8,8 +8,8 @@ from kubernetes.aio import client, config
 
 from dpojob_operator.client import Client, NotLeading, Refused
 from dpojob_operator.lease import Lease
+from dpojob_operator.reconcile_cache import Entry
 from dpojob_operator.record import Record, path_of
-from dpojob_operator.roster import Entry
 from tests.kube.audit import is_write, resource
 from tests.manifests import manifest
 from tests.operator import kubelet

@@ -10,8 +10,8 @@ from urllib.error import HTTPError
 import pytest
 import requests
 
-from dpojob_api.handoff import read_handoff
-from dpojob_api.status import TrainingStatus
+from dpojob_api.lifecycle.job_config import read_handoff
+from dpojob_api.status.status import TrainingStatus
 from dpojob_trainer.supervisor.cluster import patch_training_status
 from tests.faults import fault_env
 from tests.manifests import manifest, overlay, read_metrics

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from dpojob_api import restart
-from dpojob_api.failures import Failure
-from dpojob_api.status import now
+from dpojob_api.lifecycle import restart
+from dpojob_api.status.failures import Failure
+from dpojob_api.status.status import now
 from dpojob_trainer.plan.budget import after_shortages
 from tests.trainer.ranks import attempt, handoff
 
@@ -17,8 +17,8 @@ SPEC = {"training": {"globalBatchSize": 22, "maxSteps": 1}, "zero": {"stage": 0}
 
 def with_memory(mebibytes, rank):
     """What is left for tensors on the last rank. The others have plenty."""
-    from dpojob_trainer.device import Device
-    from dpojob_trainer.scoring.packed import PackedPairs
+    from dpojob_trainer.distributed.device import Device
+    from dpojob_trainer.logprobs.packed import PackedPairs
 
     score = PackedPairs.score
 
@@ -64,8 +64,8 @@ def test_host_memory_is_held_against_the_pods_limit_even_where_the_device_has_pl
 
 
 def without_room_to_keep_activations(history, _rank):
-    from dpojob_trainer import rank
-    from dpojob_trainer.engine import Engine
+    from dpojob_trainer.engine.engine import Engine
+    from dpojob_trainer.training import rank
 
     backward, read = Engine.backward, rank.read_handoff
 

@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoConfig
 
 from benchmarks.shapes import SHAPES
-from dpojob_api.quantities import bytes_of
+from dpojob_api.spec.quantities import bytes_of
 from dpojob_cli.plan_text import describe
 from tests.manifests import overlay
 

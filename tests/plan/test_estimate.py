@@ -5,14 +5,14 @@ import math
 import pytest
 import torch
 
-from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.device import Device
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.activations import Activations
 from dpojob_trainer.plan.estimate import Estimator, Layout
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.plan.tracing import Tracer
-from dpojob_trainer.validate import Alone
+from dpojob_trainer.runtime.ranks import Alone
 from tests.trainer.ranks import handoff
 
 PAIR = Pair(range(10), range(6), range(6))

@@ -8,18 +8,18 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks.shapes import SHAPES
-from dpojob_api.manifest import load
-from dpojob_api.quantities import bytes_of
+from dpojob_api.spec.manifest import load
+from dpojob_api.spec.quantities import bytes_of
 from dpojob_cli.plan_text import describe
-from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.device import Device
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan import budget
 from dpojob_trainer.plan.advice import Advisor
 from dpojob_trainer.plan.estimate import Estimator
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.plan.waste import warnings
-from dpojob_trainer.validate import Alone
+from dpojob_trainer.runtime.ranks import Alone
 from tests.manifests import overlay
 from tests.templates import each_template
 from tests.trainer.ranks import handoff

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from dpojob_api.failures import JobError
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.preflight import destination
 from tests.trainer.ranks import handoff
 

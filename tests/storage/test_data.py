@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dpojob_api.failures import JobError
+from dpojob_api.status.failures import JobError
 from dpojob_cli.validate import check
 from dpojob_trainer.data.dataset import load_dataset
 from dpojob_trainer.destination.identity import identify

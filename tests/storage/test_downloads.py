@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dpojob_api.failures import JobError
-from dpojob_trainer import pulse
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.destination.identity import identify
-from dpojob_trainer.downloads import Growth, local_copy
 from dpojob_trainer.plan.report import report
+from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.storage.downloads import Growth, local_copy
 from tests.storage.test_objects import LARGE, once
 from tests.trainer.ranks import handoff
 from tests.waiting import eventually
@@ -97,9 +97,9 @@ def test_download_that_another_pod_has_frozen_in_is_passed_over(job, work, relay
 
 def test_another_pods_download_counts_as_progress(tmp_path):
     with Growth(tmp_path), (tmp_path / "blob").open("wb", buffering=0) as blob:
-        before = pulse.current().ticks
-        eventually(lambda: blob.write(b"a") and pulse.current().ticks > before)
-    assert pulse.current().task == "a download"
+        before = heartbeat.current().ticks
+        eventually(lambda: blob.write(b"a") and heartbeat.current().ticks > before)
+    assert heartbeat.current().task == "a download"
 
 
 def test_fingerprint_follows_contents_and_downloads_nothing(job, work, store, relay, prefix, tmp_path):

@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import ModelCard, constants
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_trainer.diagnosis import diagnose
-from dpojob_trainer.engine import Engine
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.runtime.diagnosis import diagnose
 from tests.faults.sitecustomize import before, kill
 from tests.trainer.ranks import attempt
 

@@ -12,10 +12,10 @@ import psutil
 import pytest
 from transformers import AutoModelForCausalLM
 
-from dpojob_api.failures import JobError
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.checkpoints import parts
-from dpojob_trainer.sharded import tensorfiles
+from dpojob_trainer.export import tensorfiles
 from tests.cli.conftest import Job
 from tests.faults import fault_env
 from tests.manifests import overlay

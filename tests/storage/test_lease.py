@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dpojob_api.failures import JobError
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.destination import claim, locks
 from dpojob_trainer.destination.guard import write_status
 from dpojob_trainer.destination.logs import keep_log

@@ -12,11 +12,11 @@ import time
 import pytest
 import trustme
 
-from dpojob_api.failures import JobError
-from dpojob_trainer import pulse
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.destination import claim, step_log
 from dpojob_trainer.destination.outbox import VARIABLE, send_leftovers
 from dpojob_trainer.destination.step_log import StepLog
+from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.storage.objects import PIECE_BYTES, SMALLEST_PART, connect
 from tests.storage.server import HangUp, Relay
@@ -65,7 +65,7 @@ def test_store_that_stops_reading_is_waited_for_and_at_length_is_a_storage_error
 
 def test_slow_transfers_show_progress_all_along(relay, prefix):
     folder, ticks = folder_at(prefix), []
-    relay.pace = lambda: (time.sleep(0.004), ticks.append(pulse.current().ticks))
+    relay.pace = lambda: (time.sleep(0.004), ticks.append(heartbeat.current().ticks))
     for transfer in (lambda: folder.write("file", LARGE[:PIECE_BYTES]), lambda: folder.read("file")):
         ticks.clear()
         transfer()

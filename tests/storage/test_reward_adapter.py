@@ -6,7 +6,7 @@ from peft import LoraConfig
 from dpojob_trainer.destination.identity import identify
 from dpojob_trainer.model.reward import RewardSource
 from dpojob_trainer.model.source import Sources
-from dpojob_trainer.validate import Alone
+from dpojob_trainer.runtime.ranks import Alone
 from tests.trainer.ranks import handoff
 
 

@@ -2,14 +2,14 @@
 
 import threading
 
-from dpojob_trainer.supervisor import reporting
+from dpojob_trainer.supervisor import tracker_processes
 from tests.trackers.reading import expected, in_tensorboard, isolate, synced_to_wandb
 from tests.trackers.test_reporting import LINES, append, supervising
 from tests.trackers.wandb_server import WandbServer
 
 
 def test_tensorboard_and_offline_wandb_go_on_as_one_run(work, store, relay, prefix, tmp_path, monkeypatch):
-    monkeypatch.setitem(reporting.PATIENCE, "interrupted", 120)
+    monkeypatch.setitem(tracker_processes.PATIENCE, "interrupted", 120)
     with WandbServer() as server:
         isolate(monkeypatch, tmp_path, server)
         with monkeypatch.context() as offline:

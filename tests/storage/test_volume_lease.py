@@ -12,7 +12,7 @@ from contextlib import closing
 
 import pytest
 
-from dpojob_api.failures import JobError
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.destination import claim, lock_files, locks
 from dpojob_trainer.destination.locks import State, lock_of
 from tests.trainer.ranks import handoff

@@ -9,14 +9,14 @@ import threading
 from functools import partial
 from pathlib import Path
 
-from dpojob_api.handoff import read_handoff
-from dpojob_api.status import TrainingStatus
+from dpojob_api.lifecycle.job_config import read_handoff
+from dpojob_api.status.status import TrainingStatus
 from dpojob_trainer.destination.guard import Guard
 from dpojob_trainer.destination.identity import current_run, identify
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.supervisor import reporting
-from dpojob_trainer.supervisor.reporting import Reporting
-from dpojob_trainer.workdir import Workdir
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.runtime.workdir import Workdir
+from dpojob_trainer.supervisor import tracker_processes
+from dpojob_trainer.supervisor.tracker_processes import Reporting
 from tests.cli.conftest import Job
 from tests.faults.sitecustomize import kill
 from tests.manifests import overlay
@@ -53,7 +53,7 @@ def report(run, outcome):
 
 
 def test_a_killed_job_goes_on_as_one_run_with_each_step_once(work, tmp_path, wandb_server, monkeypatch):
-    monkeypatch.setitem(reporting.PATIENCE, "interrupted", 120)
+    monkeypatch.setitem(tracker_processes.PATIENCE, "interrupted", 120)
     training = {"reportTo": ["tensorboard", "wandb", "mlflow"], "evalEverySteps": 2}
     spec = overlay(METHODS["lora"], {"training": training, "checkpoint": {"everySteps": 2}})
     # Step 3, and the evaluation after step 2, are reported and then done again.
@@ -82,7 +82,7 @@ def test_a_killed_job_goes_on_as_one_run_with_each_step_once(work, tmp_path, wan
 
 
 def test_a_tracker_that_fails_later_warns_and_then_catches_up(work, tmp_path, wandb_server, monkeypatch):
-    monkeypatch.setattr(reporting, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(tracker_processes, "RETRY_SECONDS", 0.1)
     with supervising(work, tmp_path / "out", "tensorboard") as (supervisor, workdir):
         assert supervisor.check(threading.Event()) is None
         append(workdir, LINES[:2])
@@ -113,7 +113,7 @@ def test_an_upload_that_wandb_refuses_is_noticed_and_made_again(work, tmp_path, 
 
 
 def test_a_server_that_never_answers_holds_neither_a_restart_nor_the_end(work, tmp_path, wandb_server, monkeypatch):
-    monkeypatch.setitem(reporting.PATIENCE, "succeeded", 0.1)
+    monkeypatch.setitem(tracker_processes.PATIENCE, "succeeded", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         with supervising(work, tmp_path / "out", "mlflow", must_open=False) as (supervisor, workdir):

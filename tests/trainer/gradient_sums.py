@@ -8,9 +8,10 @@ from importlib import import_module
 
 import torch
 
-from dpojob_api.zero import Zero, deepspeed_config
-from dpojob_trainer.device import Device, join_process_group
-from dpojob_trainer.zero_config import complete_config, start_deepspeed
+from dpojob_api.spec.zero import Zero, deepspeed_config
+from dpojob_trainer.distributed.device import Device, join_process_group
+from dpojob_trainer.engine.config import complete_config, start_deepspeed
+from dpojob_trainer.zero import patches
 
 NARROW = "with a sum in 16 bits"
 WIDE = {"data_types": {"grad_accum_dtype": "fp32"}}
@@ -56,6 +57,7 @@ def _two_steps(spec, device):
 def _measure(afterwards, job, _config, gang, _workdir):
     gang.join()
     where, found = join_process_group(job, gang).where, {}
+    patches.init(job.spec.timeouts.collective_seconds)
     for precision in ("bf16", "fp16"):
         narrow = Zero(stage=2, overrides={"data_types": {"grad_accum_dtype": precision}})
         for name, zero in (LAYOUTS | {f"stage 2, overridden, {NARROW}": narrow}).items():
@@ -70,7 +72,7 @@ def measure_in_place_of_training(_rank, afterwards=lambda: None):
 
     # DeepSpeed refuses a CPU with no fp16 instructions, on which torch computes it all the same.
     type(get_accelerator()).is_fp16_supported = lambda _: True
-    import_module("dpojob_trainer.run").run = partial(_measure, afterwards)
+    import_module("dpojob_trainer.training.run").run = partial(_measure, afterwards)
 
 
 def measured(run):

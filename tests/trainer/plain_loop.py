@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer, get_scheduler
 
 from dpojob_trainer.data.schedule import Schedule
-from dpojob_trainer.lisa import drawn_layers
+from dpojob_trainer.model.lisa import drawn_layers
 from tests.trainer.oracle import result, starting_model
 
 

@@ -16,14 +16,14 @@ from pathlib import Path
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from dpojob_api.failures import Failure
-from dpojob_api.handoff import Handoff
-from dpojob_api.manifest import parse
-from dpojob_api.restart import begin_attempt, new_history
-from dpojob_api.status import now
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.restart import begin_attempt, new_history
+from dpojob_api.spec.manifest import parse
+from dpojob_api.status.failures import Failure
+from dpojob_api.status.status import now
 from dpojob_trainer.destination import outbox
 from dpojob_trainer.destination.guard import Guard
-from dpojob_trainer.workdir import Workdir
+from dpojob_trainer.runtime.workdir import Workdir
 from tests.manifests import manifest, overlay, read_metrics
 
 SHARD_EVERYTHING = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
@@ -32,8 +32,8 @@ SHARD_EVERYTHING = {"zero_optimization": {"stage3_param_persistence_threshold": 
 PATIENCE_SECONDS = 240
 PROCESSES = multiprocessing.get_context("forkserver")
 _PRELOADED = [
-    "dpojob_trainer.run",
-    "dpojob_trainer.rank",
+    "dpojob_trainer.training.run",
+    "dpojob_trainer.training.rank",
     "tests.trainer.compare",
     "tests.faults.sitecustomize",
     "s3fs",
@@ -58,7 +58,7 @@ def handoff(work, destination, **spec):
 
 def _note_what_is_held(folder):
     """Before the export, writes down how much of the weights and of the optimizer's state this rank holds."""
-    from dpojob_trainer.loop import Loop
+    from dpojob_trainer.training.loop import Loop
 
     run = Loop.run
 
@@ -85,7 +85,7 @@ def _storage_env():
 
 
 def _rank(config, rank, size, ranks_in_pod, port, env, tamper):
-    from dpojob_trainer import rank as this_rank
+    from dpojob_trainer.training import rank as this_rank
 
     folder = config / str(rank)
     pod, local_rank = divmod(rank, ranks_in_pod)

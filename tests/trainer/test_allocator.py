@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
-from dpojob_api.failures import JobError
-from dpojob_trainer.allocator import configure_allocators
+from dpojob_api.status.failures import JobError
+from dpojob_trainer.distributed.allocator import configure_allocators
 
 OLD, NEW = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 DEFAULTS = "expandable_segments:True,pinned_max_cached_size_mb:2"

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from torch.nn.attention.bias import causal_lower_right
 
 from dpojob_trainer.kernels import Kernel
+from dpojob_trainer.kernels.attention import Window, packed_attention, varlen
+from dpojob_trainer.kernels.attention.blocks import Blocks
+from dpojob_trainer.kernels.attention.layout import Layout
 from dpojob_trainer.kernels.compare import compare
-from dpojob_trainer.scoring.attention import Window, packed_attention, varlen
-from dpojob_trainer.scoring.attention.blocks import Blocks
-from dpojob_trainer.scoring.attention.layout import Layout
 
 PROMPT, ANSWER = st.integers(0, 220), st.integers(1, 220)
 # A prompt of one token has an empty segment, and the long pair spans several blocks.

@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpojob_api.spec import Training
+from dpojob_api.spec.spec import Training
+from dpojob_trainer.data.example import Pair
 from dpojob_trainer.data.microbatches import micro_batches
-from dpojob_trainer.data.pair import Pair
 from dpojob_trainer.data.schedule import Schedule, lottery
-from dpojob_trainer.scoring.packed import PackedPairs
-from dpojob_trainer.scoring.plain import PlainRows
+from dpojob_trainer.logprobs.packed import PackedPairs
+from dpojob_trainer.logprobs.padded import PlainRows
 
 TOKENS = st.integers(1, 30).map(lambda size: [0] * size)
 

@@ -11,9 +11,9 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from transformers import AutoModelForCausalLM
 
-from dpojob_api.spec import Lora
-from dpojob_api.status import Metrics, StepMetrics, TrainingStatus
-from dpojob_trainer.card import model_card
+from dpojob_api.spec.spec import Lora
+from dpojob_api.status.status import Metrics, StepMetrics, TrainingStatus
+from dpojob_trainer.export.model_card import model_card
 from dpojob_trainer.model.lora import new_adapter
 from tests.trainer.ranks import handoff, train
 

@@ -3,8 +3,8 @@ from statistics import fmean
 
 import pytest
 
-from dpojob_api.status import Metrics
-from dpojob_trainer.curve import Curve
+from dpojob_api.status.status import Metrics
+from dpojob_trainer.reporting.curve import Curve
 
 
 @pytest.mark.parametrize(("steps", "width"), [(1, 1), (48, 1), (49, 2), (1000, 32)])

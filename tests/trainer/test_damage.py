@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from dpojob_trainer.engine import Engine
+from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.model.policy import Start
 from dpojob_trainer.storage.volume import VolumeFolder
 from tests import tiny

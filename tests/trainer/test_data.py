@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpojob_api.failures import JobError
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import load_dataset
-from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.data.example import Pair
 from dpojob_trainer.data.tokens import truncate
 from tests import tiny
 from tests.trainer.ranks import handoff

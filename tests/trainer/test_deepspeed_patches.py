@@ -1,7 +1,7 @@
 import inspect
 from importlib import import_module
 
-from dpojob_trainer.deepspeed_patches import unread_keys
+from dpojob_trainer.zero.patches import unread_keys
 
 
 def test_deepspeed_still_has_what_is_patched():

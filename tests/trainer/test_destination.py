@@ -7,14 +7,14 @@ from functools import partial
 
 import pytest
 
-from dpojob_api.failures import JobError
-from dpojob_api.restart import begin_attempt
-from dpojob_api.status import now
+from dpojob_api.lifecycle.restart import begin_attempt
+from dpojob_api.status.failures import JobError
+from dpojob_api.status.status import now
 from dpojob_trainer.checkpoints.store import Store
 from dpojob_trainer.destination.guard import Guard, write_status
 from dpojob_trainer.destination.logs import keep_log
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.sharded.export import Exporter
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.export.exporter import Exporter
 from tests import tiny
 from tests.faults.sitecustomize import before
 from tests.manifests import overlay

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dpojob_api.failures import JobError
-from dpojob_trainer import flight_record, gpu_support
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.destination.guard import Guard
-from dpojob_trainer.diagnosis import diagnose, diagnose_watchdog
-from dpojob_trainer.workdir import Workdir
+from dpojob_trainer.distributed import gpu_support
+from dpojob_trainer.launcher import flight_record
+from dpojob_trainer.runtime.diagnosis import diagnose, diagnose_watchdog
+from dpojob_trainer.runtime.workdir import Workdir
 from tests.trainer.ranks import handoff
 
 OLD_DRIVER = (

@@ -8,8 +8,9 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from dpojob_trainer.sharded import stochastic, tensorfiles
-from dpojob_trainer.sharded.export import Exporter
+from dpojob_trainer.export import tensorfiles
+from dpojob_trainer.export.exporter import Exporter
+from dpojob_trainer.model import stochastic_rounding
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, check
@@ -63,7 +64,7 @@ def test_generation_config_that_transformers_would_not_save_is_mended_at_the_sta
 
 
 def make_files_small(_rank):
-    tensorfiles.FILE_BYTES, stochastic.CHUNK = 1, 100
+    tensorfiles.FILE_BYTES, stochastic_rounding.CHUNK = 1, 100
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])

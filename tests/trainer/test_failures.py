@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.sharded.average import Average
-from dpojob_trainer.sharded.export import Exporter
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.export.exporter import Exporter
+from dpojob_trainer.reference.ema import Average
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, SYNC

@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from dpojob_trainer.kernels import lora, rms_norm, rotary, swiglu
+from dpojob_trainer.kernels import attention, lora, rms_norm, rotary, swiglu
 from dpojob_trainer.kernels.compare import compare_kernels
-from dpojob_trainer.scoring import attention, choice
+from dpojob_trainer.logprobs import choice
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, check

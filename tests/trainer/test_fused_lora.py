@@ -4,12 +4,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from dpojob_trainer import products
-from dpojob_trainer.kernels import Kernel
+from dpojob_trainer.kernels import Kernel, onednn
 from dpojob_trainer.kernels.switch import Kernels
 
 
-@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("uses_onednn", [False, True])
 @pytest.mark.parametrize("shape", [(7, 2), (401, 1), (1, 1)])
 @pytest.mark.parametrize(
     ("settings", "fused"),
@@ -20,8 +19,8 @@ from dpojob_trainer.kernels.switch import Kernels
         ({"bias": "lora_only"}, 1),
     ],
 )
-def test_output_and_gradients_are_pefts(monkeypatch, settings, fused, shape, onednn):
-    monkeypatch.setattr(products, "_MULTIPLICATIONS", 1 if onednn else 2**30)
+def test_output_and_gradients_are_pefts(monkeypatch, settings, fused, shape, uses_onednn):
+    monkeypatch.setattr(onednn, "_MULTIPLICATIONS", 1 if uses_onednn else 2**30)
     torch.manual_seed(0)
     layers = torch.nn.Linear(6, 9), torch.nn.ReLU(inplace=True), torch.nn.Linear(9, 4, bias=False)
     config = LoraConfig(r=3, lora_alpha=5, target_modules=["0", "2"], init_lora_weights=False, **settings)

@@ -5,9 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dpojob_api.spec import Lisa
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.lisa import drawn_layers
+from dpojob_api.spec.spec import Lisa
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.model.lisa import drawn_layers
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, SYNC, check
 from tests.trainer.ranks import attempt, train

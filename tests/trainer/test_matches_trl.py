@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 from trl import DPOConfig
 
-from dpojob_api.loss import LossType
+from dpojob_api.spec.loss import LossType
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, check

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from dpojob_trainer.loss_scale import LossScale
+from dpojob_trainer.engine.loss_scale import LossScale
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, oracle

@@ -4,7 +4,7 @@ from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpojob_trainer import products
+from dpojob_trainer.kernels import onednn
 
 STORED = {
     "by rows": lambda it: it,
@@ -23,8 +23,8 @@ def test_product_is_fp64s_for_any_shape_and_strides(count, inputs, outputs, rows
     bias = bias_stride and torch.randn(outputs * bias_stride)[::bias_stride]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(products, "_MULTIPLICATIONS", 1)
-        found = products.linear(rows, weight, bias)
+        patch.setattr(onednn, "_MULTIPLICATIONS", 1)
+        found = onednn.linear(rows, weight, bias)
 
     assert found.is_contiguous()
     expected = rows.double() @ weight.double().T + (bias if bias_stride else 0)
@@ -37,14 +37,14 @@ def test_product_is_fp64s_for_any_shape_and_strides(count, inputs, outputs, rows
 )
 def test_onednn_takes_only_large_products_in_fp32(count, dtype, taken):
     with torch.profiler.profile() as profile:
-        products.linear(torch.ones(count, 256, dtype=dtype), torch.ones(256, 256, dtype=dtype))
+        onednn.linear(torch.ones(count, 256, dtype=dtype), torch.ones(256, 256, dtype=dtype))
 
     assert any(it.name.startswith("mkldnn::") for it in profile.events()) == taken
 
 
 def test_autocast_reaches_large_products_too():
     with torch.autocast("cpu", torch.bfloat16):
-        assert products.linear(torch.ones(64, 256), torch.ones(256, 256)).dtype == torch.bfloat16
+        assert onednn.linear(torch.ones(64, 256), torch.ones(256, 256)).dtype == torch.bfloat16
 
 
 def test_products_go_around_the_function_that_zero_3_installs(monkeypatch):
@@ -57,4 +57,4 @@ def test_products_go_around_the_function_that_zero_3_installs(monkeypatch):
         return any("ZeroStage3" in it.name for it in profile.events())
 
     assert through_deepspeed(torch.nn.functional.linear)
-    assert not through_deepspeed(products.linear)
+    assert not through_deepspeed(onednn.linear)

@@ -2,7 +2,7 @@ import threading
 import time
 from itertools import count, pairwise
 
-from dpojob_api.status import TrainingStatus
+from dpojob_api.status.status import TrainingStatus
 from dpojob_trainer.supervisor.publisher import INTERVAL_SECONDS, Publisher
 from tests.waiting import eventually
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from dpojob_api.failures import Failure
-from dpojob_api.status import TrainingStatus
-from dpojob_trainer.redaction import redact
-from dpojob_trainer.workdir import Workdir
+from dpojob_api.status.failures import Failure
+from dpojob_api.status.status import TrainingStatus
+from dpojob_trainer.runtime.redaction import redact
+from dpojob_trainer.runtime.workdir import Workdir
 
 
 @pytest.mark.parametrize(

@@ -10,17 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from dpojob_api.restart import end_attempt
-from dpojob_api.status import now
-from dpojob_trainer import run as whole_run
-from dpojob_trainer.data.microbatches import micro_batches
-from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.rehearsal import largest_micro_batch
-from dpojob_trainer.scoring.packed import PackedPairs
-from dpojob_trainer.sharded import tensorfiles
-from dpojob_trainer.sharded.export import Exporter
-from dpojob_trainer.sharded.resident import may_stay_gathered
+from dpojob_api.lifecycle.restart import end_attempt
+from dpojob_api.status.status import now
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.microbatches import largest_micro_batch, micro_batches
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.export import tensorfiles
+from dpojob_trainer.export.exporter import Exporter
+from dpojob_trainer.logprobs.packed import PackedPairs
+from dpojob_trainer.training import run as whole_run
+from dpojob_trainer.zero.resident import may_stay_gathered
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS

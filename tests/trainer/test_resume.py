@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from dpojob_trainer import pulse
-from dpojob_trainer import rank as rank_module
-from dpojob_trainer.checkpoints import first_scores, parts
+from dpojob_trainer.checkpoints import parts
 from dpojob_trainer.destination.drafts import VolumeDraft
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.passes import Passes
-from dpojob_trainer.sharded.tensorfiles import ModelFiles
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.export.tensorfiles import ModelFiles
+from dpojob_trainer.logprobs.runner import Passes
+from dpojob_trainer.reference import logps_cache
+from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.training import rank as rank_module
 from tests.faults.sitecustomize import before, kill
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, SYNC, assert_undisturbed
@@ -130,10 +131,10 @@ def test_stop_while_the_reference_is_in_the_model_saves_the_policy_and_syncs_onl
 
 
 def count_the_first_pass(kill_at, rank):
-    first_scores.SECONDS, run, calls = 0, Passes.run, itertools.count(1)
+    logps_cache.SECONDS, run, calls = 0, Passes.run, itertools.count(1)
 
     def counted(passes, pairs, objective=None):
-        if pulse.current().step == 0 and pulse.current().activity != "Rehearsing" and objective is None:
+        if heartbeat.current().step == 0 and heartbeat.current().activity != "Rehearsing" and objective is None:
             print("A chunk", flush=True)
             if next(calls) == kill_at and rank == 0:
                 kill()

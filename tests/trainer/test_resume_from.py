@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.passes import Passes
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.logprobs.runner import Passes
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, assert_weights
@@ -47,12 +47,12 @@ def test_at_a_constant_rate_it_ends_as_an_unbroken_run(work, tmp_path, method, f
 
 
 def count_trained_pairs(_rank):
-    from dpojob_trainer import pulse
+    from dpojob_trainer.runtime import heartbeat
 
     run = Passes.run
 
     def counted(passes, pairs, objective=None):
-        if objective and pulse.current().activity == "Training":
+        if objective and heartbeat.current().activity == "Training":
             print(f"Trained on {len(pairs)}", flush=True)
         return run(passes, pairs, objective)
 

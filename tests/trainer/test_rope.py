@@ -8,17 +8,17 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from dpojob_api.zero import Zero
-from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.device import Device
-from dpojob_trainer.engine import Engine
+from dpojob_api.spec.zero import Zero
+from dpojob_trainer.algorithms.online.sampling import Sampler
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.kernels import attention
+from dpojob_trainer.logprobs.packed import PackedPairs
+from dpojob_trainer.logprobs.padded import PlainRows
+from dpojob_trainer.logprobs.rope import RopeScaling, can_share_a_pass
 from dpojob_trainer.model.load import prepare_model
-from dpojob_trainer.online.sampling import Sampler
-from dpojob_trainer.scoring import attention
-from dpojob_trainer.scoring.packed import PackedPairs
-from dpojob_trainer.scoring.plain import PlainRows
-from dpojob_trainer.scoring.rope import RopeScaling, can_share_a_pass
-from dpojob_trainer.sharded.weights import Weights
+from dpojob_trainer.zero.weights import Weights
 from tests import tiny
 from tests.trainer.plain_loop import log_probabilities, read_pairs
 from tests.trainer.ranks import SHARD_EVERYTHING, handoff, train

@@ -1,7 +1,7 @@
 import pytest
 
-from dpojob_trainer.pulse import Pulse
-from dpojob_trainer.stall import StallJudge
+from dpojob_trainer.launcher.stall import StallJudge
+from dpojob_trainer.runtime.heartbeat import Pulse
 
 
 def watch(seconds, *ranks):

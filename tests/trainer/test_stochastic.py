@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dpojob_trainer.sharded import stochastic
+from dpojob_trainer.model import stochastic_rounding
 
 NARROW = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
@@ -17,7 +17,7 @@ def samples(count):
 @pytest.mark.parametrize("share", [0.01, 0.3, -0.01, -0.2])
 def test_update_far_below_a_rounding_step_survives_in_the_mean(dtype, start, share):
     update = share * torch.finfo(dtype).eps * abs(start)
-    rounded = stochastic.rounded(torch.full((10**6,), start + update, dtype=torch.float64), dtype, "weight")
+    rounded = stochastic_rounding.rounded(torch.full((10**6,), start + update, dtype=torch.float64), dtype, "weight")
     assert float(rounded.double().mean()) - start == pytest.approx(update, rel=0.04)
 
 
@@ -26,23 +26,25 @@ def test_value_goes_to_one_of_its_two_neighbours(dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).float()
     every, values = every[every.isfinite()].unique(), samples(10**5)
     above = torch.searchsorted(every, values)
-    rounded = stochastic.rounded(values, dtype, "weight").float()
+    rounded = stochastic_rounding.rounded(values, dtype, "weight").float()
     assert ((rounded == every[above]) | (rounded == every[above - 1])).all()
 
 
 @NARROW
 def test_value_that_the_type_holds_stays_as_it_is(dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    torch.testing.assert_close(stochastic.rounded(every.float(), dtype, "w"), every, atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(
+        stochastic_rounding.rounded(every.float(), dtype, "w"), every, atol=0, rtol=0, equal_nan=True
+    )
 
 
 def test_draws_follow_from_the_name_and_the_place_however_the_tensor_is_cut(monkeypatch):
     values = samples(1000)
-    whole = stochastic.rounded(values, torch.bfloat16, "weight")
-    assert not torch.equal(whole, stochastic.rounded(values, torch.bfloat16, "another"))
+    whole = stochastic_rounding.rounded(values, torch.bfloat16, "weight")
+    assert not torch.equal(whole, stochastic_rounding.rounded(values, torch.bfloat16, "another"))
 
-    monkeypatch.setattr(stochastic, "CHUNK", 7)
+    monkeypatch.setattr(stochastic_rounding, "CHUNK", 7)
     pieces = torch.empty_like(whole)
     for start, end in ((0, 333), (333, 334), (334, 1000)):
-        stochastic.round_into(pieces[start:end], values[start:end], "weight", start)
+        stochastic_rounding.round_into(pieces[start:end], values[start:end], "weight", start)
     assert torch.equal(pieces, whole)

@@ -13,7 +13,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from dpojob_api.failures import JobError
+from dpojob_api.status.failures import JobError
 from tests.manifests import overlay
 from tests.trainer.ranks import Run, attempt, train
 from tests.trainer.test_export_checkpoint import export

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch.distributed.launcher import LaunchConfig
 
-from dpojob_trainer.data.files import read_rows
+from dpojob_trainer.data.readers.files import read_rows
 from dpojob_trainer.destination.identity import identify
-from dpojob_trainer.diagnosis import diagnose
-from dpojob_trainer.supervisor import torchrun
+from dpojob_trainer.launcher import torchrun
+from dpojob_trainer.runtime.diagnosis import diagnose
 from tests.ports import free_ports
 from tests.trainer.ranks import handoff
 

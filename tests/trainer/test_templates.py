@@ -9,8 +9,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from dpojob_api.locations import is_s3, path_of
-from dpojob_api.manifest import load
+from dpojob_api.spec.locations import is_s3, path_of
+from dpojob_api.spec.manifest import load
 from tests import tiny
 from tests.manifests import overlay, read_metrics
 from tests.storage.server import Relay, Seaweed, isolate

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dpojob_trainer.supervisor import torchrun
+from dpojob_trainer.launcher import torchrun
 from tests.trainer.ranks import handoff
 
 SCRIPT = """

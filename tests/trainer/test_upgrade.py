@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from dpojob_trainer.data.tokens import Marks
-from dpojob_trainer.engine import Engine
+from dpojob_trainer.engine.engine import Engine
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS
 from tests.trainer.plain_loop import margins, read_pairs

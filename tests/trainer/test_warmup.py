@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dpojob_trainer.optimizer import learning_rates
+from dpojob_trainer.engine.optimizer import learning_rates
 from tests.trainer.ranks import attempt, handoff, train
 from tests.trainer.test_failures import the_failure
 

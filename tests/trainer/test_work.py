@@ -5,8 +5,8 @@ import json
 
 import torch.distributed as dist
 
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.sharded import gathered, resident
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.zero import gathered, resident
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, assert_undisturbed, check
@@ -17,7 +17,7 @@ def count(folder, rank, room=True):
     """Writes a line for each step: the tokens and the gathers since the last."""
     from deepspeed.comm.torch import TorchBackend
 
-    from dpojob_trainer.loop import Loop
+    from dpojob_trainer.training.loop import Loop
 
     tally = {}
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Protocol
 
 from dpojob_api import API_VERSION, KIND
-from dpojob_api.manifest import ManifestError, load, parse
-from dpojob_api.resource import DPOJob
 from dpojob_api.schema import Json
+from dpojob_api.spec.manifest import ManifestError, load, parse
+from dpojob_api.spec.resource import DPOJob
 from dpojob_cli.check.text import describe
 from dpojob_cli.check.verdict import judge
 from dpojob_cli.check.watch import Watch

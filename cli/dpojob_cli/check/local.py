@@ -12,18 +12,18 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from dpojob_api import restart
-from dpojob_api.handoff import Handoff
-from dpojob_api.locations import claim_of
-from dpojob_api.manifest import ManifestError
-from dpojob_api.resource import DPOJob
+from dpojob_api.lifecycle import restart
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
-from dpojob_api.status import now
+from dpojob_api.spec.locations import claim_of
+from dpojob_api.spec.manifest import ManifestError
+from dpojob_api.spec.resource import DPOJob
+from dpojob_api.status.status import now
 from dpojob_cli.check.watch import Watch
 from dpojob_cli.ports import reserved_port
 from dpojob_cli.run import cluster_only, has_trainer_extra
 from dpojob_cli.terminal import note
-from dpojob_trainer.rendezvous import LOOPBACK
+from dpojob_trainer.launcher.rendezvous import LOOPBACK
 
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 _COUNT_SECONDS = 120

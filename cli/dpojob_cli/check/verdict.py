@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from dpojob_api.schema import Json, Record
-from dpojob_api.spec import Spec
+from dpojob_api.spec.spec import Spec
 from dpojob_cli.check.finding import Finding, grouped
 from dpojob_trainer.preflight.report import NO_DESTINATION, RankReport, Stage, Transport, slow_below
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from pydantic import ValidationError
 
-from dpojob_api.resolved import resolve
-from dpojob_api.spec import Spec
+from dpojob_api.spec.resolved import resolve
+from dpojob_api.spec.spec import Spec
 from dpojob_cli.check.finding import Finding, grouped
 from dpojob_trainer.preflight.report import RankReport, Stage, changes_in
 

@@ -9,13 +9,13 @@ import secrets
 import time
 from pathlib import Path
 
-from dpojob_api import restart
-from dpojob_api.failures import Failure, JobError, Reason
-from dpojob_api.manifest import ManifestError
-from dpojob_api.resource import MAX_NAME_LENGTH, DPOJob
+from dpojob_api.lifecycle import restart
 from dpojob_api.schema import Json
-from dpojob_api.status import Phase, now
-from dpojob_api.timeouts import Timeouts
+from dpojob_api.spec.manifest import ManifestError
+from dpojob_api.spec.resource import MAX_NAME_LENGTH, DPOJob
+from dpojob_api.spec.timeouts import Timeouts
+from dpojob_api.status.failures import Failure, JobError, Reason
+from dpojob_api.status.status import Phase, now
 from dpojob_cli.check.watch import Watch
 from dpojob_cli.plugin.cluster import Cluster, ClusterError, Outage
 from dpojob_cli.plugin.job import POLL_SECONDS, Job

@@ -7,9 +7,9 @@ from typing import Self, TypeVar
 
 from pydantic import ValidationError
 
-from dpojob_api.history import History
+from dpojob_api.lifecycle.history import History
 from dpojob_api.schema import Json, Record
-from dpojob_api.status import Phase, Status, TrainingStatus
+from dpojob_api.status.status import Phase, Status, TrainingStatus
 from dpojob_cli.plugin.cluster import Cluster, ClusterError, Outage
 from dpojob_cli.terminal import note
 from dpojob_operator.names import HISTORY_ANNOTATION

@@ -1,6 +1,6 @@
 """What to do about each kind of failure. A failure's own message is more exact, where the trainer knows more."""
 
-from dpojob_api.failures import CARRY_ON, DOWNLOAD_REMEDY, JUDGE_REMEDY, STORAGE_FULL_REMEDY, Reason
+from dpojob_api.status.failures import CARRY_ON, DOWNLOAD_REMEDY, JUDGE_REMEDY, STORAGE_FULL_REMEDY, Reason
 
 REMEDIES: dict[str, str] = {
     Reason.BAD_SPEC: "Change the field that the message names.",

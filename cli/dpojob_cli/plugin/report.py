@@ -4,13 +4,13 @@ import textwrap
 from collections.abc import Iterator
 from datetime import datetime
 
-from dpojob_api.history import Attempt
-from dpojob_api.status import Activity, Phase
+from dpojob_api.lifecycle.history import Attempt
+from dpojob_api.status.status import Activity, Phase
 from dpojob_api.text import escape_controls
 from dpojob_cli.plugin.job import Job
 from dpojob_cli.plugin.plot import plot
 from dpojob_cli.plugin.remedies import REMEDIES
-from dpojob_trainer.log_lines import duration, summary
+from dpojob_trainer.reporting.log_lines import duration, summary
 
 _INDENT = 13
 _BAR = 20

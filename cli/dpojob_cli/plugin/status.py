@@ -4,7 +4,7 @@ import shutil
 import sys
 import time
 
-from dpojob_api.status import now
+from dpojob_api.status.status import now
 from dpojob_cli import terminal
 from dpojob_cli.plugin.cluster import Cluster
 from dpojob_cli.plugin.job import POLL_SECONDS, Job

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from dpojob_api.schema import Json, Section
-from dpojob_api.workers import EnvVar
+from dpojob_api.spec.workers import EnvVar
 
 
 class Defaults(Section):

@@ -1,10 +1,10 @@
 """Everything that one attempt needs."""
 
 from dpojob_api import API_VERSION, GROUP, KIND, PLURAL
-from dpojob_api.handoff import Handoff
-from dpojob_api.history import History
-from dpojob_api.resource import DPOJob
+from dpojob_api.lifecycle.history import History
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
+from dpojob_api.spec.resource import DPOJob
 from dpojob_operator.names import KUEUE, QUEUE_LABEL, attempt_name, selector, shared_name
 from dpojob_operator.render.defaults import Defaults
 from dpojob_operator.render.pod import HEALTH_PORT, HOME, PORT, mount_points, pod_template

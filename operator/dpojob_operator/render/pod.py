@@ -3,13 +3,13 @@
 import posixpath
 from typing import Any
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import CACHE_VARIABLE, Handoff
-from dpojob_api.locations import CONFIG_MAP, claim_of, is_s3
-from dpojob_api.online import API_KEY_VARIABLE
-from dpojob_api.resource import DPOJob
+from dpojob_api.lifecycle.job_config import CACHE_VARIABLE, Handoff
 from dpojob_api.schema import Json
-from dpojob_api.workers import EnvVar
+from dpojob_api.spec.locations import CONFIG_MAP, claim_of, is_s3
+from dpojob_api.spec.online import API_KEY_VARIABLE
+from dpojob_api.spec.resource import DPOJob
+from dpojob_api.spec.workers import EnvVar
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_operator.names import ATTEMPT_LABEL, CONTAINER, attempt_name, selector, shared_name
 from dpojob_operator.render.defaults import Defaults
 from dpojob_operator.render.merge import merge

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from dpojob_api.lifecycle.secrets import SECRET_PATHS_VARIABLE, SECRET_PREFIX
 from dpojob_api.schema import Json
-from dpojob_api.secrets import SECRET_PATHS_VARIABLE, SECRET_PREFIX
 
 
 def mappings_in(value: Any) -> list[Json]:

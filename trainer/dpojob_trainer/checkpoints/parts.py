@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from dpojob_trainer import pulse
-from dpojob_trainer.checkpoints.manifest import Manifest, checksum, part_name
 from dpojob_trainer.destination.drafts import Draft
-from dpojob_trainer.sharded.slices import on_host, rank_and_size, slice_size
+from dpojob_trainer.destination.manifest import Manifest, checksum, part_name
+from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.storage.folder import Folder
+from dpojob_trainer.zero.slices import on_host, rank_and_size, slice_size
 
 PART_BYTES = 256 * 2**20
 
 
 def write_file(draft: Draft, name: str, tensors: dict[str, torch.Tensor]) -> int:
     """Returns its checksum."""
-    pulse.tick("a write")
+    heartbeat.tick("a write")
     save_file(tensors, file := draft.path / name)
     value = checksum(file)
     draft.add(file)
@@ -73,7 +73,7 @@ class PartReader:
 
     def read(self, name: str, shape: torch.Size) -> torch.Tensor:
         """This rank's slice, from the slices of those ranks that it overlaps."""
-        pulse.tick("a read")
+        heartbeat.tick("a read")
         size, stored = slice_size(shape), -(-shape.numel() // self._ranks)
         start = size * rank_and_size()[0]
         end, part = min(start + size, shape.numel()), torch.zeros(size, dtype=torch.float32)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from dpojob_trainer.checkpoints.manifest import Progressed
+from dpojob_trainer.algorithms.base import Feed
 from dpojob_trainer.checkpoints.store import Stored
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.feed import Feed
-from dpojob_trainer.lisa import Layers
-from dpojob_trainer.optimizer import State
-from dpojob_trainer.sharded.average import Average
-from dpojob_trainer.sharded.slices import whole_shape
+from dpojob_trainer.destination.manifest import Progressed
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.engine.optimizer import State
+from dpojob_trainer.model.lisa import Layers
+from dpojob_trainer.reference.ema import Average
+from dpojob_trainer.zero.slices import whole_shape
 
 
 @dataclass

@@ -7,18 +7,17 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import load
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_trainer.checkpoints import manifest
-from dpojob_trainer.checkpoints.manifest import MANIFEST, Damaged, Manifest, Progressed
-from dpojob_trainer.checkpoints.origin import Parent, refuse_damaged
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.algorithms.base import Resumption
 from dpojob_trainer.checkpoints.parts import PartReader, PartWriter, write_file
-from dpojob_trainer.destination import claim, drafts
+from dpojob_trainer.checkpoints.resume_from import Parent, refuse_damaged
+from dpojob_trainer.destination import claim, drafts, manifest
 from dpojob_trainer.destination.drafts import Draft
 from dpojob_trainer.destination.identity import Run, describe, write_run
-from dpojob_trainer.feed import Resumption
-from dpojob_trainer.gang import Gang
-from dpojob_trainer.progress import Progress
+from dpojob_trainer.destination.manifest import MANIFEST, Damaged, Manifest, Progressed
+from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.reporting.progress import Progress
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.storage.folder import Folder
 from dpojob_trainer.storage.volume import SET_ASIDE

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_api.status import Metrics, StepMetrics, TrainingStatus
-from dpojob_trainer.card import model_card
-from dpojob_trainer.checkpoints.manifest import (
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_api.status.status import Metrics, StepMetrics, TrainingStatus
+from dpojob_trainer.checkpoints.parts import PartReader
+from dpojob_trainer.checkpoints.resume_from import check_fits
+from dpojob_trainer.destination import claim
+from dpojob_trainer.destination.identity import MODEL_FIELDS, identify, read_run
+from dpojob_trainer.destination.manifest import (
     CHECKPOINTS,
     Damaged,
     Manifest,
@@ -20,18 +22,15 @@ from dpojob_trainer.checkpoints.manifest import (
     read_manifest,
     stored_checkpoints,
 )
-from dpojob_trainer.checkpoints.origin import check_fits
-from dpojob_trainer.checkpoints.parts import PartReader
-from dpojob_trainer.destination import claim
-from dpojob_trainer.destination.identity import MODEL_FIELDS, identify, read_run
 from dpojob_trainer.destination.step_log import StepLog
-from dpojob_trainer.device import DTYPES, precision_of
+from dpojob_trainer.distributed.device import DTYPES, precision_of
+from dpojob_trainer.export.exporter import Exporter
+from dpojob_trainer.export.model_card import model_card
 from dpojob_trainer.model.policy import Start
 from dpojob_trainer.model.source import Sources
-from dpojob_trainer.sharded.export import Exporter
+from dpojob_trainer.runtime.ranks import Alone
 from dpojob_trainer.storage.folder import Folder
 from dpojob_trainer.storage.volume import VolumeFolder
-from dpojob_trainer.validate import Alone
 
 
 def _sound_checkpoint(job: Handoff, step: int | None, say: Callable[[str], None]) -> tuple[Folder, Manifest]:
@@ -86,7 +85,7 @@ def export_checkpoint(job: Handoff, step: int | None, to: Path, say: Callable[[s
         raise JobError(Reason.BAD_SPEC, f"{folder} does not fit this job: model.chatTemplate {template}. Put it back.")
     say(f"Exporting step {manifest.state.step}, from {folder}")
 
-    alone: Any = Alone()
+    alone = Alone()
     start = Start(job, Sources(job, alone, run.commits))
     precision = manifest.state.precision or precision_of(job, has_bf16_gpu=job.on_gpus)
     policy = start.open_on_disk(DTYPES[precision], run.start_rounding)

@@ -16,11 +16,11 @@ from typing import Any
 import transformers
 from filelock import FileLock, Timeout
 
-from dpojob_api.spec import Spec
-from dpojob_trainer import pulse
-from dpojob_trainer.data.digest import file_digest
-from dpojob_trainer.data.files import reading
-from dpojob_trainer.data.origin import Origin
+from dpojob_api.spec.spec import Spec
+from dpojob_trainer.data.readers.files import reading
+from dpojob_trainer.data.sources.origin import Origin
+from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.storage.digest import file_digest
 
 _KEEP_SECONDS = 7 * 24 * 3600
 _SEAL = "sizes.json"
@@ -40,7 +40,7 @@ def _tokenizer_facts(tokenizer: Any) -> list[Any]:
 
 @functools.cache
 def _code() -> list[str]:
-    return [transformers.__version__, *map(file_digest, sorted(Path(__file__).parent.glob("*.py")))]
+    return [transformers.__version__, *map(file_digest, sorted(Path(__file__).parent.rglob("*.py")))]
 
 
 def cache_key(spec: Spec, tokenizer: Any, origins: list[Origin]) -> str:
@@ -85,7 +85,7 @@ def _turn(folder: Path) -> Iterator[None]:
             break
         with contextlib.suppress(FileNotFoundError):
             if sizes != (sizes := _sizes(folder)):
-                pulse.tick("the data")
+                heartbeat.tick("the data")
     try:
         yield
     finally:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from dpojob_api.handoff import Handoff
-from dpojob_api.status import DataCounts
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.status import DataCounts
 from dpojob_trainer.data.cache import cache_key, cached
 from dpojob_trainer.data.errors import bad_data
-from dpojob_trainer.data.hub import HubDataset, is_on_the_hub
-from dpojob_trainer.data.origin import data_files, locate
-from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.data.example import Pair
 from dpojob_trainer.data.prepare import SUMMARY, Summary, prepare
 from dpojob_trainer.data.records import Records, read_pair
+from dpojob_trainer.data.sources.hub import HubDataset, is_on_the_hub
+from dpojob_trainer.data.sources.origin import data_files, locate
 
 Item = TypeVar("Item")
 

@@ -4,7 +4,7 @@ import json
 from enum import StrEnum
 from typing import Any
 
-from dpojob_api.failures import JobError, Reason
+from dpojob_api.status.failures import JobError, Reason
 
 
 class Drop(StrEnum):

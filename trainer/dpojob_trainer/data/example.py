@@ -1,47 +1,41 @@
-"""A row as the tokenizer gets it, whichever layout it had."""
+"""A tokenized preference pair."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from enum import StrEnum
+from dataclasses import dataclass
 from typing import Any
 
 from dpojob_api.schema import Json
 
 
-class Layout(StrEnum):
-    TEXT = "text"
-    IMPLICIT_TEXT = "text, implicit prompt"
-    CHAT = "chat"
-    IMPLICIT_CHAT = "chat, implicit prompt"
-    ULTRAFEEDBACK = "UltraFeedback"
-    SHAREGPT = "ShareGPT"
-    MESSAGES = "messages"
-    ALPACA = "Alpaca"
-    ORCA = "Orca"
-    OPENAI = "OpenAI"
-    ANTHROPIC = "Anthropic transcripts"
-    LABELLED = "two answers and a label"
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """Token ids. None of the three is empty."""
+
+    prompt: Sequence[int]
+    chosen: Sequence[int]
+    rejected: Sequence[int]
 
     @property
-    def is_trls(self) -> bool:
-        """These are taken as TRL takes them: the prompt is complete, and an answer may be empty."""
-        return self in (Layout.TEXT, Layout.IMPLICIT_TEXT, Layout.CHAT, Layout.IMPLICIT_CHAT)
+    def length(self) -> int:
+        """The prompt and the longer answer."""
+        return len(self.prompt) + max(len(self.chosen), len(self.rejected))
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt) + len(self.chosen) + len(self.rejected)
 
 
-@dataclass(frozen=True)
-class Example:
-    """The three parts are all text, or all lists of messages. For online training there are no answers."""
-
-    layout: Layout
-    prompt: Any
-    chosen: Any = None
-    rejected: Any = None
-    template_arguments: Json = field(default_factory=dict)
-    prompt_columns: tuple[str, ...] = ()
+# What a rank runs when it has no pair, so that it still takes part in ZeRO's collectives.
+FILLER = Pair((0, 0), (0,), (0,))
 
 
-def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many leading items they have in common."""
-    if second[: len(first)] == first:
-        return len(first)
-    return next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """What online training has in place of a pair."""
+
+    ids: Sequence[int]
+    """Not empty, and ready for an answer to follow."""
+    given: Any
+    """The text, or the list of messages, before any truncation."""
+    columns: Json
+    """The row's other columns."""

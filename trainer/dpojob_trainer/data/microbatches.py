@@ -1,9 +1,10 @@
 """Spreads a step's pairs over ranks and micro-batches."""
 
 import heapq
+import math
 from collections.abc import Callable, Sequence
 
-from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.data.example import Pair
 
 Cost = Callable[[Sequence[Pair]], int]
 
@@ -51,3 +52,21 @@ def micro_batches(pairs: Sequence[Pair], ranks: int, budget: int, cost: Cost) ->
         best = even if fits and sum(map(tokens, even)) <= sum(map(tokens, batches)) else batches
         plan.append(sorted(best, key=tokens, reverse=True) + [[] for _ in range(passes - len(best))])
     return plan
+
+
+def _shortened(pair: Pair, share: float) -> Pair:
+    return Pair(*(it[: max(1, int(len(it) * share))] for it in (pair.prompt, pair.chosen, pair.rejected)))
+
+
+def largest_micro_batch(pairs: Sequence[Pair], batch_size: int, ranks: int, budget: int, cost: Cost) -> list[Pair]:
+    """As many tokens as any step can put in one pass, with the longest pair among them."""
+    longest = heapq.nlargest(batch_size, pairs, key=lambda it: cost([it]))
+    # Balancing gives no rank more than the mean and one pair.
+    limit = min(budget, math.ceil(sum(cost([it]) for it in longest) / ranks) + cost(longest[:1]))
+    batch = longest[:1]
+    for pair in longest[1:]:
+        if cost([*batch, pair]) > limit:
+            rest = _shortened(pair, max(0, limit - cost(batch)) / (cost([pair]) + 1))
+            return [*batch, rest] if cost([*batch, rest]) <= limit else batch
+        batch.append(pair)
+    return batch

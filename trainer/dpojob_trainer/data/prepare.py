@@ -11,19 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpojob_api.schema import Record
-from dpojob_api.spec import Spec
-from dpojob_api.status import DataCounts
-from dpojob_trainer import pulse
-from dpojob_trainer.data.digest import file_digest
+from dpojob_api.spec.spec import Spec
+from dpojob_api.status.status import DataCounts
 from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, bad_data
-from dpojob_trainer.data.messages import Template
-from dpojob_trainer.data.origin import Origin
-from dpojob_trainer.data.pair import Prompt
+from dpojob_trainer.data.example import Prompt
+from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.reader import Entry, Reader, Tally
 from dpojob_trainer.data.records import RECORDS, pair_record, prompt_record
 from dpojob_trainer.data.row import as_text
 from dpojob_trainer.data.schedule import as_sortable, lottery
+from dpojob_trainer.data.sources.origin import Origin
 from dpojob_trainer.data.tokens import Ids, Marks, encode, keep_end, truncate
+from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.storage.digest import file_digest
 
 SUMMARY = "summary.json"
 _REMEDIES = {
@@ -107,7 +107,7 @@ class _Writer:
         return prompt_record(Prompt(ids, entry.example.prompt, columns))
 
     def _encode(self, batch: list[Entry]) -> list[list[Ids]]:
-        pulse.tick("the data")
+        heartbeat.tick("the data")
         return encode([it.example for it in batch], self._tokenizer, self._spec.data.max_length)
 
     def _records(self, batch: list[Entry]) -> Iterator[bytes]:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_api.spec import Spec
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.spec import Spec
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.data.dataset import Dataset, load
-from dpojob_trainer.data.pair import Prompt
+from dpojob_trainer.data.example import Prompt
 from dpojob_trainer.data.records import read_prompt
 
 

@@ -10,20 +10,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from dpojob_api.spec import Spec
-from dpojob_trainer import pulse
+from dpojob_api.spec.spec import Spec
 from dpojob_trainer.data.budget import OverBudget, within_budget
-from dpojob_trainer.data.columns import is_known
 from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, bad_data, quoted
-from dpojob_trainer.data.example import Example, Layout
-from dpojob_trainer.data.files import read_rows, reading
-from dpojob_trainer.data.filters import apply_filters
-from dpojob_trainer.data.layouts import Layouts
+from dpojob_trainer.data.formats.columns import is_known
+from dpojob_trainer.data.formats.detect import Layouts
+from dpojob_trainer.data.formats.filters import apply_filters
+from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.limits import measure
-from dpojob_trainer.data.messages import Template
-from dpojob_trainer.data.origin import Origin
+from dpojob_trainer.data.readers.files import read_rows, reading
 from dpojob_trainer.data.row import Row, as_text
-from dpojob_trainer.log_lines import duration
+from dpojob_trainer.data.sources.origin import Origin
+from dpojob_trainer.data.text_example import Example, Layout
+from dpojob_trainer.reporting.log_lines import duration
+from dpojob_trainer.runtime import heartbeat
 
 _BATCH_ROWS = 128
 _BATCH_CHARACTERS = 2**18
@@ -67,7 +67,7 @@ class Reader:
         for name, path in self._origin.files.items():
             self._place = name
             for where, value in read_rows(path, name, functools.partial(is_known, self._spec.data)):
-                pulse.tick("the data")
+                heartbeat.tick("the data")
                 self._place = where
                 yield where, value
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar, overload
 
-from dpojob_trainer.data.pair import Pair, Prompt
+from dpojob_trainer.data.example import Pair, Prompt
 
 Item = TypeVar("Item")
 

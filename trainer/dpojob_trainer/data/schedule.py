@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.spec import Training
+from dpojob_api.spec.spec import Training
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.destination.identity import Origin
 
 

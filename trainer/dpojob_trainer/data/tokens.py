@@ -9,9 +9,9 @@ from transformers import PreTrainedTokenizerBase
 from dpojob_api.schema import Json
 from dpojob_trainer.data.budget import OverBudget, within_budget
 from dpojob_trainer.data.errors import RowError
-from dpojob_trainer.data.example import Example, shared_start
+from dpojob_trainer.data.example import Pair
 from dpojob_trainer.data.limits import max_text_bytes
-from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.data.text_example import Example, shared_start
 
 Ids = list[int]
 

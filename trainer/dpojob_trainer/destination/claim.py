@@ -5,10 +5,10 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_api.locations import bucket_and_key, is_s3
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Record
+from dpojob_api.spec.locations import bucket_and_key, is_s3
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.storage.folder import Folder
 from dpojob_trainer.storage.objects import connect

@@ -5,11 +5,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.destination import claim
-from dpojob_trainer.destination.files import flush_to_disk, publish
 from dpojob_trainer.destination.outbox import outbox
+from dpojob_trainer.runtime.atomic import flush_to_disk, publish
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.storage.folder import Folder, crc32, file_chunks
 from dpojob_trainer.storage.volume import VolumeFolder

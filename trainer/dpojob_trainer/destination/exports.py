@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.identity import Export, Run
 from dpojob_trainer.storage.folder import Folder, crc32

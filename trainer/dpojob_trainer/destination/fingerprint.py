@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dpojob_api.changes import WHILE_SUSPENDED
-from dpojob_api.handoff import Handoff
-from dpojob_api.locations import hub_id_of, is_s3
+from dpojob_api.lifecycle.changes import WHILE_SUSPENDED
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
-from dpojob_trainer.data.digest import data_digest, file_digest
-from dpojob_trainer.diagnosis import is_about_the_file
-from dpojob_trainer.storage.listing import MODEL_FILES, list_location, list_model
+from dpojob_api.spec.locations import hub_id_of, is_s3
+from dpojob_trainer.runtime.diagnosis import is_about_the_file
+from dpojob_trainer.storage.digest import data_digest, file_digest
 from dpojob_trainer.storage.locate import read_only_folder
+from dpojob_trainer.storage.s3_listing import MODEL_FILES, list_location, list_model
 
 UNREADABLE = "unreadable"
 RESUME_FROM = "training.resumeFrom"

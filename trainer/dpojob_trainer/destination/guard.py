@@ -6,10 +6,9 @@ import secrets
 import threading
 import time
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_api.status import Status
-from dpojob_trainer.checkpoints.manifest import CHECKPOINTS, Damaged, location_of, read_manifest, stored_checkpoints
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_api.status.status import Status
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.claim import DRAFTS, LOCK, Claim
 from dpojob_trainer.destination.exports import EXPORT_MARKERS
@@ -23,7 +22,8 @@ from dpojob_trainer.destination.identity import (
     write_run,
 )
 from dpojob_trainer.destination.locks import State, lock_of
-from dpojob_trainer.diagnosis import is_about_the_file
+from dpojob_trainer.destination.manifest import CHECKPOINTS, Damaged, location_of, read_manifest, stored_checkpoints
+from dpojob_trainer.runtime.diagnosis import is_about_the_file
 from dpojob_trainer.storage.bucket import BucketFolder
 
 _FILES = ["metrics.jsonl", "completions.jsonl", "status.json", RUN_FILE]

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json, Record
-from dpojob_api.status import TrainingStatus
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_api.status.status import TrainingStatus
 from dpojob_trainer.destination import claim, version1
 from dpojob_trainer.destination.fingerprint import (
     OPTIONAL_SECTIONS,
@@ -20,8 +20,8 @@ from dpojob_trainer.destination.fingerprint import (
     held_out_of,
     settings_of,
 )
-from dpojob_trainer.model.reward_base import REWARD_MODEL, with_reward_base
 from dpojob_trainer.storage.folder import Folder
+from dpojob_trainer.storage.reward_base import REWARD_MODEL, with_reward_base
 
 RUN_FILE = "run.json"
 FORMAT_VERSION = 2

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from dpojob_api.schema import Json
-from dpojob_api.status import now
+from dpojob_api.status.status import now
 from dpojob_trainer.destination.claim import LOCK, Claim, parse
 from dpojob_trainer.storage.bucket import BucketFolder
-from dpojob_trainer.storage.objects import Conflict
+from dpojob_trainer.storage.errors import Conflict
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 

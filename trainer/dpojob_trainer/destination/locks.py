@@ -6,9 +6,9 @@ import threading
 import time
 from enum import Enum, auto
 
-from dpojob_api.failures import JobError
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.claim import Claim
 from dpojob_trainer.destination.lock_files import BucketLockFile, LockFile, Reading, VolumeLockFile

@@ -4,10 +4,10 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from dpojob_api.failures import JobError
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.destination import claim
-from dpojob_trainer.output import sanitize
+from dpojob_trainer.runtime.output import sanitize
 
 LOGS = "logs"
 _PATIENCE_SECONDS = 3

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from dpojob_trainer.destination.files import replace_bytes
+from dpojob_trainer.runtime.atomic import replace_bytes
 from dpojob_trainer.storage.bucket import BucketFolder
 
 VARIABLE = "DPOJOB_OUTBOX"

@@ -3,11 +3,11 @@
 import shutil
 from collections.abc import Callable
 
-from dpojob_api.failures import STORAGE_FULL_REMEDY, JobError, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_api.locations import is_s3
-from dpojob_trainer.checkpoints.manifest import stored_checkpoints
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.locations import is_s3
+from dpojob_api.status.failures import STORAGE_FULL_REMEDY, JobError, Reason
 from dpojob_trainer.destination import claim
+from dpojob_trainer.destination.manifest import stored_checkpoints
 
 
 def check_free_space(job: Handoff, export: int, checkpoint: int, warn: Callable[[str], None]) -> None:

@@ -3,11 +3,11 @@
 import json
 import time
 
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
 from dpojob_trainer.destination import claim
-from dpojob_trainer.destination.files import flush_to_disk
 from dpojob_trainer.destination.outbox import Tail, outbox
+from dpojob_trainer.runtime.atomic import flush_to_disk
 from dpojob_trainer.storage.bucket import BucketFolder
 
 UPLOAD_SECONDS = 30

@@ -1,1 +1,1 @@
-"""What makes an export trustworthy, beside the writing of its files."""
+"""Writes `model/` and `adapter/`, and checks them."""

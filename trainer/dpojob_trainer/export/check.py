@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.device import DTYPES
-from dpojob_trainer.loss import gap
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.distributed.device import DTYPES
+from dpojob_trainer.export.exporter import Exporter
+from dpojob_trainer.logprobs.runner import Passes
 from dpojob_trainer.model.policy import Policy
-from dpojob_trainer.passes import Passes
-from dpojob_trainer.progress import Progress
-from dpojob_trainer.sharded.export import Exporter
+from dpojob_trainer.objectives.dpo import gap
+from dpojob_trainer.reporting.progress import Progress
 
 PAIRS = 32
 # An export may be off by this share of what was learned, and by this many times the model's own rounding noise.

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from dpojob_trainer.kernels import Kernel, lm_head, lora, rms_norm, rotary, swiglu
-from dpojob_trainer.redaction import redact
-from dpojob_trainer.scoring.attention import Window, packed_attention
-from dpojob_trainer.scoring.attention.layout import Layout
-from dpojob_trainer.transformers_patches import unsharded
+from dpojob_trainer.kernels.attention import Window, packed_attention
+from dpojob_trainer.kernels.attention.layout import Layout
+from dpojob_trainer.model.transformers_patches import unsharded
+from dpojob_trainer.runtime.redaction import redact
 
 # The relative error that rounding explains, with TF32 too.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}

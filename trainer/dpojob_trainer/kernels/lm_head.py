@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer import utils
 
-from dpojob_trainer.products import linear
+from dpojob_trainer.kernels.onednn import linear
 
 # A tile that stays in a CPU's cache.
 _TOKENS, _WORDS = 1024, 1024

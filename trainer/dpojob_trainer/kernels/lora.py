@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from peft.tuners import lora
 
-from dpojob_trainer.products import linear
+from dpojob_trainer.kernels.onednn import linear
 
 
 def _sum_of_products(

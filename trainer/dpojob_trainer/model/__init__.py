@@ -1,1 +1,1 @@
-"""Finding and loading the model."""
+"""Finding, loading and adapting a model."""

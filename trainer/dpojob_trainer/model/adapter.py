@@ -9,13 +9,13 @@ from peft import PeftConfig, PeftType, load_peft_weights
 from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from transformers.pytorch_utils import Conv1D
 
-from dpojob_api.failures import Reason
-from dpojob_api.spec import Lora
+from dpojob_api.spec.spec import Lora
+from dpojob_api.status.failures import Reason
 from dpojob_trainer.model.load import loading, untie
 from dpojob_trainer.model.lora import PREFIX, Adapter, add_adapter, matching, tied_modules
 from dpojob_trainer.model.source import Source
-from dpojob_trainer.sharded.slices import slice_of, whole_shape
-from dpojob_trainer.sharded.weights import Weights
+from dpojob_trainer.zero.slices import slice_of, whole_shape
+from dpojob_trainer.zero.weights import Weights
 
 _log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from transformers.integrations import HfDeepSpeedConfig
 from transformers.modeling_utils import load_state_dict
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
-from dpojob_api.failures import Reason
 from dpojob_api.schema import Json
+from dpojob_api.status.failures import Reason
 from dpojob_trainer.data.dataset import Dataset
-from dpojob_trainer.diagnosis import diagnose
 from dpojob_trainer.model.source import Source
+from dpojob_trainer.runtime.diagnosis import diagnose
 
 _log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.spec import Lora
+from dpojob_api.spec.spec import Lora
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.model.source import Source
 
 PREFIX = "base_model.model."

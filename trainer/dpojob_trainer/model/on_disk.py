@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers.modeling_utils import load_state_dict
 
-from dpojob_trainer.sharded.merge import entries, layer_of
-from dpojob_trainer.sharded.slices import whole_shape
-from dpojob_trainer.sharded.weights import Weights
-from dpojob_trainer.transformers_patches import as_in_memory, skeleton_of
+from dpojob_trainer.model.lora_merge import entries, layer_of
+from dpojob_trainer.model.transformers_patches import as_in_memory, skeleton_of
+from dpojob_trainer.zero.slices import whole_shape
+from dpojob_trainer.zero.weights import Weights
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from dpojob_api.failures import Reason
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
+from dpojob_api.status.failures import Reason
 from dpojob_trainer.model.adapter import check_all_linear, load_adapter, load_adapter_config
 from dpojob_trainer.model.load import load_config, load_model, load_tokenizer
 from dpojob_trainer.model.lora import Adapter, new_adapter
+from dpojob_trainer.model.lora_merge import absorb_adapter
 from dpojob_trainer.model.on_disk import SourceFiles, WeightsOnDisk
 from dpojob_trainer.model.source import Source, Sources
-from dpojob_trainer.sharded.merge import absorb_adapter
-from dpojob_trainer.sharded.weights import Weights
+from dpojob_trainer.zero.weights import Weights
 
 _log = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 )
 
-from dpojob_api.failures import Reason
 from dpojob_api.schema import Json
+from dpojob_api.status.failures import Reason
 from dpojob_trainer.model.adapter import load_adapter, load_reward_adapter_config
 from dpojob_trainer.model.load import load_classifier, load_config, load_tokenizer, loading
 from dpojob_trainer.model.lora import PREFIX, add_adapter
-from dpojob_trainer.model.reward_base import REWARD_MODEL
 from dpojob_trainer.model.source import Source, Sources
-from dpojob_trainer.sharded.slices import whole_shape
-from dpojob_trainer.sharded.weights import Weights
+from dpojob_trainer.storage.reward_base import REWARD_MODEL
+from dpojob_trainer.zero.slices import whole_shape
+from dpojob_trainer.zero.weights import Weights
 
 _USE_PYTHON = "For any other, use a python judge."
 

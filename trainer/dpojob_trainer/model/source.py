@@ -9,14 +9,14 @@ from pathlib import Path
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 
-from dpojob_api.failures import DOWNLOAD_REMEDY, JobError, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_api.locations import claim_of, hub_id_of, is_s3
-from dpojob_trainer.diagnosis import diagnose
-from dpojob_trainer.downloads import Growth, fetch
-from dpojob_trainer.gang import Gang
-from dpojob_trainer.model.reward_base import REWARD_BASE, REWARD_MODEL, locate_base
-from dpojob_trainer.storage.listing import Listing, list_model
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.locations import claim_of, hub_id_of, is_s3
+from dpojob_api.status.failures import DOWNLOAD_REMEDY, JobError, Reason
+from dpojob_trainer.runtime.diagnosis import diagnose
+from dpojob_trainer.runtime.ranks import Ranks
+from dpojob_trainer.storage.downloads import Growth, fetch
+from dpojob_trainer.storage.reward_base import REWARD_BASE, REWARD_MODEL, locate_base
+from dpojob_trainer.storage.s3_listing import Listing, list_model
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _CONFIGS = ("config.json", ".py")
@@ -47,7 +47,7 @@ class _Base:
 class Sources:
     """`commits` holds, by field, the Hub commits that the run has taken. Every pod and attempt takes the same."""
 
-    def __init__(self, job: Handoff, gang: Gang, commits: dict[str, str], *, only_configs: bool = False) -> None:
+    def __init__(self, job: Handoff, gang: Ranks, commits: dict[str, str], *, only_configs: bool = False) -> None:
         self.job, self.gang, self.commits, self.only_configs = job, gang, dict(commits), only_configs
 
 

@@ -9,23 +9,23 @@ from typing import Any
 
 import torch
 
-from dpojob_api.handoff import Handoff
-from dpojob_api.zero import Zero
-from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.device import Device
-from dpojob_trainer.engine import Engine
-from dpojob_trainer.lisa import find_layers
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.zero import Zero
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.kernels import attention
+from dpojob_trainer.logprobs.base import Scorer
+from dpojob_trainer.logprobs.choice import known_obstacle
+from dpojob_trainer.logprobs.packed import PackedPairs
+from dpojob_trainer.logprobs.padded import PlainRows
+from dpojob_trainer.logprobs.rope import RopeScaling
+from dpojob_trainer.model.lisa import find_layers
 from dpojob_trainer.plan.gpu_branches import gpu_branches
 from dpojob_trainer.plan.memory import Pass
 from dpojob_trainer.plan.rough import Rough
 from dpojob_trainer.plan.tracing import Tally, Tracer
-from dpojob_trainer.scoring import attention
-from dpojob_trainer.scoring.choice import known_obstacle
-from dpojob_trainer.scoring.packed import PackedPairs
-from dpojob_trainer.scoring.plain import PlainRows
-from dpojob_trainer.scoring.rope import RopeScaling
-from dpojob_trainer.scoring.scorer import Scorer
-from dpojob_trainer.sharded.weights import Weights
+from dpojob_trainer.zero.weights import Weights
 
 _PROBE = [Pair([0] * 4, [0] * 4, [0] * 4)]
 

@@ -4,9 +4,9 @@ import bisect
 import math
 from dataclasses import replace
 
-from dpojob_api.handoff import Handoff
-from dpojob_api.quantities import bytes_of
-from dpojob_api.zero import Zero
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.quantities import bytes_of
+from dpojob_api.spec.zero import Zero
 from dpojob_trainer.checkpoints.parts import PART_BYTES
 from dpojob_trainer.plan.estimate import Estimate, Estimator, Layout, memory_for
 

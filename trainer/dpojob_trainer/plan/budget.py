@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dpojob_api.failures import JobError
-from dpojob_api.handoff import Handoff
-from dpojob_api.quantities import in_units
-from dpojob_api.resolved import resolve
-from dpojob_api.restart import has_run_short, unmeasured_shortages
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.restart import has_run_short, unmeasured_shortages
+from dpojob_api.spec.quantities import in_units
+from dpojob_api.spec.resolved import resolve
+from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import Dataset
-from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.device import Device
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.advice import Advisor, as_quantity, memory_limit
 from dpojob_trainer.plan.estimate import Estimator, Layout
 from dpojob_trainer.plan.skeleton import Configs
-from dpojob_trainer.progress import Progress
+from dpojob_trainer.reporting.progress import Progress
 
 _MOST_ON_GPUS = 16384
 

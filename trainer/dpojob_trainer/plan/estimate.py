@@ -5,23 +5,23 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dpojob_api.failures import JobError
-from dpojob_api.handoff import Handoff
-from dpojob_api.zero import Zero, deepspeed_config
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.zero import Zero, deepspeed_config
+from dpojob_api.status.failures import JobError
+from dpojob_trainer.algorithms.online.generator import CACHED_FOR_EACH_TRAINED
 from dpojob_trainer.checkpoints.parts import PART_BYTES
-from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.device import DTYPES, Device
-from dpojob_trainer.model.reward_base import REWARD_MODEL
-from dpojob_trainer.online.writer import CACHED_FOR_EACH_TRAINED
-from dpojob_trainer.optimizer import MOMENTS
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.microbatches import largest_micro_batch
+from dpojob_trainer.distributed.device import DTYPES, Device
+from dpojob_trainer.engine.config import complete_config
+from dpojob_trainer.engine.optimizer import MOMENTS
 from dpojob_trainer.plan.activations import Activations
 from dpojob_trainer.plan.memory import Memory, Pass
 from dpojob_trainer.plan.rough import Bound, Passes
 from dpojob_trainer.plan.sharding import Sharding
 from dpojob_trainer.plan.skeleton import Configs, Counts
-from dpojob_trainer.rehearsal import largest_micro_batch
-from dpojob_trainer.sharded.resident import may_stay_gathered
-from dpojob_trainer.zero_config import complete_config
+from dpojob_trainer.storage.reward_base import REWARD_MODEL
+from dpojob_trainer.zero.resident import may_stay_gathered
 
 _FP32 = 4
 _RECOMPUTING = "policy, recomputing"

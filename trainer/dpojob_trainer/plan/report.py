@@ -4,11 +4,11 @@ from dataclasses import asdict, replace
 
 import torch
 
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
-from dpojob_api.spec import Spec
-from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.device import Device, precision_of
+from dpojob_api.spec.spec import Spec
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.distributed.device import Device, precision_of
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.advice import Advisor, memory_limit, name_of
 from dpojob_trainer.plan.budget import first_layout
@@ -16,7 +16,7 @@ from dpojob_trainer.plan.estimate import Estimate, Estimator, memory_for
 from dpojob_trainer.plan.memory import Memory
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.plan.waste import warnings
-from dpojob_trainer.validate import Alone
+from dpojob_trainer.runtime.ranks import Alone
 
 # More pairs than this in a step fill any micro-batch on any number of ranks.
 _MOST_PAIRS = 2**16
@@ -71,7 +71,7 @@ def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Json:
 
 def report(job: Handoff, gpu_memory: int | None) -> Json:
     spec, (device, memory, origin) = job.spec, hardware(job, gpu_memory)
-    configs = Configs(Sources(job, Alone(), {}, only_configs=True))  # type: ignore[arg-type]
+    configs = Configs(Sources(job, Alone(), {}, only_configs=True))
     pair, all_prompt = _longest_pairs(spec, configs.most_positions())
     count = min(spec.training.global_batch_size, _MOST_PAIRS)
     estimator = Estimator(job, configs, device, [pair] * count, all_prompt)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from dpojob_trainer.data.pair import Pair
-from dpojob_trainer.lisa import find_layers
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.logprobs.base import Scorer
+from dpojob_trainer.logprobs.padded import PlainRows
+from dpojob_trainer.model.lisa import find_layers
 from dpojob_trainer.plan.memory import Pass
-from dpojob_trainer.scoring.plain import PlainRows
-from dpojob_trainer.scoring.scorer import Scorer
 
 _MARGIN = 16
 _THREE_FP32_COPIES = 12

@@ -8,14 +8,14 @@ from typing import Any
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from dpojob_api.schema import Json
-from dpojob_trainer.allocator import is_cached_when_freed, pinned_bytes
-from dpojob_trainer.device import Device
-from dpojob_trainer.optimizer import MOMENTS
+from dpojob_trainer.distributed.allocator import is_cached_when_freed, pinned_bytes
+from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.engine.config import bucket_for, sums_in_fp32
+from dpojob_trainer.engine.optimizer import MOMENTS
 from dpojob_trainer.plan.memory import Memory, Pass
 from dpojob_trainer.plan.skeleton import Counts
-from dpojob_trainer.sharded.resident import SHARE_OF_FREE_MEMORY
-from dpojob_trainer.sharded.units import prefetching
-from dpojob_trainer.zero_config import bucket_for, sums_in_fp32
+from dpojob_trainer.zero.resident import SHARE_OF_FREE_MEMORY
+from dpojob_trainer.zero.units import prefetching
 
 _FP32, _FP64 = 4, 8
 

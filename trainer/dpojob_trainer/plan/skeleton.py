@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from dpojob_api.failures import Reason
-from dpojob_api.spec import Spec
-from dpojob_trainer.lisa import decoder_layers, find_layers
+from dpojob_api.spec.spec import Spec
+from dpojob_api.status.failures import Reason
 from dpojob_trainer.model.adapter import load_adapter_config
+from dpojob_trainer.model.lisa import decoder_layers, find_layers
 from dpojob_trainer.model.load import load_config, loading, prepare_model
 from dpojob_trainer.model.lora import add_adapter, new_adapter
 from dpojob_trainer.model.reward import RewardSource
-from dpojob_trainer.model.reward_base import REWARD_MODEL
 from dpojob_trainer.model.source import Source, Sources
-from dpojob_trainer.sharded.units import has_experts
+from dpojob_trainer.storage.reward_base import REWARD_MODEL
+from dpojob_trainer.zero.units import has_experts
 
 
 @dataclass(frozen=True)

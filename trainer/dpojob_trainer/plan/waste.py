@@ -2,8 +2,8 @@
 
 import math
 
-from dpojob_api.handoff import Handoff
-from dpojob_api.quantities import in_units
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.quantities import in_units
 from dpojob_trainer.plan.advice import Advisor, as_quantity, memory_limit
 from dpojob_trainer.plan.estimate import Estimate, Estimator
 

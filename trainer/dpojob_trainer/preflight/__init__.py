@@ -1,1 +1,1 @@
-"""What `dpojob check` runs in each pod. The ranks measure and print, and the command line judges the results."""
+"""Checks before step 1: `dpojob validate`, the rehearsal, and the hardware check that `dpojob check` runs."""

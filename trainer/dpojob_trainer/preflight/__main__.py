@@ -16,14 +16,14 @@ import time
 from collections import deque
 from pathlib import Path
 
-from dpojob_api.failures import JobError
-from dpojob_api.handoff import Handoff, read_handoff
-from dpojob_trainer.output import sanitize
+from dpojob_api.lifecycle.job_config import Handoff, read_handoff
+from dpojob_api.status.failures import JobError
+from dpojob_trainer.launcher import torchrun
 from dpojob_trainer.preflight import nccl_log
 from dpojob_trainer.preflight.report import Stage, changes_in, line_of
-from dpojob_trainer.redaction import redact_values
-from dpojob_trainer.supervisor import torchrun
-from dpojob_trainer.supervisor.health import serve_health
+from dpojob_trainer.runtime.health import serve_health
+from dpojob_trainer.runtime.output import sanitize
+from dpojob_trainer.runtime.redaction import redact_values
 
 # For a rank to remove what it has put in a bucket.
 _CLEAN_UP_SECONDS = 10

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from dpojob_api.failures import JobError, Reason
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.preflight.peers import Peers, synchronize
 from dpojob_trainer.preflight.report import Collective, Link
 

@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_api.locations import bucket_and_key, is_s3
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.locations import bucket_and_key, is_s3
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.preflight.report import Storage
 from dpojob_trainer.storage.objects import AT_ONCE, PIECE_BYTES, Objects, connect
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from dpojob_trainer.rendezvous import private_listener
+from dpojob_trainer.launcher.rendezvous import private_listener
 
 
 class Peers:

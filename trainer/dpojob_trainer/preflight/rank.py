@@ -6,9 +6,9 @@ import traceback
 import warnings
 from pathlib import Path
 
-from dpojob_api.handoff import read_handoff
-from dpojob_trainer.output import guard_standard_streams
+from dpojob_api.lifecycle.job_config import read_handoff
 from dpojob_trainer.preflight.reporter import Reporter
+from dpojob_trainer.runtime.output import guard_standard_streams
 
 
 def main(config: Path) -> None:

@@ -13,11 +13,11 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from dpojob_api.failures import JobError, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_trainer.diagnosis import diagnose
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.preflight.report import BEAT_SECONDS, Stage, line_of
-from dpojob_trainer.redaction import redact
+from dpojob_trainer.runtime.diagnosis import diagnose
+from dpojob_trainer.runtime.redaction import redact
 
 
 def _explain(error: Exception) -> str:

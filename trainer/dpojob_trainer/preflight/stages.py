@@ -9,8 +9,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from dpojob_api.handoff import Handoff
-from dpojob_trainer.device import Device, claim_device
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_trainer.distributed.device import Device, claim_device
 from dpojob_trainer.kernels.compare import compare_kernels
 from dpojob_trainer.preflight import host, nccl_log, report
 from dpojob_trainer.preflight.collectives import time_collectives, time_link

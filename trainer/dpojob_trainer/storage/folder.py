@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
-from dpojob_trainer import pulse
+from dpojob_trainer.runtime import heartbeat
 
 Fence = Callable[[], None]
 """Raises unless this process may still change the folder."""
@@ -66,5 +66,5 @@ def crc32(chunks: Iterable[bytes]) -> int:
     value = 0
     for chunk in chunks:
         value = zlib.crc32(chunk, value)
-        pulse.tick("a checksum")
+        heartbeat.tick("a checksum")
     return value

@@ -2,8 +2,8 @@
 
 from typing import NoReturn
 
-from dpojob_api.handoff import Handoff
-from dpojob_api.locations import bucket_and_key, is_s3
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.locations import bucket_and_key, is_s3
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.storage.folder import Folder
 from dpojob_trainer.storage.objects import connect

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from dpojob_api.failures import JobError, Reason
 from dpojob_api.schema import Json
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.storage.errors import Conflict, Unsupported
 from dpojob_trainer.storage.folder import Fence
 
 if TYPE_CHECKING:
@@ -28,14 +29,6 @@ class Object(NamedTuple):
     key: str
     size: int
     etag: str
-
-
-class Conflict(Exception):
-    """The object is no longer as a conditional write expected it."""
-
-
-class Unsupported(JobError):
-    """The server lacks a part of S3."""
 
 
 def _in_order(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -177,4 +170,4 @@ def connect(bucket: str, stall_seconds: float) -> Objects:
     # A job with no s3:// location never pays for loading s3fs.
     from dpojob_trainer.storage.s3 import Client
 
-    return Objects(Client(bucket, stall_seconds))
+    return Objects(Client(bucket, stall_seconds, AT_ONCE))

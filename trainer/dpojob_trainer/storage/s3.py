@@ -17,11 +17,11 @@ import aiohttp
 import s3fs
 from botocore import exceptions
 
-from dpojob_api.failures import STORAGE_FULL_REMEDY, JobError, Reason
 from dpojob_api.schema import Json
-from dpojob_trainer import pulse
-from dpojob_trainer.redaction import redact
-from dpojob_trainer.storage.objects import AT_ONCE, Conflict, Unsupported
+from dpojob_api.status.failures import STORAGE_FULL_REMEDY, JobError, Reason
+from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.runtime.redaction import redact
+from dpojob_trainer.storage.errors import Conflict, Unsupported
 
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in workers.env or workers.envFrom"
 _PASSING_ERRORS = (
@@ -42,13 +42,13 @@ _warned_at = float("-inf")
 
 
 @functools.cache
-def _filesystem(settings: frozenset[tuple[str, str]], quiet_seconds: float) -> Any:
+def _filesystem(settings: frozenset[tuple[str, str]], quiet_seconds: float, at_once: int) -> Any:
     variables = dict(settings)
     config = {
         "retries": {"total_max_attempts": 1},
         "connect_timeout": quiet_seconds,
         "read_timeout": quiet_seconds,
-        "max_pool_connections": 2 * AT_ONCE,
+        "max_pool_connections": 2 * at_once,
         # Many servers other than Amazon's refuse the trailing checksums that botocore would otherwise send.
         "request_checksum_calculation": variables.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),
         "response_checksum_validation": variables.get("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required"),
@@ -66,7 +66,7 @@ class _Motion:
 
     def note(self) -> None:
         self.at = time.monotonic()
-        pulse.tick("the object store")
+        heartbeat.tick("the object store")
 
 
 class _Body(io.RawIOBase):
@@ -149,10 +149,10 @@ def _warn(warning: str, every: float) -> None:
 class Client:
     """It gives up before the stall watch would, so that an outage is named as one."""
 
-    def __init__(self, bucket: str, stall_seconds: float) -> None:
+    def __init__(self, bucket: str, stall_seconds: float, at_once: int) -> None:
         self.bucket, self._patience, self._quiet = bucket, stall_seconds / 2, stall_seconds / 4
         settings = frozenset(it for it in os.environ.items() if it[0].startswith("AWS_"))
-        self._filesystem = _filesystem(settings, self._quiet)
+        self._filesystem = _filesystem(settings, self._quiet, at_once)
 
     def url(self, key: str) -> str:
         return f"s3://{self.bucket}/{key}"

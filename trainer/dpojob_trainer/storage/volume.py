@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from dpojob_trainer.destination.files import discard, publish, replace_bytes
+from dpojob_trainer.runtime.atomic import discard, publish, replace_bytes
 from dpojob_trainer.storage.folder import Fence, Folder, file_chunks
 
 SET_ASIDE = "damaged-"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dpojob_api import API_VERSION, ATTEMPT_ANNOTATION, PLURAL
-from dpojob_api.handoff import Handoff
-from dpojob_api.status import TrainingStatus
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.status import TrainingStatus
 
 
 def _readable(value: Any) -> Any:

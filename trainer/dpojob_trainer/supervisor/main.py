@@ -13,24 +13,24 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
-from dpojob_api.failures import Failure, JobError, Reason
-from dpojob_api.handoff import Handoff, read_handoff
-from dpojob_api.restart import end_attempt, fail_job
-from dpojob_api.status import TrainingStatus, now
+from dpojob_api.lifecycle.job_config import Handoff, read_handoff
+from dpojob_api.lifecycle.restart import end_attempt, fail_job
+from dpojob_api.status.failures import Failure, JobError, Reason
+from dpojob_api.status.status import TrainingStatus, now
 from dpojob_api.text import as_message
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.guard import Guard, write_status
 from dpojob_trainer.destination.logs import if_storage_allows, keep_log
 from dpojob_trainer.destination.outbox import send_leftovers
-from dpojob_trainer.diagnosis import diagnose
-from dpojob_trainer.output import guard_standard_streams
+from dpojob_trainer.runtime.diagnosis import diagnose
+from dpojob_trainer.runtime.health import serve_health
+from dpojob_trainer.runtime.output import guard_standard_streams
+from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.supervisor.cluster import patch_training_status
-from dpojob_trainer.supervisor.health import serve_health
 from dpojob_trainer.supervisor.publisher import INTERVAL_SECONDS, Publisher
 from dpojob_trainer.supervisor.ranks import Ranks, kill_children
-from dpojob_trainer.supervisor.reporting import PATIENCE, Reporting
-from dpojob_trainer.workdir import Workdir
+from dpojob_trainer.supervisor.tracker_processes import PATIENCE, Reporting
 
 _LINGER_SECONDS = 3
 

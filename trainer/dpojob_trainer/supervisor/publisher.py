@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from dpojob_api.status import TrainingStatus
+from dpojob_api.status.status import TrainingStatus
 
 INTERVAL_SECONDS = 5.0
 

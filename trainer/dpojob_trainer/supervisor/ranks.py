@@ -11,14 +11,13 @@ from pathlib import Path
 
 import psutil
 
-from dpojob_api.failures import Failure, Reason
-from dpojob_api.handoff import Handoff
-from dpojob_trainer import flight_record
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.failures import Failure, Reason
 from dpojob_trainer.destination import outbox
-from dpojob_trainer.diagnosis import diagnose_exit, diagnose_watchdog
-from dpojob_trainer.output import sanitize
-from dpojob_trainer.supervisor import torchrun
-from dpojob_trainer.workdir import Workdir
+from dpojob_trainer.launcher import flight_record, torchrun
+from dpojob_trainer.runtime.diagnosis import diagnose_exit, diagnose_watchdog
+from dpojob_trainer.runtime.output import sanitize
+from dpojob_trainer.runtime.workdir import Workdir
 
 _LINES_KEPT = 300
 _STOPPED = Failure(reason=Reason.PREEMPTED, message="The trainer was told to stop before it finished.")
@@ -48,7 +47,7 @@ class Ranks:
         self._records = flight_record.FlightRecords(environment)
         self._device_errors: dict[int, Failure] = {}
         self._agent = subprocess.Popen(
-            [sys.executable, "-m", "dpojob_trainer.agent", str(config), str(workdir.path), str(index)],
+            [sys.executable, "-m", "dpojob_trainer.launcher.agent", str(config), str(workdir.path), str(index)],
             env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

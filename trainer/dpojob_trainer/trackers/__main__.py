@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from dpojob_api.handoff import read_handoff
-from dpojob_trainer.output import sanitize
+from dpojob_api.lifecycle.job_config import read_handoff
+from dpojob_trainer.runtime.output import sanitize
+from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.trackers.tracker import Tracker
-from dpojob_trainer.workdir import Workdir
 
 _CLASSES = {"tensorboard": "TensorBoard", "wandb": "WandB", "mlflow": "MLflow"}
 

@@ -8,11 +8,11 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
-from dpojob_api.handoff import Handoff
-from dpojob_api.locations import is_s3
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
+from dpojob_api.spec.locations import is_s3
 from dpojob_trainer.destination import claim
-from dpojob_trainer.public_spec import public_spec
+from dpojob_trainer.reporting.public_spec import public_spec
 from dpojob_trainer.trackers.tracker import Outcome, Tracker, scalars
 
 _TAG = "dpojob.run"

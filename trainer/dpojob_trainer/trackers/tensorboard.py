@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.step_log import UPLOAD_SECONDS

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import wandb
 
-from dpojob_api.handoff import Handoff
+from dpojob_api.lifecycle.job_config import Handoff
 from dpojob_api.schema import Json
 from dpojob_trainer.destination import claim
-from dpojob_trainer.public_spec import public_spec
+from dpojob_trainer.reporting.public_spec import public_spec
 from dpojob_trainer.storage.volume import VolumeFolder
 from dpojob_trainer.trackers.tracker import Outcome, Tracker, position, scalars
 

@@ -1,0 +1,54 @@
+"""Writes the files that follow from the models. `make generate` runs this, and a test fails when one is stale."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from dpojob_api.codegen.crd import crd, spec_schema, status_schema
+from dpojob_api.schema import Json
+
+_NOTICE = "Generated from api/dpojob_api by `make generate`. Do not edit."
+_INTRODUCTION = """\
+# Spec and status
+
+`kubectl explain dpojob.spec` gives the same descriptions. An unknown field is an error, and a null is an absent field.
+The spec cannot change after `kubectl apply`. A name has at most 52 lower-case letters, digits and dashes, and starts
+with a letter.
+"""
+
+
+def _rows(schema: Json, prefix: str) -> Iterator[str]:
+    for name, field in schema["properties"].items():
+        kind = " or ".join(f"`{it}`" for it in field.get("enum", ())) or field.get("type", "quantity")
+        default = f"`{json.dumps(field['default'])}`".replace('"', "") if field.get("default", {}) != {} else ""
+        if name in schema.get("required", ()) and prefix.startswith("spec"):
+            default = "required"
+        yield f"| `{prefix.partition('.')[2]}{name}` | {kind} | {default} | {field['description']} |"
+        inner = field.get("items", field)
+        if "properties" in inner and not inner.get("x-kubernetes-preserve-unknown-fields"):
+            yield from _rows(inner, f"{prefix}{name}{'[]' if 'items' in field else ''}.")
+
+
+def _reference() -> str:
+    lines = [f"<!-- {_NOTICE} -->", "", _INTRODUCTION]
+    for title, schema in (("spec", spec_schema()), ("status", status_schema())):
+        header = ["| Field | Type | Default | Meaning |", "|---|---|---|---|"]
+        lines += [f"## {title}", "", *header, *_rows(schema, f"{title}."), ""]
+    return "\n".join(lines)
+
+
+def generated_files() -> dict[str, str]:
+    """The text of each file, by its path in the repository. Helm reads no file outside a chart, hence two CRDs."""
+    definition = f"# {_NOTICE}\n" + yaml.safe_dump(json.loads(json.dumps(crd())), sort_keys=False, width=120)
+    return {
+        "crds/dpojobs.yaml": definition,
+        "charts/dpojob/templates/crd.yaml": definition,
+        "docs/spec.md": _reference(),
+    }
+
+
+if __name__ == "__main__":
+    for path, text in generated_files().items():
+        Path(path).write_text(text)

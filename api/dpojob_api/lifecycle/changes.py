@@ -1,0 +1,53 @@
+"""The fields that can change while a job is suspended, because none of them changes what the model learns.
+
+An attempt's shape is four digests of them, joined by slashes. An attempt whose shape is not the spec's is replaced.
+A short shape, which an older operator stored, has only the first two.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+from dpojob_api.spec.spec import Spec
+
+_MEMORY = ("zero", "training.gradientCheckpointing", "training.packing", "online.gatherWeights")
+# With another output.destination, the job would leave its checkpoints behind.
+_REPORTING = ("data.eval", "training.evalEverySteps", "training.reportTo", "output.dtype", "output.mergeAdapter")
+WHILE_SUSPENDED = ("workers", "timeouts", "checkpoint", "training.microBatchTokens", *_MEMORY, *_REPORTING)
+
+
+def _value(settings: Any, field: str) -> Any:
+    for name in field.split("."):
+        settings = (settings or {}).get(name)
+    return settings
+
+
+def shape_of(spec: Spec) -> str:
+    """Defaults are left out, so that a release that adds a field restarts no job."""
+    settings = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+
+    workers, *timing = (
+        section.model_dump(mode="json", exclude_defaults=True)
+        for section in (spec.workers, spec.timeouts, spec.checkpoint)
+    )
+    memory, reporting = ([_value(settings, field) for field in fields] for fields in (_MEMORY, _REPORTING))
+    parts = ([workers, spec.training.micro_batch_tokens], timing, memory, reporting)
+    return "/".join(hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()[:12] for part in parts)
+
+
+def has_shape(spec: Spec, shape: str) -> bool:
+    """As far as the shape tells."""
+    return shape_of(spec).startswith(shape)
+
+
+def is_short(shape: str) -> bool:
+    return shape.count("/") == 1
+
+
+def beyond_a_short_shape(spec: Spec) -> list[str]:
+    return shape_of(spec).split("/")[2:]
+
+
+def need_the_same_memory(shape: str, other: str) -> bool:
+    """The first and the third digest decide that."""
+    return all(ours == theirs for ours, theirs in zip(shape.split("/")[::2], other.split("/")[::2], strict=False))

@@ -1,0 +1,137 @@
+"""When an attempt starts, and what its end means for the job. The operator and `dpojob run` both follow this."""
+
+from datetime import datetime
+from itertools import takewhile
+
+from dpojob_api.lifecycle.changes import need_the_same_memory, shape_of
+from dpojob_api.lifecycle.history import Attempt, History
+from dpojob_api.spec.policy import RunPolicy
+from dpojob_api.spec.resolved import resolve
+from dpojob_api.spec.spec import Spec
+from dpojob_api.status.failures import Failure, Reason
+
+_REMEMBERED = 10
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 5, 300
+
+# Another attempt might get past these. The rest would only happen again.
+_PASSING = {
+    Reason.CRASHED,
+    Reason.DEVICE_ERROR,
+    Reason.DOWNLOAD_FAILED,
+    Reason.EVICTED,
+    Reason.JOB_DELETED,
+    Reason.JUDGE_FAILED,
+    Reason.OUT_OF_MEMORY,
+    Reason.PEER_LOST,
+    Reason.STALLED,
+    Reason.STARTUP_TIMEOUT,
+    Reason.STORAGE_ERROR,
+}
+
+
+def new_history(spec: Spec, now: datetime, uid: str | None = None, default_image: str | None = None) -> History:
+    return History(uid=uid, default_image=default_image, resolved=resolve(spec, default_image), start_time=now)
+
+
+def begin_attempt(history: History, spec: Spec, now: datetime) -> History:
+    last, resolved = history.attempts[-1] if history.attempts else None, history.resolved
+    if last is None or last.shape != shape_of(spec):
+        # What decides the result stays as the first attempt had it.
+        pinned = {name: getattr(resolved, name) for name in ("learning_rate", "epochs", "lora")}
+        if last and need_the_same_memory(last.shape, shape_of(spec)):
+            pinned["micro_batch_tokens"] = resolved.micro_batch_tokens
+        resolved = resolve(spec, history.default_image).model_copy(update=pinned)
+    attempt = Attempt(number=last.number + 1 if last else 1, shape=shape_of(spec), start_time=now)
+    return history.with_(resolved=resolved, attempts=[*history.attempts, attempt][-_REMEMBERED:])
+
+
+def _smaller_budget(history: History, failure: Failure) -> int:
+    """0 where there is none."""
+    budget = history.resolved.micro_batch_tokens
+    used = min(budget, budget if failure.tokens is None else failure.tokens)
+    # After its first shortage the trainer saves memory in other ways too, so even a budget of 1 is tried again.
+    return used // 2 if _shortages(history) else max(used // 2, min(used, 1))
+
+
+def _shortages(history: History) -> list[Failure]:
+    """Since the last change to what decides the need for memory."""
+    alike = takewhile(lambda it: need_the_same_memory(it.shape, history.attempt.shape), reversed(history.attempts))
+    return [it.failure for it in alike if it.failure and it.failure.reason == Reason.OUT_OF_MEMORY]
+
+
+def unmeasured_shortages(history: History) -> int:
+    """How often these workers ran out of memory without a word of how large the micro-batch was."""
+    return sum(it.tokens is None for it in _shortages(history))
+
+
+def has_run_short(history: History, spec: Spec) -> bool:
+    """Whether these workers have run out of memory. A lowered budget still shows it once the attempt is forgotten."""
+    return bool(_shortages(history)) or history.resolved.micro_batch_tokens < resolve(spec).micro_batch_tokens
+
+
+def should_restart(failure: Failure, history: History, policy: RunPolicy) -> bool:
+    """A preemption is not the job's fault, so it never uses up a restart."""
+    if failure.reason == Reason.PREEMPTED:
+        return True
+    if failure.reason == Reason.OUT_OF_MEMORY and not _smaller_budget(history, failure):
+        return False
+    # Nodes that were there for an earlier attempt may come back.
+    ran = history.last_failure is not None or any(it.running_time for it in history.attempts)
+    passing = failure.reason in _PASSING or (failure.reason == Reason.UNSCHEDULABLE and ran)
+    return passing and history.restarts < policy.max_restarts
+
+
+def stop_attempt(history: History, now: datetime) -> History:
+    """Ends the attempt, and says nothing of the job."""
+    return history.noting(end_time=now).with_(
+        seconds_active=history.seconds_active + history.attempt.seconds_active(now)
+    )
+
+
+def fail_job(history: History, failure: Failure, now: datetime) -> History:
+    if history.is_attempting:
+        history = stop_attempt(history, now).noting(failure=failure)
+    return history.with_(last_failure=failure, failed=True, end_time=now)
+
+
+def end_attempt(history: History, policy: RunPolicy, failure: Failure | None, now: datetime) -> History:
+    if failure is None:
+        return stop_attempt(history, now).with_(end_time=now)
+    failure = failure.brief()
+    if not should_restart(failure, history, policy):
+        return fail_job(history, failure, now)
+    if failure.reason == Reason.OUT_OF_MEMORY:
+        budget = _smaller_budget(history, failure)
+        history = history.with_(resolved=history.resolved.model_copy(update={"micro_batch_tokens": budget}))
+        tokens = f"{budget} or fewer" if failure.tokens is None else budget
+        said = f"{failure.message} The next attempt has microBatchTokens {tokens}, and the same global batch."
+        failure = failure.model_copy(update={"message": said})
+    restarts = history.restarts + (failure.reason != Reason.PREEMPTED)
+    return stop_attempt(history, now).noting(failure=failure).with_(last_failure=failure, restarts=restarts)
+
+
+def backoff_seconds(history: History) -> int:
+    """From the end of the last attempt to the start of the next."""
+    failure = history.attempt.failure if history.attempts else None
+    if failure is None:
+        return 0
+    count = history.restarts
+    if failure.reason == Reason.PREEMPTED:
+        # Something that takes away every pod before it runs must not set the operator spinning.
+        count = len(list(takewhile(lambda it: it.failure and not it.running_time, reversed(history.attempts)))) - 1
+    return min(_FIRST_BACKOFF << (count - 1), _LONGEST_BACKOFF) if count > 0 else 0
+
+
+def seconds_to_deadline(history: History, policy: RunPolicy, now: datetime) -> float | None:
+    if policy.active_deadline_seconds is None:
+        return None
+    current = history.attempt.seconds_active(now) if history.is_attempting else 0
+    return policy.active_deadline_seconds - history.seconds_active - current
+
+
+def deadline_failure(policy: RunPolicy) -> Failure:
+    return Failure(
+        reason=Reason.DEADLINE_EXCEEDED,
+        message=f"The job has used its runPolicy.activeDeadlineSeconds ({policy.active_deadline_seconds}). "
+        "Run it again, with a higher limit if need be, and it goes on from its last checkpoint.",
+    )

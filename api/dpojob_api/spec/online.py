@@ -1,0 +1,145 @@
+"""`spec.online`."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, WithJsonSchema
+
+from dpojob_api.schema import Count, Json, Rule, Section
+from dpojob_api.spec.locations import CONFIG_MAP, Location, location_rule
+from dpojob_api.spec.reserved import refuse_reserved, schema_without
+from dpojob_api.spec.workers import Name
+
+API_KEY_VARIABLE = "DPOJOB_JUDGE_API_KEY"
+
+_FUNCTION = ".+[.]py:[A-Za-z_][A-Za-z0-9_]*"
+_KEY_AND_FUNCTION = "[-._A-Za-z0-9]+:[^:]+"
+# No user, password or query: they would be stored in the open.
+_URL = "https?://[^/@?# ]+(/[^?# ]*)?"
+_JUDGES = ("similarity", "rewardModel", "python", "http")
+ObjectName = Annotated[str, Field(max_length=253, pattern="^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+
+
+class Similarity(Section):
+    column: Name
+    """The column with the answer to come close to."""
+
+
+class RewardModel(Section):
+    source: Location
+    """A sequence-classification model with one output, as a Hub id or a folder."""
+
+    rules = (location_rule("source", hub=True),)
+
+
+class Python(Section):
+    function: Location
+    """FILE.py:NAME, a function with the signature of TRL's reward functions. FILE is a location, or a key of
+    configMap."""
+    config_map: ObjectName | None = None
+    """A ConfigMap in the job's namespace that holds the file."""
+
+    rules = (
+        Rule(
+            "function",
+            "must be FILE.py:NAME, such as judges.py:score",
+            f"self.__function__.matches('^{_FUNCTION}$')",
+            lambda it: bool(re.fullmatch(_FUNCTION, it.function)),
+        ),
+        Rule(
+            "function",
+            "must start with a key of configMap, and no folder",
+            f"!has(self.configMap) || self.__function__.matches('^{_KEY_AND_FUNCTION}$')",
+            lambda it: it.config_map is None or bool(re.fullmatch(_KEY_AND_FUNCTION, it.function)),
+        ),
+        location_rule("function"),
+    )
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(":")[2]
+
+    @property
+    def location(self) -> str:
+        file = self.function.rpartition(":")[0]
+        return f"{CONFIG_MAP}{self.config_map}/{file}" if self.config_map else file
+
+
+class SecretKey(Section):
+    name: ObjectName
+    """The Secret's name, in the job's namespace."""
+    key: Name
+    """The key to read."""
+
+
+_OURS = {
+    key: (kind, "is set by dpojob") for key, kind in (("model", "string"), ("messages", "array"), ("stream", "boolean"))
+}
+Parameters = Annotated[
+    Json, AfterValidator(lambda it: refuse_reserved(it, _OURS)), WithJsonSchema(schema_without(_OURS))
+]
+
+
+class Http(Section):
+    url: Location
+    """The base URL of an OpenAI-compatible API, such as http://judge:8000/v1."""
+    model: Name
+    """The model's name at that API."""
+    api_key_secret: SecretKey | None = None
+    """Where the API's key is. It becomes DPOJOB_JUDGE_API_KEY, which `dpojob run` takes from its own environment."""
+    instructions: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
+    """What makes an answer better. Default: being more correct, helpful and honest."""
+    parameters: Parameters | None = None
+    """More fields for each request, such as max_tokens. temperature is 0 unless set here."""
+    timeout_seconds: int = Field(default=60, ge=1, le=3600)
+    """How long to wait for each reply."""
+    retries: int = Field(default=5, ge=0, le=100)
+    """Further tries after a timeout, a lost connection, or HTTP 408, 409, 429 or 5xx."""
+    concurrency: int = Field(default=16, ge=1, le=1024)
+    """The most requests under way at once, over all ranks."""
+
+    rules = (
+        Rule(
+            "url",
+            "must be http://HOST/PATH or https://HOST/PATH, with no user, password or query",
+            f"self.url.matches('^{_URL}$')",
+            lambda it: bool(re.fullmatch(_URL, it.url)),
+        ),
+    )
+
+
+class Judge(Section):
+    similarity: Similarity | None = None
+    """The answer with the higher edit similarity to a column wins."""
+    reward_model: RewardModel | None = None
+    """The answer with the higher reward wins."""
+    python: Python | None = None
+    """The answer to which your function gives the higher score wins."""
+    http: Http | None = None
+    """A language model behind an API compares the two, in both orders."""
+
+    rules = (
+        Rule(
+            "similarity",
+            f"set exactly one of {', '.join(_JUDGES)}",
+            " + ".join(f"(has(self.{it}) ? 1 : 0)" for it in _JUDGES) + " == 1",
+            lambda it: [it.similarity, it.reward_model, it.python, it.http].count(None) == 3,
+        ),
+    )
+
+    def locations(self) -> dict[str, str]:
+        if self.reward_model:
+            return {"online.judge.rewardModel.source": self.reward_model.source}
+        return {"online.judge.python.function": self.python.location} if self.python else {}
+
+
+class Online(Section):
+    judge: Judge
+    """What picks the better answer."""
+    max_new_tokens: Count = 128
+    """The most tokens in an answer. A prompt keeps at most the rest of data.maxLength."""
+    temperature: float = Field(default=0.9, gt=0)
+    """The sampling temperature. No top-k, top-p or penalty applies."""
+    gather_weights: bool | None = None
+    """Under ZeRO-3, whether each rank holds the whole model while it writes, which is much faster. It does not change
+    the answers. Default: true where the model fits."""

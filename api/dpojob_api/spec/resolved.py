@@ -1,0 +1,51 @@
+"""The defaults that depend on other fields."""
+
+from dpojob_api.schema import Record
+from dpojob_api.spec.spec import Lora, Spec
+
+
+class Resolved(Record):
+    image: str | None = None
+    """The trainer image."""
+    processes_per_replica: int
+    """Ranks in each pod."""
+    learning_rate: float
+    """The peak learning rate."""
+    epochs: int | None = None
+    """Passes over the data, unless maxSteps is set."""
+    micro_batch_tokens: int
+    """The token budget of one forward pass. It is halved each time that the job runs out of memory. Where the spec
+    sets none the trainer chooses its own, and keeps to this once it has been halved: see training.microBatchTokens."""
+    gradient_checkpointing: bool
+    """Whether activations are recomputed if memory cannot be estimated. Where the spec does not say, the trainer
+    makes its own choice: see training.gradientCheckpointing."""
+    checkpoint_every_seconds: int | None = None
+    """The time between checkpoints."""
+    lora: Lora | None = None
+    """The settings of a new adapter. One from model.adapter has its own."""
+    merge_adapter: bool | None = None
+    """With lora, whether the merged model is written."""
+
+    @property
+    def exports(self) -> tuple[str, ...]:
+        """The folders that the job writes under its destination."""
+        if self.merge_adapter is None:
+            return ("model",)
+        return ("model", "adapter") if self.merge_adapter else ("adapter",)
+
+
+def resolve(spec: Spec, default_image: str | None = None) -> Resolved:
+    """`default_image` is None where no image is used."""
+    training, workers = spec.training, spec.workers
+    on_gpus = workers.gpus_per_replica > 0
+    return Resolved(
+        image=default_image and (workers.image or default_image),
+        processes_per_replica=workers.processes_per_replica or workers.gpus_per_replica or 1,
+        learning_rate=training.learning_rate or (5e-6 if spec.lora else 5e-7),
+        epochs=None if training.max_steps else training.epochs or 1,
+        micro_batch_tokens=training.micro_batch_tokens or (4096 if on_gpus else 1024),
+        gradient_checkpointing=on_gpus if training.gradient_checkpointing is None else training.gradient_checkpointing,
+        checkpoint_every_seconds=spec.checkpoint.every_seconds or (None if spec.checkpoint.every_steps else 900),
+        lora=None if spec.model.adapter else spec.lora,
+        merge_adapter=spec.output.merge_adapter is not False if spec.lora else None,
+    )

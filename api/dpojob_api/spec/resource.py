@@ -1,0 +1,69 @@
+"""The DPOJob as a whole, as users write it."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from dpojob_api.schema import Json, Rule, Section
+from dpojob_api.spec.spec import Spec
+
+# A pod's host name is NAME-ATTEMPT-INDEX, in 63 characters at most.
+MAX_NAME_LENGTH = 52
+_NAME = "[a-z]([-a-z0-9]*[a-z0-9])?"
+_LABEL_VALUE = "([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)"
+_KEY = f"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{_LABEL_VALUE}$"
+LabelKey = Annotated[str, Field(pattern=_KEY)]
+AnnotationKey = Annotated[str, Field(pattern=f"(?i){_KEY}")]
+
+# What `kubectl get -o yaml` adds, and the API server either sets or ignores at apply.
+_SERVER_METADATA = {
+    "creationTimestamp",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "finalizers",
+    "generateName",
+    "generation",
+    "managedFields",
+    "ownerReferences",
+    "resourceVersion",
+    "selfLink",
+}
+
+
+class Metadata(Section):
+    name: str
+    namespace: Annotated[str, Field(max_length=63, pattern="^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$")] | None = None
+    uid: str | None = None
+    labels: dict[LabelKey, Annotated[str, Field(pattern=f"^{_LABEL_VALUE}?$")]] | None = None
+    annotations: dict[AnnotationKey, str] | None = None
+
+
+class DPOJob(Section):
+    api_version: Literal["dpojob.dev/v1alpha1"]
+    kind: Literal["DPOJob"]
+    metadata: Metadata
+    spec: Spec
+    status: Json | None = None
+
+    rules = (
+        Rule(
+            "metadata.name",
+            f"must be at most {MAX_NAME_LENGTH} characters, to fit in the pods' host names",
+            f"size(self.metadata.name) <= {MAX_NAME_LENGTH}",
+            lambda it: len(it.metadata.name) <= MAX_NAME_LENGTH,
+        ),
+        Rule(
+            "metadata.name",
+            "must be lower-case letters, digits and '-', starting with a letter, because it becomes a host name",
+            f"self.metadata.name.matches('^{_NAME}$')",
+            lambda it: bool(re.fullmatch(_NAME, it.metadata.name)),
+        ),
+    )
+
+    @field_validator("metadata", mode="before")
+    @classmethod
+    def _drop_server_metadata(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: item for key, item in value.items() if key not in _SERVER_METADATA}

@@ -1,0 +1,1 @@
+"""What a job reports: its status, and why it failed."""

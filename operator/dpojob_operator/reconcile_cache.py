@@ -1,0 +1,54 @@
+"""What this process remembers of each DPOJob. It spares looks and feeds the metrics, and no decision rests on it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from dpojob_api.schema import Json
+from dpojob_api.status.status import Phase
+from dpojob_operator.names import HISTORY_ANNOTATION
+from dpojob_operator.work_queue import Key
+
+State = tuple[int, int]
+
+
+def operators_part(status: Json | None) -> Json:
+    return {key: value for key, value in (status or {}).items() if key != "training"}
+
+
+def state_of(resource: Json) -> State:
+    """A digest of all that a look depends on. A trainer's progress is no part of it."""
+    metadata = resource["metadata"]
+    history = metadata.get("annotations", {}).get(HISTORY_ANNOTATION)
+    return metadata["generation"], hash((metadata["uid"], history, _frozen(operators_part(resource.get("status")))))
+
+
+def _frozen(value: object) -> object:
+    """Not JSON text: the API server returns 0.0 as 0."""
+    if isinstance(value, dict):
+        return frozenset((key, _frozen(it)) for key, it in value.items())
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+@dataclass
+class Entry:
+    state: State | None = None
+    """As the watch last showed it."""
+    written: list[State] = field(default_factory=list)
+    """The operator's own last writes, which the watch has yet to show."""
+    phase: Phase | None = None
+    """This and `restarts` follow from the history, and never from the status."""
+    restarts: int = 0
+    progress: dict[str, float] = field(default_factory=dict)
+
+    def expect(self, resource: Json) -> None:
+        self.written = [*self.written[-3:], state_of(resource)]
+
+    def is_news(self, resource: Json) -> bool:
+        before, self.state = self.state, state_of(resource)
+        if self.state in self.written:
+            del self.written[: self.written.index(self.state) + 1]
+            return False
+        return self.state != before
+
+
+Roster = defaultdict[Key, Entry]

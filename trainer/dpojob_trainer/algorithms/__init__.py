@@ -1,0 +1,1 @@
+"""Where a step's batch comes from: the data (offline), or the policy and a judge (online)."""

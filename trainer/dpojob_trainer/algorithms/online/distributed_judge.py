@@ -1,0 +1,69 @@
+"""Spreads matches over the ranks' judges, and decides when a judge has failed too often."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dpojob_api.status.failures import JUDGE_REMEDY, JobError, Reason
+from dpojob_trainer.algorithms.base import BatchUnavailable
+from dpojob_trainer.algorithms.online.rollout import Judge, Match, Moment, Verdict
+from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.reporting.progress import Progress
+from dpojob_trainer.runtime import heartbeat
+
+MOST_FAILURES_IN_A_ROW = 16
+
+
+def _with_the_same_columns(matches: Sequence[Match]) -> list[Match]:
+    """So that what a judge sees of a row does not depend on which others are on its rank."""
+    blank = {name: None for it in matches for name in it.prompt.columns}
+    return [replace(it, prompt=replace(it.prompt, columns=blank | it.prompt.columns)) for it in matches]
+
+
+class Panel:
+    def __init__(self, judge: Judge, gang: Gang, progress: Progress, steps: int) -> None:
+        self._judge, self._gang, self._progress, self._steps = judge, gang, progress, steps
+        self._in_a_row, self._warned, self._last_failure = 0, False, ""
+
+    def verdicts(self, matches: Sequence[Match], done: int) -> list[Verdict]:
+        rank, size = self._gang.rank, self._gang.size
+        heartbeat.tick("the judge")
+        shares = self._gang.share(self._judge(_with_the_same_columns(matches)[rank::size], Moment(done, self._steps)))
+        verdicts: list[Verdict] = [shares[it % size][it // size] for it in range(len(matches))]
+        # A judge with noise in it may still pick between two answers that are the same.
+        return [
+            replace(verdict, winner=None) if match.answers[0].ids == match.answers[1].ids else verdict
+            for match, verdict in zip(matches, verdicts, strict=True)
+        ]
+
+    def rehearse(self, matches: Sequence[Match], *, has_worked: bool) -> list[Verdict]:
+        verdicts = self.verdicts(matches, 0)
+        if all(it.failure for it in verdicts) and (errors := [it for it in verdicts if not it.declined]):
+            reason = Reason.JUDGE_FAILED if has_worked or errors[0].passing else Reason.BAD_JUDGE
+            problem = f"failed on every prompt of the rehearsal: {str(errors[0].failure).rstrip('.')}"
+            raise JobError(reason, f"{self._judge.field} {problem}. {JUDGE_REMEDY}")
+        return verdicts
+
+    def down(
+        self, how_often: str, reason: Reason = Reason.JUDGE_FAILED, remedy: str = JUDGE_REMEDY
+    ) -> BatchUnavailable:
+        last = self._last_failure.rstrip(".")
+        return BatchUnavailable(reason, f"{self._judge.field} failed {how_often}. The last time: {last}. {remedy}")
+
+    def judge(self, matches: Sequence[Match], done: int, *, shuffled: bool) -> list[Verdict]:
+        """Rows that are not shuffled may hold a whole stretch that the judge has reason to decline."""
+        verdicts = self.verdicts(matches, done)
+        # A judge need not be asked about two texts that are the same, so their tie does not show that it works.
+        telling = [it for match, it in zip(matches, verdicts, strict=True) if match.is_open or it.failure]
+        telling = [it for it in telling if shuffled or not it.declined]
+        self._in_a_row = self._in_a_row + len(telling) if all(it.failure for it in telling) else 0
+        if failures := [it.failure for it in verdicts if it.failure]:
+            self._last_failure = failures[-1]
+            if self._in_a_row >= MOST_FAILURES_IN_A_ROW:
+                raise self.down(f"{self._in_a_row} times in a row")
+            if not self._warned:
+                self._warned = True
+                self._progress.warn(
+                    f"{self._judge.field} failed on a prompt: {failures[0].rstrip('.')}. "
+                    "Such prompts carry no weight; see failureRate."
+                )
+        return verdicts

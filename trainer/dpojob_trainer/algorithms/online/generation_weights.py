@@ -1,0 +1,74 @@
+"""Which weights the model has outside a training pass, the policy's or the reference's, and whether they are whole."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.reference.snapshot import Snapshot
+from dpojob_trainer.runtime.diagnosis import diagnose
+from dpojob_trainer.zero.gathered import gathered
+from dpojob_trainer.zero.slices import whole_bytes
+
+# The rest is for the cache and the activations.
+_SHARE_FOR_WEIGHTS = 0.6
+_WHILE_GATHERED = "While the weights were gathered for generation:"
+
+
+def ran_out_while_gathered(job: Handoff) -> bool:
+    """A rank that the kernel killed has not said where it was."""
+    return any(it.tokens is None or it.message.startswith(_WHILE_GATHERED) for it in job.history.shortages)
+
+
+class Holder:
+    def __init__(self, job: Handoff, engine: Engine, trainable: dict[str, torch.Tensor]) -> None:
+        self._job, self.engine, self._trainable = job, engine, dict.fromkeys(trainable.values())
+        self.in_step = job.spec.zero.stage == 3
+        """Whether the weights stay sharded, so that every pass is collective."""
+        self._gathers = False
+
+    def anywhere(self, flag: bool) -> bool:
+        return self.engine.device.on_any_rank(flag)[0]
+
+    def _obstacle(self, asked: bool | None) -> str | None:
+        if asked is not None:
+            return None if asked else "online.gatherWeights is false"
+        if ran_out_while_gathered(self._job):
+            return "an earlier attempt ran out of memory"
+        size = whole_bytes(self.engine.model.parameters())
+        free = self.engine.device.free_bytes(self._job.resolved.processes_per_replica)
+        too_large = self.anywhere(size > _SHARE_FOR_WEIGHTS * free)
+        return f"all {size / 2**30:,.1f} GiB of them do not fit on a rank" if too_large else None
+
+    def choose(self, asked: bool | None) -> str:
+        """Once training has taken its memory. Returns a line for the log."""
+        if not self.in_step:
+            return f"Generating with the whole weights of ZeRO-{self._job.spec.zero.stage}"
+        if obstacle := self._obstacle(asked):
+            return f"Generating with sharded weights, because {obstacle}"
+        self._gathers, self.in_step = True, False
+        return "Generating with gathered weights"
+
+    def _gather(self, *, trainable: bool) -> AbstractContextManager[None]:
+        parameters = (it for it in self.engine.model.parameters() if (it in self._trainable) == trainable)
+        return self.engine.gathered(parameters) if self._gathers else nullcontext()
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Around the other two, so that what the policy and the reference share is gathered once."""
+        try:
+            with nullcontext() if self.in_step else self.engine.alone(), self._gather(trainable=False):
+                yield
+        except Exception as error:
+            if self._gathers and (failure := diagnose(error)).reason == Reason.OUT_OF_MEMORY:
+                raise JobError(Reason.OUT_OF_MEMORY, f"{_WHILE_GATHERED} {failure.message}") from error
+            raise
+
+    def policy(self) -> AbstractContextManager[None]:
+        return self._gather(trainable=True)
+
+    def reference(self, snapshot: Snapshot) -> AbstractContextManager[None]:
+        return gathered(snapshot.slices()) if self._gathers else snapshot.in_the_model()

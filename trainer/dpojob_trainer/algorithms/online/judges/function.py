@@ -1,0 +1,124 @@
+"""The user's own function, called as TRL's online trainer calls a reward function."""
+
+import asyncio
+import copy
+import importlib.util
+import inspect
+import math
+import numbers
+import reprlib
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import TrainerState
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.schema import Json
+from dpojob_api.spec.online import Python
+from dpojob_api.status.failures import CARRY_ON, JobError, Reason
+from dpojob_trainer.algorithms.online.rollout import Match, Moment, Verdict
+from dpojob_trainer.model.transformers_patches import unsharded
+from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.runtime.redaction import redact
+from dpojob_trainer.storage.downloads import local_copy
+
+_FIELD = "online.judge.python"
+_MODULE = "dpojob_judge"
+
+
+def _describe(error: BaseException, file: Path) -> str:
+    lines = [it.lineno for it in traceback.extract_tb(error.__traceback__) if it.filename == str(file)]
+    where = f" ({file.name}, line {lines[-1]})" if lines else ""
+    return f"{type(error).__name__}: {' '.join(redact(str(error)).split())[:400]}{where}"
+
+
+def _import(file: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(_MODULE, file)
+    assert spec and spec.loader
+    module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
+    # Last, so that it can import the files beside it, and none of them hides a library.
+    sys.path.append(str(file.parent))
+    with unsharded():
+        spec.loader.exec_module(module)
+    return module
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+class Function:
+    field = _FIELD
+
+    def __init__(self, function: Callable[..., Any], name: str, file: Path) -> None:
+        self._function, self._name, self._file = function, name, file
+        self._takes = inspect.signature(function).parameters
+        # One loop for the whole run, because a client that an async function keeps is bound to it.
+        self._runner = asyncio.Runner()
+        self._printed = False
+
+    @classmethod
+    def load(cls, job: Handoff, python: Python) -> Self:
+        def bad(problem: str) -> JobError:
+            return JobError(Reason.BAD_JUDGE, f"{_FIELD}.function: {problem}")
+
+        file = local_copy(job, python.location)
+        if not file.is_file():
+            holder = f"ConfigMap {python.config_map} has no key {file.name}" if python.config_map else "no such file"
+            raise bad(f"{holder} ({file}). Check the name.")
+        try:
+            module = _import(file)
+        except (Exception, SystemExit) as error:
+            remedy = "Mend it, or use an image that has what it needs."
+            raise bad(f"{file.name} cannot be imported: {_describe(error, file)}. {remedy}") from None
+        if not callable(function := getattr(module, python.name, None)):
+            found = [name for name, it in vars(module).items() if inspect.isfunction(it) and it.__module__ == _MODULE]
+            raise bad(f"{file.name} has no function {python.name}. It has: {', '.join(found) or 'none'}.")
+        return cls(function, python.name, file)
+
+    def _arguments(self, matches: Sequence[Match], moment: Moment) -> Json:
+        sides = [(it, side) for it in matches for side in (0, 1)]
+        rows: Json = {name: [it.prompt.columns[name] for it, _ in sides] for name in matches[0].prompt.columns} | {
+            "prompts": [it.prompt.given for it, _ in sides],
+            "completions": [it.completion(side) for it, side in sides],
+            "completion_ids": [it.answers[side].ids for it, side in sides],
+        }
+        arguments: Json = {name: [copy.deepcopy(it) for it in values] for name, values in rows.items()}
+        arguments["trainer_state"] = TrainerState(global_step=moment.done, max_steps=moment.steps)
+        takes_all = any(it.kind == it.VAR_KEYWORD for it in self._takes.values())
+        return {name: it for name, it in arguments.items() if takes_all or name in self._takes}
+
+    def _scores(self, result: Any, count: int) -> list[float]:
+        scores = _plain(result)
+        if isinstance(scores, list | tuple) and len(scores) == count:
+            scores = [math.nan if it is None else _plain(it) for it in scores]
+            if all(isinstance(it, numbers.Real) for it in scores):
+                return [float(it) for it in scores]
+        raise JobError(
+            Reason.BAD_JUDGE,
+            f"{_FIELD}: {self._name} was given {count} completions, and returned {reprlib.repr(_plain(result))}. "
+            f"It must return a list with one number, or None, for each. Mend it. {CARRY_ON}",
+        )
+
+    def __call__(self, matches: Sequence[Match], moment: Moment) -> list[Verdict]:
+        if not matches:
+            return []
+        heartbeat.tick("the judge")
+        try:
+            # A model that the function loads must not be sharded, nor wait for other ranks.
+            with unsharded():
+                result = self._function(**self._arguments(matches, moment))
+                result = self._runner.run(result) if inspect.iscoroutine(result) else result
+        except (Exception, SystemExit) as error:
+            if len(matches) > 1:
+                # So that one bad row does not cost the others on its rank.
+                return [verdict for it in matches for verdict in self([it], moment)]
+            if not self._printed:
+                self._printed = True
+                print(traceback.format_exc(chain=False), end="", flush=True)
+            return [Verdict(failure=f"{self._name} raised {_describe(error, self._file)}")]
+        scores = self._scores(result, 2 * len(matches))
+        return [Verdict.of(*it) for it in zip(scores[::2], scores[1::2], strict=True)]

@@ -1,0 +1,87 @@
+"""A sequence-classification model, with its own tokenizer. Under ZeRO-3 it is sharded like the policy."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.schema import Json
+from dpojob_trainer.algorithms.online.judges.reward_input import Encoder, Row
+from dpojob_trainer.algorithms.online.rollout import Match, Moment, Verdict
+from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.logprobs.rope import can_share_a_pass, scaled_for
+from dpojob_trainer.model.reward import RewardSource
+from dpojob_trainer.model.source import Sources
+from dpojob_trainer.zero.weights import Weights
+
+
+class RewardModel:
+    field = "online.judge.rewardModel"
+
+    def __init__(self, job: Handoff, sources: Sources, zero_config: Json, device: Device) -> None:
+        source = RewardSource(sources)
+        tokenizer = source.tokenizer()
+        model = source.load(tokenizer, zero_config, device.dtype)
+        self._encoder = Encoder(tokenizer, model.config)
+        self._engine = Engine(job, model, Weights(), zero_config, device)
+        # No probe has compared the fast kernels with this model, so it runs its own code.
+        self._engine.kernels.use([])
+        self._engine.start([])
+        self._config = self._engine.model.config.get_text_config()
+        self._own_padding: int | None = getattr(self._config, "pad_token_id", None)
+        self._budget, self._in_step = job.resolved.micro_batch_tokens, job.spec.zero.stage == 3
+
+    def _score(self, rows: list[Row]) -> list[float]:
+        lengths, where = [len(it["input_ids"]) for it in rows], self._engine.device.where
+        # A decoder finds a row's end by its padding token. Without one, any token will do that ends no row.
+        unused = min(set(range(len(rows) + 1)) - {it["input_ids"][-1] for it in rows})
+        padding = self._config.pad_token_id = unused if self._own_padding is None else self._own_padding
+        inputs = {
+            name: [it[name] + [padding * (name == "input_ids")] * (max(lengths) - len(it[name])) for it in rows]
+            for name in rows[0]
+        }
+        inputs["attention_mask"] = [[1] * it + [0] * (max(lengths) - it) for it in lengths]
+        with scaled_for(self._engine.model, [[it] for it in lengths]):
+            output = self._engine(**{name: torch.tensor(it, device=where) for name, it in inputs.items()})
+        scores: list[float] = output.logits[:, 0].float().tolist()
+        return scores
+
+    def _batches(self, rows: dict[int, Row]) -> list[list[int]]:
+        batches: list[list[int]] = []
+        for place in sorted(rows, key=lambda it: -len(rows[it]["input_ids"])):
+            width = len(rows[batches[-1][0]]["input_ids"]) if batches else 0
+            if (
+                batches
+                and (len(batches[-1]) + 1) * width <= self._budget
+                and can_share_a_pass(self._engine.model, width)
+            ):
+                batches[-1].append(place)
+            else:
+                batches.append([place])
+        if self._in_step:
+            passes = torch.tensor(len(batches), device=self._engine.device.where)
+            dist.all_reduce(passes, dist.ReduceOp.MAX)
+            batches += [[]] * (int(passes) - len(batches))
+        return batches
+
+    def __call__(self, matches: Sequence[Match], moment: Moment) -> list[Verdict]:
+        rows: dict[int, Row] = {}
+        verdicts: dict[int, Verdict] = {}
+        for number, match in enumerate(matches):
+            try:
+                rows |= {
+                    2 * number + side: self._encoder.encode(match.prompt, it) for side, it in enumerate(match.answers)
+                }
+            except Exception as error:  # A template is a program, and can raise anything.
+                verdicts[number] = Verdict(failure=f"its tokenizer refuses the row: {str(error)[:400]}")
+        scores = [math.nan] * (2 * len(matches))
+        with self._engine.evaluating():
+            for batch in self._batches(rows):
+                for place, score in zip(
+                    batch, self._score([rows[it] for it in batch] or [{"input_ids": [0, 1]}]), strict=False
+                ):
+                    scores[place] = score
+        return [verdicts.get(it) or Verdict.of(*scores[2 * it : 2 * it + 2]) for it in range(len(matches))]

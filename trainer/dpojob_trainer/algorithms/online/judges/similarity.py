@@ -1,0 +1,21 @@
+"""Scores an answer by its edit similarity to a column."""
+
+from collections.abc import Sequence
+
+from rapidfuzz.distance import Levenshtein
+
+from dpojob_trainer.algorithms.online.rollout import Match, Moment, Verdict
+
+
+class Similarity:
+    field = "online.judge.similarity"
+
+    def __init__(self, column: str) -> None:
+        self._column = column
+
+    def _verdict(self, match: Match) -> Verdict:
+        truth = str(match.prompt.columns[self._column]).strip()
+        return Verdict.of(*(Levenshtein.normalized_similarity(it.text.strip(), truth) for it in match.answers))
+
+    def __call__(self, matches: Sequence[Match], moment: Moment) -> list[Verdict]:
+        return [self._verdict(it) for it in matches]

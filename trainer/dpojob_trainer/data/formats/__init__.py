@@ -1,0 +1,1 @@
+"""From a row to a prompt and its completions, for each dataset format."""

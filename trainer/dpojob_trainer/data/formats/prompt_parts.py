@@ -1,0 +1,105 @@
+"""Puts a prompt together from the columns that hold its parts: the question, its input, the system message."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dpojob_api.spec.data import Columns, Data
+from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, quoted
+from dpojob_trainer.data.formats.columns import PROMPTS
+from dpojob_trainer.data.formats.messages import Messages, Template, decoded, is_written_out, said
+from dpojob_trainer.data.row import Row, as_text, folded, is_blank
+from dpojob_trainer.data.text_example import Example, Layout
+
+_BLANK_LINE = "\n\n"
+_INSTRUCTIONS = (Layout.ALPACA, Layout.ORCA)
+
+
+def _text(row: Row, name: str | None) -> str:
+    if name is None or is_blank(value := row.get(name)):
+        return ""
+    if (text := as_text(value)) is None:
+        raise RowError(f'"{name}" must be text, and is {quoted(value)}.')
+    return text
+
+
+def _after_system(text: str, prompt: Messages) -> Messages:
+    return [said("system", text), *prompt] if text and prompt[0] != said("system", text) else prompt
+
+
+def _left_out(row: Row, used: Sequence[str], prompt: Any) -> tuple[str, str] | None:
+    """A column that looks like a part of the prompt and is not in it, and the setting that would add it."""
+    for name in ("system", *PROMPTS):
+        if name in row.spellings and name not in map(folded, used):
+            key = row.spellings[name][0]
+            value, texts = (
+                row.values[key],
+                [prompt] if isinstance(prompt, str) else [it.get("content", "") for it in prompt],
+            )
+            if isinstance(value, str) and not is_written_out(value) and not any(value.strip() in it for it in texts):
+                return key, f"data.columns.{'system' if name == 'system' else 'input'}"
+    return None
+
+
+class PromptParts:
+    def __init__(self, data: Data, template: Template, warn: Callable[[str], None]) -> None:
+        self._columns, self._chat = data.columns or Columns(), data.apply_chat_template
+        self._template, self._warn = template, warn
+
+    def wants_chat(self, *, by_default: bool) -> bool:
+        return by_default and self._template.exists if self._chat is None else self._chat
+
+    def _history(self, row: Row) -> Messages:
+        """Alpaca keeps the earlier turns as [question, answer] lists."""
+        turns = decoded("history", row.get("history"))
+        if isinstance(turns, list) and all(isinstance(it, list) and len(it) == 2 for it in turns):
+            turns = [it for asked, told in turns for it in (said("user", asked), said("assistant", told))]
+        return self._template.messages("history", turns) if turns else []
+
+    def _check_for_more(self, row: Row, used: Sequence[str], prompt: Any, *, refuse: bool = False) -> None:
+        """Training with part of the question dropped would look fine, and teach the wrong thing."""
+        if not (found := _left_out(row, used, prompt)):
+            return
+        key, setting = found
+        if refuse:
+            raise RowError(
+                f'"{used[0]}" is the prompt, and "{key}" would be left out. To add it, set {setting} to "{key}". '
+                "To leave it out, set data.columns.prompt and data.applyChatTemplate."
+            )
+        self._warn(f'The column "{key}" is not used. If it is part of the prompt, set {setting}.')
+
+    def completed(self, row: Row, prompt: Messages) -> Messages:
+        """For a prompt that was found inside the answers."""
+        prompt = _after_system(_text(row, self._columns.system), prompt)
+        self._check_for_more(row, [self._columns.system or ""], prompt)
+        return prompt
+
+    def joined(self, row: Row, name: str, *, as_messages: bool) -> Example:
+        """For a prompt in the column `name`. The example has no answers yet."""
+        columns, value = self._columns, row.get(name)
+        layout = Layout.TEXT if columns.prompt else PROMPTS[name]
+        prompt = self._template.side(name, decoded(name, value) if is_written_out(value) else value)
+        more = columns.input or ("input" if layout == Layout.ALPACA else None)
+        system = columns.system or (None if layout.is_trls else "system")
+        has_history = (
+            layout in _INSTRUCTIONS and isinstance(prompt, str) and name != "history" and row.has_value("history")
+        )
+        used = tuple(it for it in (name, more, system, "history" * has_history) if it and it in row)
+        extra, rules = _text(row, more), _text(row, system)
+        if isinstance(prompt, list):
+            if layout == Layout.ORCA:
+                layout = Layout.OPENAI if name == "input" else Layout.MESSAGES
+            if extra:
+                prompt[-1]["content"] = _BLANK_LINE.join(filter(None, (prompt[-1].get("content"), extra)))
+        else:
+            prompt, is_question = _BLANK_LINE.join(filter(None, (prompt, extra))), bool(system)
+            if not layout.is_trls and not prompt.strip():
+                raise DroppedRow(Drop.EMPTY_PROMPT)
+            history = self._history(row) if has_history else []
+            if as_messages or history or self.wants_chat(by_default=is_question):
+                prompt = [*history, said("user", prompt)]
+            elif is_question:
+                prompt = "".join(it + _BLANK_LINE for it in (rules, prompt) if it)
+        if isinstance(prompt, list):
+            prompt, layout = _after_system(rules, prompt), Layout.CHAT if layout.is_trls else layout
+        self._check_for_more(row, used, prompt, refuse=layout in _INSTRUCTIONS)
+        return Example(layout, prompt, prompt_columns=used)

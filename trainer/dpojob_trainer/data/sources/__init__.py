@@ -1,0 +1,1 @@
+"""From a location in the spec to data files on this machine."""

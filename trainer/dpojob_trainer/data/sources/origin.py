@@ -1,0 +1,63 @@
+"""From `data.train` or `data.eval` to files on this machine."""
+
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.data import DataFile
+from dpojob_api.spec.locations import hub_id_of
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.data.errors import bad_data
+from dpojob_trainer.data.readers.files import reading
+from dpojob_trainer.data.sources.hub import HubDataset, is_on_the_hub
+from dpojob_trainer.data.sources.splits import Repository
+from dpojob_trainer.storage.downloads import local_copy
+from dpojob_trainer.storage.local_listing import is_about_the_data, is_data, list_files
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: str
+    files: dict[str, Path]
+    """In the order of reading, by the name that messages give each."""
+    passed_over: list[str] = field(default_factory=list)
+
+
+def data_files(job: Handoff) -> dict[str, DataFile]:
+    data = job.spec.data
+    return {"data.train": data.train} | ({"data.eval": data.eval} if data.eval else {})
+
+
+def _local(job: Handoff, field: str, spec: DataFile) -> Origin:
+    path = local_copy(job, spec.source)
+    with reading(path, spec.source):
+        listing = list_files(job, path)
+        if listing and not listing.is_glob:
+            folder = Repository(spec, field, listing.names, path.joinpath)
+            files = {f"{spec.source.rstrip('/')}/{it}": path / it for it in folder.files()}
+            return Origin(spec.source, files, folder.passed_over)
+    if not (listing.names if listing else path.exists()):
+        is_hub_like = hub_id_of(spec.source) and not is_data(spec.source)
+        remedy = f"For a dataset on the Hub, write hf://{spec.source}." if is_hub_like else f"Check {field}.source."
+        raise bad_data(spec.source, f"No such file or directory ({path}). {remedy}")
+    if spec.split or spec.subset:
+        unused = f"{field}.{'split' if spec.split else 'subset'}"
+        raise JobError(Reason.BAD_SPEC, f"{unused} applies only to a folder or a Hub dataset. Remove it.")
+    if listing is None:
+        return Origin(spec.source, {spec.source: path})
+    names = [it for it in listing.names if is_data(it)] or listing.names
+    others = sorted(it for it in set(listing.names) - set(names) if not is_about_the_data(it))
+    return Origin(spec.source, {f"{it} of {spec.source}": listing.root / it for it in names}, others)
+
+
+def locate(job: Handoff, field: str, commit: str | None = None) -> Origin:
+    """It may download, so one rank of each pod calls it. `commit` is for a dataset on the Hub."""
+    spec = data_files(job)[field]
+    if not is_on_the_hub(spec):
+        return _local(job, field, spec)
+    hub = HubDataset(spec)
+    commit = commit or hub.commit()
+    fetch = functools.partial(hub.download, commit)
+    names = Repository(spec, field, hub.names(commit), fetch).files()
+    return Origin(spec.source, {f"{spec.source}/{it}": fetch(it) for it in names})

@@ -1,0 +1,98 @@
+"""`checkpoint.json`. A checkpoint counts only once this and all that it lists are stored."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.schema import Record
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.destination.identity import Run, parse_run, refuse_newer
+from dpojob_trainer.storage.folder import Folder, crc32, file_chunks
+
+CHECKPOINTS = "checkpoints"
+MANIFEST = "checkpoint.json"
+SCORES = "reference.safetensors"
+FIRST_SCORES = ".first-scores.safetensors"
+FORMAT_VERSION = 2
+
+
+class Damaged(Exception):
+    """What is wrong with a checkpoint."""
+
+
+class Progressed(Record):
+    """What a checkpoint holds besides tensors. Data order, learning rate and random state follow from the step."""
+
+    step: int
+    synced: bool
+    """Whether the reference has already been averaged with this step's weights."""
+    optimizer_steps: dict[str, int]
+    loss_scale: tuple[float, int] | None = None
+    precision: str | None = None
+    """What the model computed in. Version 1 did not record it."""
+
+
+class Manifest(Record):
+    version: int = FORMAT_VERSION
+    run: Run
+    state: Progressed
+    ranks: int
+    parts: list[list[str]]
+    """The tensors in each of a rank's files. A file holds that rank's slice of each."""
+    checksums: dict[str, int]
+
+
+def part_name(rank: int, part: int) -> str:
+    return f"rank-{rank:05}-{part:04}.safetensors"
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08}"
+
+
+def step_folders(destination: Folder) -> list[Folder]:
+    """Complete or not, the newest first."""
+    found = [it for it in (destination / CHECKPOINTS).names() if re.fullmatch(r"step-\d+", it)]
+    return [destination / CHECKPOINTS / it for it in sorted(found, key=lambda it: int(it[5:]), reverse=True)]
+
+
+def stored_checkpoints(destination: Folder) -> list[Folder]:
+    """The newest first."""
+    return [it for it in step_folders(destination) if it.is_complete(MANIFEST)]
+
+
+def location_of(job: Handoff, checkpoint: Folder) -> str:
+    """Of one of the job's own checkpoints, as `training.resumeFrom` takes it."""
+    return f"{job.spec.output.destination.rstrip('/')}/{CHECKPOINTS}/{checkpoint.name}"
+
+
+def read_manifest(job: Handoff, folder: Folder) -> Manifest:
+    try:
+        stored = json.loads(folder.read(MANIFEST))
+        refuse_newer(str(folder), stored["version"], FORMAT_VERSION)
+        return Manifest.model_validate(stored | {"run": parse_run(stored["run"], job)})
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        raise Damaged(f"{MANIFEST} is missing or cannot be read") from None
+
+
+def first_damage(folder: Folder, checksums: Iterable[tuple[str, int]]) -> str | None:
+    for name, expected in checksums:
+        try:
+            if crc32(folder.chunks(name)) != expected:
+                return f"{name} is cut short or changed"
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except OSError as error:
+            # That says nothing of the file, which may read well once the storage has recovered.
+            raise JobError(
+                Reason.STORAGE_ERROR,
+                f"{folder}/{name} cannot be read: {error.strerror}. Check the volume, its server and the file's "
+                "owner. If the file is lost for good, move its checkpoint away, and the one before it is used.",
+            ) from None
+    return None
+
+
+def checksum(file: Path) -> int:
+    return crc32(file_chunks(file))

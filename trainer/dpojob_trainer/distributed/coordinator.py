@@ -1,0 +1,164 @@
+"""How ranks wait for each other, share errors, and learn that they are to stop.
+
+All go through torchrun's store and never through a collective: a collective's timeout knows nothing of another rank's
+progress, and its error says only that a connection closed.
+"""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from dpojob_api.status.failures import Failure, JobError, Reason
+from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.runtime.diagnosis import diagnose
+from dpojob_trainer.runtime.workdir import Workdir
+
+_WATCH_SECONDS = 0.25
+_FAREWELL_SECONDS = 3.0
+_STOPPED = Failure(reason=Reason.PREEMPTED, message="The trainer was told to stop. No finished step was left unsaved.")
+_CUT_OFF = Failure(
+    reason=Reason.PREEMPTED,
+    message="The trainer was told to stop, and a pod ended before the checkpoint did, so the last one stands.",
+)
+
+
+class Gang:
+    def __init__(self, workdir: Workdir, startup_seconds: int) -> None:
+        self.rank = int(os.environ["RANK"])
+        self.size = int(os.environ["WORLD_SIZE"])
+        self.local_rank = int(os.environ["LOCAL_RANK"])
+        self.node = int(os.environ["GROUP_RANK"])
+        heartbeat.identify(self.rank)
+        self.has_unsaved_work = False
+        self._workdir = workdir
+        self._startup_seconds = startup_seconds
+        self._meetings = 0
+        self._stopping_pod: str | None = None
+        self._leaving = threading.Lock()
+        self.store = self._connect()
+        # A connection serves one call at a time, and failures must get through while the other one waits.
+        self._alarm = self._connect()
+        threading.Thread(target=self._watch, daemon=True, name="gang").start()
+
+    def _connect(self) -> dist.Store:
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = dist.TCPStore(host, port, timeout=timedelta(seconds=self._startup_seconds))
+        return dist.PrefixStore("dpojob", store)
+
+    def join(self) -> None:
+        """From here on, the stall watch bounds every wait."""
+        if not self._meet(self._startup_seconds):
+            raise JobError(Reason.STARTUP_TIMEOUT, "Not every rank joined in time. Raise timeouts.startupSeconds.")
+        heartbeat.start(self._collectives, self._workdir.write_pulse)
+
+    def _collectives(self) -> int:
+        # torch has no public list of its process groups, nor of their sequence numbers.
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+        count = self._meetings
+        for group in groups:
+            with contextlib.suppress(RuntimeError):  # It is still being made.
+                count += group._get_sequence_number_for_group()
+        return count
+
+    def wait_for_all(self) -> None:
+        """A barrier with no time limit of its own, for after work such as a download or a save."""
+        self._meet(float("inf"))
+
+    def announce(self, produce: Callable[[], Any], *, group: int | None = None) -> Any:
+        """Runs `produce` on rank 0 or, given a pod's index, on its first rank. All there get the result, as JSON."""
+        key = f"announced/{self._meetings}/{group}"
+        if (self.rank if group is None else self.local_rank) == 0:
+            self.store.set(key, json.dumps(produce()))
+        self.wait_for_all()
+        return json.loads(self.store.get(key))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, as JSON, on rank 0. The others get nothing."""
+        keys = [f"gathered/{self._meetings}/{rank}" for rank in range(self.size)]
+        self.store.set(keys[self.rank], json.dumps(value))
+        self.wait_for_all()
+        return [json.loads(it) for it in self.store.multi_get(keys)] if self.rank == 0 else []
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank. The store would keep each for ever, so only the wait goes through it."""
+        self.wait_for_all()
+        values = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def _meet(self, seconds: float) -> bool:
+        self._meetings += 1
+        return self._count(self.store, f"meeting/{self._meetings}", seconds)
+
+    def _count(self, store: dist.Store, key: str, seconds: float) -> bool:
+        deadline, pause = time.monotonic() + seconds, 0.001
+        store.add(key, 1)
+        while store.add(key, 0) < self.size:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause := min(2 * pause, 0.05))
+        return True
+
+    def is_told_to_stop(self) -> bool:
+        """Whether this rank's own pod is."""
+        return self._workdir.is_asked_to_stop()
+
+    def _hear_of_a_stop(self) -> None:
+        if self.is_told_to_stop():
+            self._alarm.compare_set("stop", "", json.dumps(os.environ.get("DPOJOB_POD_NAME", "")))
+        if self._alarm.check(["stop"]):
+            self._stopping_pod = json.loads(self._alarm.get("stop"))
+
+    def _watch(self) -> None:
+        try:
+            while not self._alarm.check(["failure"]):
+                self._hear_of_a_stop()
+                if self.is_told_to_stop() and not self.has_unsaved_work:
+                    self.fail(_STOPPED, None)
+                time.sleep(_WATCH_SECONDS)
+            self._leave(Failure.model_validate_json(self._alarm.get("failure")))
+        except dist.DistError as error:
+            self._leave(diagnose(error))
+
+    def _signed(self, failure: Failure) -> Failure:
+        if failure.reason == Reason.PREEMPTED:
+            self._hear_of_a_stop()
+            return failure.model_copy(update={"pod": self._stopping_pod or None})
+        if failure.reason in (Reason.DEVICE_ERROR, Reason.OUT_OF_MEMORY):
+            failure = heartbeat.current().locating(failure)
+        tokens = heartbeat.current().tokens if failure.reason == Reason.OUT_OF_MEMORY else None
+        return failure.model_copy(
+            update={"rank": self.rank, "pod": os.environ.get("DPOJOB_POD_NAME"), "tokens": tokens}
+        )
+
+    def fail(self, failure: Failure, details: str | None) -> NoReturn:
+        """Ends every rank with the first failure. Only the rank that it came from prints its details."""
+        if failure.reason == Reason.PEER_LOST:
+            time.sleep(_FAREWELL_SECONDS)  # The watcher leaves first if the cause turns up.
+            self._leave(self._signed(failure))
+        first = mine = failure
+        with contextlib.suppress(dist.DistError):
+            first = mine = self._signed(failure).brief()
+            first = Failure.model_validate_json(self._alarm.compare_set("failure", "", mine.model_dump_json()))
+        if details and first == mine:
+            print(details, end="", flush=True)
+        self._leave(first)
+
+    def _leave(self, failure: Failure) -> NoReturn:
+        self._leaving.acquire()
+        try:
+            cut_off = failure.reason == Reason.PEER_LOST
+            self._workdir.write_failure(_CUT_OFF if cut_off and self._stopping_pod is not None else failure)
+            # The first exit takes down its whole pod, and pod 0 holds the store: let everyone read the cause first.
+            if not cut_off:
+                self._count(self._alarm, "failure/heard", _FAREWELL_SECONDS)
+        finally:
+            # The main thread may be inside a collective that will never return.
+            os._exit(1)

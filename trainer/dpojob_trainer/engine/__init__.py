@@ -1,0 +1,1 @@
+"""The DeepSpeed engine, with its configuration and its optimizer."""

@@ -1,0 +1,222 @@
+"""The DeepSpeed engine around a model."""
+
+import gc
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.schema import Json
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.engine.config import blaming_overrides, start_deepspeed
+from dpojob_trainer.engine.loss_scale import LossScale
+from dpojob_trainer.engine.optimizer import Optimizer, State
+from dpojob_trainer.kernels import Kernel
+from dpojob_trainer.kernels.switch import Kernels
+from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.zero import patches
+from dpojob_trainer.zero.gathered import gathered
+from dpojob_trainer.zero.resident import Resident, has_room, may_stay_gathered
+from dpojob_trainer.zero.slices import is_sharded, on_host, slice_size, whole_shape
+from dpojob_trainer.zero.units import mark_units
+from dpojob_trainer.zero.weights import Weights, rounded_slice
+
+Cohorts = Sequence[Sequence[torch.Tensor]]
+
+
+def _copy_out_of_the_files(model: torch.nn.Module) -> None:
+    """transformers leaves weights mapped, so they would change with their file. A move to a GPU copies them too."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not is_sharded(tensor):
+            tensor.data = tensor.data.clone()
+
+
+class Engine:
+    def __init__(self, job: Handoff, model: Any, weights: Weights, config: Json, device: Device) -> None:
+        self.model, self.device, self.weights = model, device, weights
+        self.job, self._config, self._stage = job, config, job.spec.zero.stage
+        self.scale = LossScale() if device.precision == "fp16" else None
+        self._deepspeed: Any = None
+        self._attention = model.config._attn_implementation
+        self._bypassed = False
+        self._inputs_need_gradients = False
+        self._resident: Resident | None = None
+        if not device.is_gpu:
+            _copy_out_of_the_files(model)
+        self.kernels = Kernels(model)
+        if self._stage == 3:
+            self._config = mark_units(model, self.kernels.layers[Kernel.LORA], config)
+
+    def start(self, cohorts: Cohorts) -> None:
+        """Exactly these parameters train, each from a fresh optimizer state. With none, the engine only scores."""
+        self._trained = [it for cohort in cohorts for it in cohort]
+        self.model.requires_grad_(False)
+        for parameter in self._trained:
+            parameter.requires_grad_(True)
+        if not self._trained and self._stage < 3:
+            self.model.to(self.device.where)
+            return
+        if self._trained:
+            self.optimizer = Optimizer(self.job, cohorts)
+        with blaming_overrides(self.job.spec):
+            inner = self.optimizer.inner if self._trained else None
+            self._deepspeed = start_deepspeed(self.model, inner, self._trained, self._config)
+            self._check_slices()
+        if patches.expert_blocks(self.model) and not self._inputs_need_gradients:
+            # Unless its input needs a gradient, an expert block's are collected before they are computed.
+            self.model.enable_input_require_grads()
+            self._inputs_need_gradients = True
+        if self._trained:
+            self.weights.hand_over(patches.masters(self._deepspeed, self._trained))
+            self.optimizer.clear(self.weights.masters)
+        if self._stage == 3:
+            patches.gather_small_weights_when_used(self._deepspeed)
+        self.model.train()
+
+    def stay_gathered_if_there_is_room(self) -> None:
+        """Collective. It changes no result."""
+        if may_stay_gathered(self.job) and has_room(self.job, self.model.parameters(), self.device):
+            self._resident = Resident()
+
+    @property
+    def stays_gathered(self) -> bool:
+        return self._resident is not None
+
+    def _check_slices(self) -> None:
+        parameter: Any
+        for parameter in filter(is_sharded, self.model.parameters()):
+            held = parameter.ds_tensor
+            if (held.numel(), held.dtype) != (slice_size(whole_shape(parameter)), parameter.dtype):
+                raise ValueError("Weights must be sharded over all the ranks, and not quantized.")
+
+    def stop(self) -> None:
+        """Leaves the model free to take another engine, with no update lost."""
+        self.release()
+        self.weights.take_back()
+        if self._deepspeed is not None:
+            patches.dismantle(self._deepspeed, self._trained)
+        self._deepspeed = None
+        vars(self).pop("optimizer", None)
+        # The old engine is full of cycles, and must be gone before the next takes as much memory.
+        gc.collect()
+
+    def retrain(self, lasting: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor]) -> None:
+        """ZeRO lays out what trains as it starts, so a change takes a new engine. `lasting` keep their state."""
+        states = {}
+        for parameter in lasting:
+            state = self.optimizer.read(self.weights.masters[parameter])
+            states[parameter] = State(state.steps, {name: on_host(it) for name, it in state.moments.items()})
+            del state
+        self.stop()
+        self.start([lasting, fresh])
+        for parameter in lasting:
+            self.optimizer.write(self.weights.masters[parameter], states.pop(parameter))
+
+    def describe(self) -> str:
+        trained, total = (sum(whole_shape(it).numel() for it in ps) for ps in (self._trained, self.model.parameters()))
+        how = ", gathered between updates" if self._resident else ""
+        return f"Training {trained:,} of {total:,} weights under ZeRO-{self._stage}{how}"
+
+    def recompute_activations(self) -> None:
+        if not self.model.supports_gradient_checkpointing:
+            kind = type(self.model).__name__
+            message = f"{kind} cannot recompute activations. Set training.gradientCheckpointing: false."
+            raise JobError(Reason.BAD_SPEC, message)
+        self.model.activation_checkpointing_enable()
+
+    def __call__(self, **inputs: Any) -> Any:
+        heartbeat.tick("a forward pass")
+        return (self.model if self._bypassed or self._deepspeed is None else self._deepspeed)(**inputs)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Adds this rank's share of the step's loss. DeepSpeed averages over ranks, and the step needs the sum."""
+        heartbeat.tick("a backward pass")
+        factor = patches.scale_loss(self._deepspeed, self.scale.value) if self.scale else 1
+        self._deepspeed.backward(loss * (dist.get_world_size() * factor), scale_wrt_gas=False)
+
+    def step(self, rate: float) -> float:
+        """Updates the weights, and returns the gradient's norm before clipping."""
+        heartbeat.tick("the optimizer's step")
+        self.optimizer.set_rate(rate)
+        if self._resident:
+            self._resident.forget(self._trained)
+        if self._deepspeed.optimizer is self.optimizer.inner:
+            limit, norms = self.job.spec.training.max_grad_norm or math.inf, []
+            # The ranks' gradients are summed only inside DeepSpeed's step.
+            with self.optimizer.inner.register_step_pre_hook(
+                lambda *_: norms.append(torch.nn.utils.clip_grad_norm_(self._trained, limit))
+            ):
+                self._deepspeed.step()
+            return float(norms[0])
+        self._deepspeed.step()
+        norm = float(self._deepspeed.get_global_grad_norm())
+        if self.scale and self._stage == 0:
+            norm /= self.scale.value
+        # DeepSpeed reports a norm that is not finite as -1.
+        return norm if norm >= 0 else math.nan
+
+    def gathered(self, parameters: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
+        """Under ZeRO-3, makes them whole. Entering is collective."""
+        if self._resident:
+            return self._resident.lent(parameters)
+        return gathered({it: rounded_slice(it) for it in parameters})
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        """Around forward and backward passes between which no weight changes. Collective."""
+        if self._resident is None or self._bypassed:
+            yield
+            return
+        # The engine's own hooks keep its timers and profiler.
+        hookless = patches.forward_unseen(self.model, but=type(self._deepspeed).__module__)
+        with hookless, self.gathered(self.model.parameters()):
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with torch.no_grad():
+            yield
+        self.model.train()
+
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """For a pass that is no part of a step: DeepSpeed gathers the weights, and does not see the gradients."""
+        self._bypassed = True
+        try:
+            with patches.leaf_gradients_unseen(self.model), patches.surviving_errors(self.model):
+                yield
+        finally:
+            self._bypassed = False
+            self.release()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For passes without gradients while the weights are whole: none is collective, and DeepSpeed sees none."""
+        self._bypassed = True
+        try:
+            with patches.forward_unseen(self.model):
+                yield
+        finally:
+            self._bypassed = False
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """For padded rows and a cache, which the attention for packed pairs cannot take."""
+        packed = self.model.config._attn_implementation
+        self.model.set_attn_implementation(self._attention)
+        with self.evaluating():
+            yield
+        self.model.set_attn_implementation(packed)
+
+    def release(self) -> None:
+        """Lets go of the weights that ZeRO-3 has gathered, or is gathering, for a pass that will not come."""
+        if self._resident:
+            self._resident.forget(self.model.parameters())
+        if self._stage == 3:
+            self._deepspeed.empty_partition_cache()

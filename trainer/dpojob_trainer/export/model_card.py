@@ -1,0 +1,79 @@
+"""The `README.md` of an export: a model card, as the Hub reads it."""
+
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+
+import yaml
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.schema import Json
+from dpojob_api.spec.locations import hub_id_of
+from dpojob_api.status.status import TrainingStatus
+from dpojob_api.text import escape_controls
+from dpojob_trainer.reporting.public_spec import publishable_spec
+
+_LIBRARIES = ("dpojob", "torch", "deepspeed", "transformers", "trl", "peft", "datasets")
+_OF_THE_MACHINE = {"tokensPerSecond"}
+
+
+def _yaml(value: Json) -> str:
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _fenced(value: Json) -> str:
+    """A chat template may have backticks of its own."""
+    text = escape_controls(_yaml(value))
+    fence = "`" * max(3, *(len(it) + 1 for it in re.findall("`*", text)))
+    return f"{fence}yaml\n{text}{fence}"
+
+
+def _hub_ids(job: Handoff, commits: Mapping[str, str]) -> dict[str, str]:
+    """By field. A relative path can look like a Hub id, but has no commit."""
+    locations = job.spec.locations().items()
+    return {field: name for field, location in locations if field in commits and (name := hub_id_of(location))}
+
+
+def _front_matter(job: Handoff, on_hub: Mapping[str, str], part: str) -> Json:
+    """The Hub refuses a card that names anything but its own repositories here."""
+    methods = {"lora": job.spec.lora, "lisa": job.spec.lisa, "tr-dpo": job.spec.sync, "online-dpo": job.spec.online}
+    matter = {
+        "library_name": "peft" if part == "adapter" else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["dpo", "dpojob", *(name for name, it in methods.items() if it)],
+        "datasets": sorted({it for field, it in on_hub.items() if field.startswith("data.")}),
+    }
+    if base := on_hub.get("model.source"):
+        matter |= {"base_model": base, "base_model_relation": "adapter" if part == "adapter" else "finetune"}
+    return {key: it for key, it in matter.items() if it}
+
+
+def _metrics(status: TrainingStatus) -> Iterator[str]:
+    columns = {"Last step": status.metrics, "Held out": status.eval_metrics}
+    values = {title: it.to_json() for title, it in columns.items() if it}
+    yield f"| Metric | {' | '.join(values)} |"
+    yield "|---" * (1 + len(values)) + "|"
+    for name in dict.fromkeys(name for it in values.values() for name in it if name not in _OF_THE_MACHINE):
+        yield f"| {name} | {' | '.join(f'{it[name]:.4g}' if name in it else '' for it in values.values())} |"
+
+
+def model_card(job: Handoff, commits: Mapping[str, str], status: TrainingStatus, part: str) -> str:
+    on_hub = _hub_ids(job, commits)
+    what = "A LoRA adapter for" if part == "adapter" else "A tuned version of"
+    base = f"`{on_hub['model.source']}`" if "model.source" in on_hub else "a private model"
+    rows = f" on {status.data.train:,} {'prompts' if job.spec.online else 'pairs'}" if status.data else ""
+    versions = {"python": platform.python_version()} | {it: version(it) for it in _LIBRARIES}
+    sections = [
+        f"---\n{_yaml(_front_matter(job, on_hub, part))}---",
+        f"# {job.name}",
+        f"{what} {base}, trained by dpojob with DPO{rows}, in {status.step or 0:,} steps.",
+        "## Final metrics",
+        "\n".join(_metrics(status)),
+        "## Spec",
+        "Settings that may be private, such as locations outside the Hub, are left out.",
+        _fenced(publishable_spec(job, on_hub.keys())),
+        "## Versions",
+        _fenced(versions | ({"commits": dict(commits)} if commits else {})),
+    ]
+    return "\n\n".join(sections) + "\n"

@@ -1,0 +1,61 @@
+"""Attention for packed pairs: each answer sees its prompt and itself. Time and memory follow the pair, not the row.
+
+Each kernel takes [1, heads, tokens, size] and gives [1, tokens, heads, size].
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from dpojob_trainer.kernels.attention import cpu_flash, cpu_short, pairwise, varlen
+from dpojob_trainer.kernels.attention.blocks import Blocks
+from dpojob_trainer.kernels.attention.layout import Layout
+
+NAME = "dpojob_packed"
+
+
+@dataclass(frozen=True)
+class Window:
+    """Stands in for a layer's mask. Some models tell only the mask, and not the attention, about their window."""
+
+    size: int | None
+
+
+def _describe_mask(*, local_size: int | None = None, **_: Any) -> Window:
+    return Window(local_size)
+
+
+def packed_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Window,
+    *,
+    pair_layout: Layout,
+    pair_blocks: Blocks | None = None,
+    pairwise_only: bool = False,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **extras: Any,
+) -> tuple[torch.Tensor, None]:
+    if unknown := [name for name in ("s_aux", "position_bias", "alibi") if extras.get(name) is not None]:
+        raise NotImplementedError(f"its attention takes {unknown[0]}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    window = attention_mask.size or extras.get("sliding_window")
+    if window and window >= pair_layout.longest():
+        window = None
+    if not pairwise_only and softcap is None and query.shape[-1] == value.shape[-1]:
+        if varlen.can_take(query):
+            return varlen.attend(query, key, value, pair_layout, scale, window), None
+        if pair_blocks and window is None and query.dtype == torch.float32:
+            return cpu_short.attend(query, key, value, pair_blocks, scale), None
+        if query.is_cpu and window is None:
+            return cpu_flash.attend(query, key, value, pair_layout, scale), None
+    return pairwise.attend(query, key, value, pair_layout, scale, window, softcap), None
+
+
+AttentionInterface.register(NAME, packed_attention)
+AttentionMaskInterface.register(NAME, _describe_mask)

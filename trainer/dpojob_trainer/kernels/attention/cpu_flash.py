@@ -1,0 +1,76 @@
+"""Flash attention on CPUs, over views of the row. A token's parts are merged by their log-sum-exp.
+
+Only torch's private operators give that number. `test_attention.py` fails when they move.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dpojob_trainer.kernels.attention.layout import Layout
+
+_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+# The kernel skips little of a causal square, so above this size two smaller squares and a rectangle are less work.
+_SMALL = 192
+Parts = Iterator[tuple[slice, slice]]
+
+
+def _causal(start: int, end: int) -> Parts:
+    if end - start > _SMALL:
+        middle = (start + end) // 2
+        yield from (*_causal(start, middle), *_causal(middle, end), (slice(middle, end), slice(start, middle)))
+    elif start < end:
+        yield slice(start, end), slice(start, end)
+
+
+def _parts(layout: Layout) -> Parts:
+    """The tokens that ask, and the tokens that they see. A token's first part is the causal square that holds it."""
+    yield from _causal(0, layout.lead)
+    for start, chosen, rejected, end in layout.bounds():
+        apart = chosen if rejected - start > _SMALL else rejected
+        for first, last in itertools.pairwise((start, apart, rejected, end)):
+            yield from _causal(first, last)
+        if start < chosen:
+            yield slice(apart, end), slice(start, chosen)
+    if layout.lead:
+        yield slice(layout.lead, None), slice(0, layout.lead)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Any, key: Any, value: Any, layout: Layout, scale: float) -> Any:
+        row = query.new_empty(query.transpose(1, 2).shape)
+        output, sums = row.transpose(1, 2), query.new_empty(query.shape[:3], dtype=torch.float32)
+        for asking, seen in _parts(layout):
+            inputs = query[:, :, asking], key[:, :, seen], value[:, :, seen]
+            part, its_sums = _FORWARD(*inputs, 0.0, asking == seen, scale=scale)
+            if asking == seen:
+                output[:, :, asking], sums[:, :, asking] = part, its_sums
+            else:
+                share = (its_sums - sums[:, :, asking]).sigmoid_()
+                output[:, :, asking].lerp_(part, share[..., None].to(part.dtype))
+                sums[:, :, asking] = torch.logaddexp(sums[:, :, asking], its_sums)
+        ctx.save_for_backward(query, key, value, row, sums)
+        ctx.layout, ctx.scale = layout, scale
+        return row
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        query, key, value, row, sums = ctx.saved_tensors
+        totals = [torch.zeros_like(it) for it in (query, key, value)]
+        incoming, output = gradients[0].contiguous().transpose(1, 2), row.transpose(1, 2)
+        for asking, seen in _parts(ctx.layout):
+            inputs = incoming[:, :, asking], query[:, :, asking], key[:, :, seen], value[:, :, seen]
+            parts = _BACKWARD(*inputs, output[:, :, asking], sums[:, :, asking], 0.0, asking == seen, scale=ctx.scale)
+            for total, tokens, part in zip(totals, (asking, seen, seen), parts, strict=True):
+                total[:, :, tokens].add_(part)
+        return *totals, None, None
+
+
+def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float) -> Any:
+    # The operators take any strides but the last, and do not check that.
+    inputs = (it if it.stride(-1) == 1 else it.contiguous() for it in (query, key, value))
+    return _Attention.apply(*inputs, layout, scale)  # type: ignore[no-untyped-call]

@@ -1,0 +1,94 @@
+"""One call of variable-length flash attention for the whole row, on GPUs in 16 bits.
+
+A pair is two sequences: `prompt | chosen` over itself, and `rejected` over `prompt | rejected`. The kernel aligns a
+sequence's queries with its last keys. The queries lie in the row as they are, and only the prompt's keys are repeated.
+"""
+
+import functools
+import inspect
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.attention.varlen import varlen_attn
+
+from dpojob_trainer.kernels.attention.layout import Layout
+
+# torch 2.11 has no such argument, and takes fewer heads of keys than of queries without it.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+class _Sequences(NamedTuple):
+    keys: torch.Tensor
+    """Where in the row each key comes from."""
+    firsts: torch.Tensor
+    """Of the keys, each token's first copy."""
+    seconds: torch.Tensor
+    """The prompts' other copies."""
+    prompts: torch.Tensor
+    """Where in the row those come from."""
+    leads: torch.Tensor
+    """[sequences, lead]: all the copies of the lead."""
+    bounds: tuple[torch.Tensor, torch.Tensor, int, int]
+    """Of the queries and of the keys, and then the longest of each."""
+
+
+@functools.lru_cache(maxsize=1)
+def _sequences(layout: Layout, device: torch.device) -> _Sequences:
+    """Every layer of a pass asks for the same, so only the first waits for the copies to the device."""
+    keys, asking, seen, lead = list[int](), [], [0], layout.lead
+    firsts, seconds = list(range(lead)), list[int]()
+    for start, chosen, rejected, end in layout.bounds():
+        keys += (*range(lead), *range(start, rejected))
+        middle = len(keys)
+        keys += (*range(lead), *range(start, chosen), *range(rejected, end))
+        fork = len(keys) - (end - rejected)
+        firsts += (*range(seen[-1] + lead, middle), *range(fork, len(keys)))
+        seconds += range(middle + lead, fork)
+        asking += [rejected - start, end - rejected]
+        seen += [middle, len(keys)]
+    # The lead asks together with the first pair.
+    asking[0] += lead
+    leads = [list(range(it, it + lead)) for it in seen[:-1]]
+    places = (keys, firsts, seconds, [keys[it] for it in seconds], leads)
+    ends = (torch.tensor(it, dtype=torch.int32, device=device) for it in ([0, *itertools.accumulate(asking)], seen))
+    # With a longest query of 1, the kernel would take its path for decoding.
+    bounds = next(ends), next(ends), max(2, *asking), max(end - start for start, end in itertools.pairwise(seen))
+    return _Sequences._make((*(torch.tensor(it, dtype=torch.long, device=device) for it in places), bounds))
+
+
+class _Repeated(torch.autograd.Function):
+    """The gradient of a plain `index_select` would add up the lead's many copies in 16 bits."""
+
+    @staticmethod
+    def forward(ctx: Any, given: torch.Tensor, sequences: _Sequences) -> torch.Tensor:
+        ctx.sequences = sequences
+        return given.index_select(0, sequences.keys)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        copies, sequences = gradients[0], ctx.sequences
+        total = copies.index_select(0, sequences.firsts)
+        total.index_add_(0, sequences.prompts, copies.index_select(0, sequences.seconds))
+        if lead := sequences.leads.shape[1]:
+            torch.sum(copies[sequences.leads], 0, out=total[:lead])
+        return total, None
+
+
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float, window: int | None
+) -> torch.Tensor:
+    sequences = _sequences(layout, query.device)
+    query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, value))
+    repeated = (_Repeated.apply(it, sequences) for it in (key, value))  # type: ignore[no-untyped-call]
+    inputs = query.contiguous(), *repeated, *sequences.bounds
+    kernel: Any = varlen_attn
+    output: torch.Tensor = kernel(*inputs, scale=scale, window_size=((window or 0) - 1, 0), **_GROUPED)
+    return output.unsqueeze(0)
+
+
+def can_take(query: torch.Tensor) -> bool:
+    size = query.shape[-1]
+    if not (query.is_cuda and query.dtype.itemsize == 2 and size <= 256 and size % 8 == 0):
+        return False
+    return torch.cuda.get_device_capability(query.device) >= (8, 0)

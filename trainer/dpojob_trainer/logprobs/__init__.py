@@ -1,0 +1,1 @@
+"""From examples to the log-probabilities of their completions."""

@@ -1,0 +1,75 @@
+"""Chooses packed pairs and each fast kernel where they give the model's own result, and the plain way elsewhere."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.kernels import Kernel
+from dpojob_trainer.kernels.compare import TRLS_HEAD, compare
+from dpojob_trainer.kernels.switch import FOR_PACKED_PAIRS
+from dpojob_trainer.logprobs.base import Scorer
+from dpojob_trainer.logprobs.packed import PackedPairs
+from dpojob_trainer.logprobs.padded import PlainRows
+from dpojob_trainer.logprobs.probe import Probe, shared
+from dpojob_trainer.logprobs.rope import RopeScaling
+
+
+def known_obstacle(model: Any) -> str | None:
+    """What a short probe would miss, or could not run."""
+    config = model.config.get_text_config()
+    if model.is_remote_code() or not model.is_backend_compatible():
+        return "the model's attention cannot be replaced"
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"the model has layers of type {', '.join(sorted(others))}"
+    if type(model.get_output_embeddings()) is not torch.nn.Linear:
+        return "the output head is not a plain linear layer"
+    return None
+
+
+def _usable(kernels: Sequence[Kernel], *, packed: bool) -> list[Kernel]:
+    return [kernel for kernel in kernels if packed or kernel not in FOR_PACKED_PAIRS]
+
+
+def _device_problem(engine: Engine, name: str) -> str | None:
+    """What is wrong with a kernel on the hardware of any rank, whatever the model."""
+    return shared(engine, compare(name, engine.device.where, engine.device.dtype).problem)
+
+
+def _head_obstacle(engine: Engine, left_out: Container[Kernel]) -> str | None:
+    """Packed pairs need TRL's head if ours is left out, or if the head trains."""
+    needs_trls = Kernel.LM_HEAD in left_out or engine.model.get_output_embeddings().weight.requires_grad
+    problem = _device_problem(engine, TRLS_HEAD) if needs_trls else None
+    return problem and f"they need {TRLS_HEAD}, and {problem}"
+
+
+def choose_scorer(engine: Engine, data: Sequence[Pair], *, packing: bool) -> tuple[Scorer, str]:
+    """Sets the engine's kernels, and returns the scorer with a line for the log. All ranks come to one choice."""
+    obstacle = known_obstacle(engine.model) if packing else "training.packing is false"
+    kernels = _usable(engine.kernels.suitable, packed=obstacle is None)
+    left_out = {kernel: problem for kernel in kernels if (problem := _device_problem(engine, kernel))}
+    obstacle = obstacle or _head_obstacle(engine, left_out)
+    probe, packed = Probe(engine, data), obstacle is None
+    kernels = _usable([kernel for kernel in kernels if kernel not in left_out], packed=packed)
+
+    if (packed or kernels) and probe.problem(kernels, packed=packed):
+        # Something differs. To find out what, start from the model's own code and add one thing at a time.
+        obstacle = obstacle or probe.problem([], packed=True)
+        packed = obstacle is None
+        candidates, kernels = _usable(kernels, packed=packed), []
+        for kernel in candidates:
+            if problem := probe.problem([*kernels, kernel], packed=packed):
+                left_out[kernel] = problem
+            else:
+                kernels.append(kernel)
+    probe.set_up(kernels, packed=packed)
+
+    notes = "".join(f"; no fast kernel for {kernel}, because {why}" for kernel, why in left_out.items())
+    if packed:
+        scorer = PackedPairs(RopeScaling.of(engine.model))
+        return scorer, f"packed pairs, checked against plain rows through the model's own code{notes}"
+    if packing:
+        return PlainRows(), f"plain rows in place of packed pairs, because {obstacle}{notes}"
+    return PlainRows(), f"plain rows, as {obstacle}{notes}"

@@ -1,0 +1,107 @@
+"""A short pass, forward and backward, that compares a faster way to score pairs with the model's own code."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dpojob_api.status.failures import Reason
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.kernels import Kernel, attention
+from dpojob_trainer.logprobs.packed import PackedPairs
+from dpojob_trainer.logprobs.padded import PlainRows
+from dpojob_trainer.logprobs.rope import RopeScaling
+from dpojob_trainer.runtime.diagnosis import diagnose
+
+_log = logging.getLogger(__name__)
+
+# The relative error that rounding explains, in the scores and in the gradient. In bf16, sound kernels move SmolLM2's
+# scores by up to 1% and its gradient by up to 12%. A leak between answers is caught exactly, at any precision.
+_TOLERANCE = {"fp32": (1e-3, 1e-3), "fp16": (0.02, 0.1), "bf16": (0.1, 0.4)}
+
+
+def _shortened(pair: Pair, lead: Sequence[int]) -> Pair:
+    """Its prompt begins as `lead` does. It is no longer than it was, for a model may have no more positions."""
+    start = lead[: min(3, len(pair.prompt) - 1)]
+    return Pair([*start, *pair.prompt[len(start) :][-9:]], pair.chosen[:8], pair.rejected[:10])
+
+
+@contextmanager
+def _without_dropout(model: Any) -> Iterator[None]:
+    dropouts = torch.nn.ModuleList(it for it in model.modules() if isinstance(it, torch.nn.Dropout) and it.training)
+    dropouts.eval()
+    try:
+        yield
+    finally:
+        dropouts.train()
+
+
+class Probe:
+    """Every method is collective. No weight receives a gradient."""
+
+    def __init__(self, engine: Engine, data: Sequence[Pair]) -> None:
+        self._engine, self._own_attention = engine, engine.model.config._attn_implementation
+        self._pairs = [_shortened(it, data[0].prompt) for it in (data[0], data[-1])]
+        self._packed = PackedPairs(RopeScaling.of(engine.model))
+        self._expected: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def set_up(self, kernels: Sequence[Kernel], *, packed: bool) -> None:
+        self._engine.kernels.use(kernels)
+        wanted = attention.NAME if packed else self._own_attention
+        if self._engine.model.config._attn_implementation != wanted:
+            self._engine.model.set_attn_implementation(wanted)
+
+    def _run(self, kernels: Sequence[Kernel], *, packed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The scores, and the gradient of the last one at each input position."""
+        engine, embedded = self._engine, list[torch.Tensor]()
+
+        def capture(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        self.set_up(kernels, packed=packed)
+        hook = engine.model.get_input_embeddings().register_forward_hook(capture)
+        with hook, engine.bypassed(), _without_dropout(engine.model):
+            scores = (self._packed if packed else PlainRows()).score(engine, self._pairs).scores
+            (gradient,) = torch.autograd.grad(scores[-1, 1], embedded[0])
+        return scores.detach(), gradient.float()
+
+    def _problem_here(self, kernels: Sequence[Kernel], *, packed: bool) -> str | None:
+        try:
+            self._expected = expected = self._expected or self._run([], packed=False)
+            scores, gradient = self._run(kernels, packed=packed)
+        except Exception as error:
+            if diagnose(error).reason != Reason.CRASHED:
+                raise
+            who = "the model fails that way" if self._expected else "the model's own code fails in the probe"
+            problem = f"{who} ({type(error).__name__}: {str(error)[:200]})"
+            if rank := dist.get_rank():
+                # If only this rank failed, the others now wait inside their pass, and no vote will report it.
+                _log.error("Rank %d, in the start-up probe: %s", rank, problem)
+            return problem
+        own = gradient[-1]
+        if packed:
+            lead, *earlier, prompt, chosen, rejected = gradient[0].split(self._packed.layout(self._pairs).lengths())
+            if any(it.any() for it in (*earlier, chosen)):
+                return "one answer would see another"
+            own = torch.cat((lead, prompt, rejected))
+        both = (scores, expected[0]), (own, expected[1][-1, : len(own)])
+        for (ours, theirs), tolerance in zip(both, _TOLERANCE[self._engine.device.precision], strict=True):
+            if not (ours - theirs).norm() <= tolerance * theirs.norm():
+                return "the model's result would change"
+        return None
+
+    def problem(self, kernels: Sequence[Kernel], *, packed: bool) -> str | None:
+        """Why the model cannot run this way, or None if it can on every rank."""
+        return shared(self._engine, self._problem_here(kernels, packed=packed))
+
+
+def shared(engine: Engine, problem: str | None) -> str | None:
+    """Collective. A problem on one rank becomes every rank's."""
+    if engine.device.on_any_rank(problem is not None)[0]:
+        return problem or "another rank saw a difference"
+    return None

@@ -1,0 +1,150 @@
+"""The losses, by their names in TRL, and the metrics.
+
+Log-probabilities are [pairs, 2]: the chosen answer, then the rejected one.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.nn.functional import softplus
+
+from dpojob_api.spec.loss import Loss, LossType
+from dpojob_api.status.status import Metrics
+from dpojob_trainer.data.example import Pair
+
+NOTHING_MEASURED = Metrics(loss=None, reward_accuracy=None, reward_margin=None, likelihood_accuracy=None)
+_DISCOPOP_TEMPERATURE = 0.05
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All the pairs of a step, or of an evaluation."""
+
+    policy: torch.Tensor
+    reference: torch.Tensor
+    lengths: torch.Tensor
+    beta: float
+    smoothing: float
+
+    @classmethod
+    def of(cls, pairs: Sequence[Pair], policy: torch.Tensor, reference: torch.Tensor, loss: Loss) -> "Batch":
+        lengths = policy.new_tensor([(len(it.chosen), len(it.rejected)) for it in pairs])
+        return cls(policy, reference.to(policy.device), lengths, loss.beta, loss.label_smoothing)
+
+    def with_scores(self, rows: list[int], scores: torch.Tensor) -> "Batch":
+        policy = self.policy.clone()
+        policy[rows] = scores
+        return replace(self, policy=policy)
+
+    @property
+    def rewards(self) -> torch.Tensor:
+        return self.beta * (self.policy - self.reference)
+
+    @property
+    def margins(self) -> torch.Tensor:
+        return gap(self.rewards)
+
+
+def gap(values: torch.Tensor) -> torch.Tensor:
+    return values[:, 0] - values[:, 1]
+
+
+def _logistic(margins: torch.Tensor, smoothing: float = 0) -> torch.Tensor:
+    return (1 - smoothing) * softplus(-margins) + smoothing * softplus(margins)
+
+
+def _ipo(it: Batch) -> torch.Tensor:
+    """Azar et al. (2023), with log-ratios per token."""
+    return ((gap(it.rewards / it.lengths) - 0.5) / it.beta).square()
+
+
+def _exo(it: Batch) -> torch.Tensor:
+    """Ji et al. (2024): the KL divergence from the model's preference to the smoothed label."""
+    log_preference = it.rewards.log_softmax(1)
+    log_label = log_preference.new_tensor([1 - it.smoothing, it.smoothing]).log()
+    return (log_preference.exp() * (log_preference - log_label)).sum(1)
+
+
+def _robust(it: Batch) -> torch.Tensor:
+    """Chowdhury et al. (2024): unbiased when a share of the labels is flipped."""
+    return ((1 - it.smoothing) * softplus(-it.margins) - it.smoothing * softplus(it.margins)) / (1 - 2 * it.smoothing)
+
+
+def _udpo(it: Batch) -> torch.Tensor:
+    """Levels off for pairs that look mislabelled, and is scaled so that its steepest slope is 1."""
+    if not it.smoothing:
+        return softplus(-it.margins)
+    odds = it.smoothing / (1 - it.smoothing)
+    scale = (1 + math.sqrt(odds)) / (1 - math.sqrt(odds))
+    return scale * (softplus(-it.margins) - softplus(math.log(odds) - it.margins))
+
+
+def _sppo(it: Batch) -> torch.Tensor:
+    """Wu et al. (2024), with hard labels: the rewards go to a half and to minus a half."""
+    return ((it.rewards - it.rewards.new_tensor([0.5, -0.5])) / it.beta).square().sum(1)
+
+
+def _aot(it: Batch) -> torch.Tensor:
+    """Melnyk et al. (2024): compares the policy's and the reference's preferences quantile by quantile."""
+    return _logistic(it.beta * (gap(it.policy).sort().values - gap(it.reference).sort().values), it.smoothing)
+
+
+def _discopop(it: Batch) -> torch.Tensor:
+    """Lu et al. (2024): logistic for a negative margin, and exponential for a positive one."""
+    gate = (it.margins / _DISCOPOP_TEMPERATURE).sigmoid()
+    # Far below zero the gate is shut, and an infinite exponential would make that NaN.
+    return (1 - gate) * softplus(-it.margins) + gate * (-it.margins.clamp(min=-50)).exp()
+
+
+def _likelihood(it: Batch) -> torch.Tensor:
+    """Its mean over the pairs is the chosen answers' negative log-likelihood per token."""
+    return -it.policy[:, 0] / it.lengths[:, 0].mean()
+
+
+_LOSSES: dict[LossType, Callable[[Batch], torch.Tensor]] = {
+    # Rafailov et al. (2023).
+    "sigmoid": lambda it: softplus(-it.margins),
+    "sigmoid_norm": lambda it: softplus(-gap(it.rewards / it.lengths)),
+    "hinge": lambda it: (1 - it.margins).relu(),
+    "ipo": _ipo,
+    "exo_pair": _exo,
+    # Chen et al. (2024).
+    "nca_pair": lambda it: softplus(-it.rewards[:, 0]) + softplus(it.rewards).mean(1),
+    "robust": _robust,
+    "udpo": _udpo,
+    # Jung et al. (2024).
+    "bco_pair": lambda it: softplus(-it.rewards[:, 0]) + softplus(it.rewards[:, 1]),
+    "sppo_hard": _sppo,
+    "aot": _aot,
+    "aot_unpaired": lambda it: _logistic(gap(it.rewards.sort(0).values), it.smoothing),
+    # D'Oosterlinck et al. (2024).
+    "apo_zero": lambda it: (-it.rewards[:, 0]).sigmoid() + it.rewards[:, 1].sigmoid(),
+    "apo_down": lambda it: it.rewards[:, 0].sigmoid() + (-it.margins).sigmoid(),
+    "discopop": _discopop,
+    "sft": _likelihood,
+}
+
+
+def couples_pairs(loss: Loss) -> bool:
+    """Whether one pair's gradient depends on the scores of the others."""
+    return loss.type in ("aot", "aot_unpaired")
+
+
+def mean_loss(batch: Batch, loss: Loss) -> torch.Tensor:
+    return (_LOSSES[loss.type](batch) + loss.sft_weight * _likelihood(batch)).mean()
+
+
+def finite(value: float | torch.Tensor) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def measure(batch: Batch, loss: Loss) -> Metrics:
+    pairs = len(batch.policy)
+    return Metrics(
+        loss=finite(mean_loss(batch, loss)),
+        reward_accuracy=int((batch.margins > 0).sum()) / pairs,
+        reward_margin=finite(batch.margins.mean()),
+        likelihood_accuracy=int((gap(batch.policy / batch.lengths) > 0).sum()) / pairs,
+    )

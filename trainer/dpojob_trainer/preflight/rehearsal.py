@@ -1,0 +1,55 @@
+"""Tries, before step 1, whatever could fail later. Its cost does not grow with the run, and it changes nothing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.checkpoints.store import Store
+from dpojob_trainer.data.dataset import Dataset
+from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.microbatches import largest_micro_batch
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.export.exporter import Exporter
+from dpojob_trainer.logprobs.runner import Passes
+from dpojob_trainer.runtime import heartbeat
+
+
+def _next_attempt_needs_less(engine: Engine, *, backward: bool) -> bool:
+    """One pair cannot be split, but after a shortage the weights stay sharded and activations are recomputed."""
+    job = engine.job
+    keeps_by_choice = job.spec.training.gradient_checkpointing is None and not job.resolved.gradient_checkpointing
+    would_recompute = backward and keeps_by_choice and engine.model.supports_gradient_checkpointing
+    return would_recompute or (engine.stays_gathered and dist.get_world_size() > 1)
+
+
+def _largest_pass(passes: Passes, pairs: Sequence[Pair], batch_size: int, *, backward: bool) -> int:
+    batch = largest_micro_batch(pairs, batch_size, dist.get_world_size(), passes.budget, passes.scorer.cost)
+    if len(batch) > 1:
+        # Prompts that begin alike take less, and a step's may not.
+        batch[-1] = replace(batch[-1], prompt=[int(batch[0].prompt[0] == 0), *batch[-1].prompt[1:]])
+    tokens = passes.scorer.cost(batch)
+    heartbeat.note(tokens=tokens if len(batch) > 1 or _next_attempt_needs_less(passes.engine, backward=backward) else 0)
+    with passes.engine.passing():
+        scores = passes.run_one(batch, list(range(len(batch))), (lambda _, it: it.sum() * 0) if backward else None)
+    if not scores.isfinite().all():
+        remedy = "Use bf16 or fp32." if passes.engine.device.precision == "fp16" else "Check its weights."
+        raise JobError(Reason.BAD_MODEL, f"Before any training, the model gives scores that are not finite. {remedy}")
+    return tokens
+
+
+def rehearse(passes: Passes, exporter: Exporter, store: Store, data: Dataset[Pair], batch_size: int) -> None:
+    engine = passes.engine
+    store.rehearse()
+    exporter.rehearse()
+    with torch.random.fork_rng([engine.device.where] if engine.device.is_gpu else []):
+        tokens = _largest_pass(passes, data.train, batch_size, backward=True)
+    engine.step(rate=0)
+    engine.optimizer.clear(engine.weights.masters)
+    if data.eval:
+        with engine.evaluating():
+            _largest_pass(passes, data.eval, batch_size, backward=False)
+    # What has fitted once may fit again, so from here on even a single pair is worth another attempt.
+    heartbeat.note(tokens=tokens)

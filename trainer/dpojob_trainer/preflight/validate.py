@@ -1,0 +1,164 @@
+"""What `dpojob validate` finds in the data and the models. It goes the trainer's way, up to the weights."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.schema import Json
+from dpojob_api.spec.locations import claim_of, is_s3
+from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.checkpoints.resume_from import open_parent
+from dpojob_trainer.data.dataset import Dataset, load_dataset
+from dpojob_trainer.data.example import Prompt
+from dpojob_trainer.data.formats.messages import Template
+from dpojob_trainer.data.prepare import Summary, prompt_room
+from dpojob_trainer.data.prompts import load_prompts, refuse_answer_columns
+from dpojob_trainer.data.reader import Reader, Tally
+from dpojob_trainer.data.schedule import Schedule
+from dpojob_trainer.data.sources.origin import data_files, locate
+from dpojob_trainer.destination.identity import Origin, identify
+from dpojob_trainer.model.load import check_tokens
+from dpojob_trainer.model.policy import Start
+from dpojob_trainer.model.reward import RewardSource
+from dpojob_trainer.model.source import Sources
+from dpojob_trainer.runtime.diagnosis import diagnose
+from dpojob_trainer.runtime.ranks import Alone
+from dpojob_trainer.storage.reward_base import REWARD_MODEL
+
+_OUT_OF_REACH = (Reason.DOWNLOAD_FAILED, Reason.STORAGE_ERROR)
+_SHORTEST_BIN = 16
+_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_PROFILE")
+
+
+def _lengths(summary: Summary, limit: int) -> Json:
+    lengths = sorted(summary.lengths.items())
+    below = list(itertools.accumulate(count for _, count in lengths))
+
+    def reached_by(share: float) -> int:
+        return next(length for (length, _), count in zip(lengths, below, strict=True) if count >= share * below[-1])
+
+    shortest, longest = lengths[0][0], lengths[-1][0]
+    edges = sorted({0, limit, *(_SHORTEST_BIN << it for it in range(32))})
+    histogram = [
+        {"from": low + 1, "to": high, "rows": sum(count for it, count in lengths if low < it <= high)}
+        for low, high in itertools.pairwise(edges)
+        if high >= shortest and low < longest
+    ]
+    return {"median": reached_by(0.5), "p95": reached_by(0.95), "longest": longest, "histogram": histogram}
+
+
+def _sample(item: Any, tokenizer: Any) -> Json:
+    def shown(ids: Sequence[int], *, scored: bool) -> Json:
+        text = tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return {"text": text, "ids": list(ids), "scored": scored}
+
+    if isinstance(item, Prompt):
+        return {"prompt": shown(item.ids, scored=False)}
+    return {it: shown(getattr(item, it), scored=it != "prompt") for it in ("prompt", "chosen", "rejected")}
+
+
+def _origin(job: Handoff) -> Origin | None:
+    run = identify(job)
+    if (parent := open_parent(job, run)) is None:
+        return None
+    return parent.carried_on_by(run.model_copy(update={"commits": parent.manifest.run.commits})).origin
+
+
+def _describe(job: Handoff, data: Dataset[Any], tokenizer: Any, schedule: Schedule) -> Json:
+    spec, summary = job.spec, data.summary
+    limit = prompt_room(spec) if spec.online else spec.data.max_length
+    return {
+        "files": summary.files,
+        "layouts": summary.layouts,
+        "data": data.counts.to_json(),
+        "steps": schedule.steps,
+        "lengths": _lengths(summary, limit),
+        "cut": {"limit": limit, **summary.cut},
+        "sample": _sample(data.train[0], tokenizer),
+        "warnings": summary.warnings,
+    }
+
+
+def _read_only(job: Handoff, fields: list[str], template: Template) -> Json:
+    """What the rows tell without a tokenizer."""
+    tally, origins = Tally(), [locate(job, it) for it in fields]
+    for origin in origins:
+        if not sum(map(len, Reader(job.spec, origin, template, tally).batches(lambda: None))):
+            raise JobError(Reason.BAD_DATA, f"{origin.source}: no usable row. Dropped: {', '.join(tally.dropped)}.")
+    return {
+        "files": [name for it in origins for name in it.files],
+        "layouts": dict(tally.layouts),
+        "data": {"rows": tally.rows, "dropped": dict(tally.dropped)},
+        "warnings": tally.warnings,
+    }
+
+
+def examine(job: Handoff, report: Json) -> None:
+    """Adds to the report what it finds, and to its "notChecked" what is out of reach. What is wrong raises JobError."""
+    refuse_answer_columns(job.spec)
+    locations, workers = job.spec.locations(), job.spec.workers
+    in_secrets = workers.env_from or workers.service_account_name or any(it.value_from for it in workers.env or ())
+
+    @cache
+    def is_mounted(field: str) -> bool:
+        if is_s3(locations.get(field, "")) and in_secrets and not os.environ.keys() & _KEYS:
+            report["notChecked"].append(f"{field}: its keys are on the cluster. Set {' or '.join(_KEYS)} here.")
+            return False
+        claim = claim_of(locations.get(field, ""))
+        if claim and claim not in job.volumes:
+            report["notChecked"].append(f"{field}: pvc://{claim} is not here. Add --volume {claim}=DIR.")
+        return not claim or claim in job.volumes
+
+    @contextmanager
+    def if_in_reach() -> Iterator[None]:
+        try:
+            yield
+        except (JobError, OSError) as error:
+            failure = diagnose(error)
+            # This machine's keys and endpoint need not be the pods'.
+            refused_here = in_secrets and failure.reason == Reason.BAD_SPEC and is_s3(failure.message)
+            if failure.reason not in _OUT_OF_REACH and not refused_here:
+                raise
+            report["notChecked"].append(failure.message)
+
+    start, gang = None, Alone()
+    if all([is_mounted("model.source"), is_mounted("model.adapter")]):
+        with if_in_reach():
+            start = Start(job, Sources(job, gang, {}))
+            report["checked"].append("tokenizer")
+    if REWARD_MODEL in locations and is_mounted(REWARD_MODEL):
+        with if_in_reach():
+            reward = RewardSource(Sources(job, gang, {}))
+            reward.tokenizer()
+            # An adapter's modules must be in its base.
+            reward.skeleton(torch.float32)
+            report["checked"].append("reward model")
+    fields = [it for it in data_files(job) if is_mounted(f"{it}.source")]
+    origin, training = None, job.spec.training
+    # A checkpoint is held against all that the job reads.
+    if training.resume_from and all(map(is_mounted, sorted(locations.keys() - {"output.destination"}))):
+        with if_in_reach():
+            origin = _origin(job)
+            report["checked"].append("checkpoint")
+    if training.max_steps:
+        Schedule(1, training, None, origin).check()
+    with if_in_reach():
+        if start and len(fields) == len(data_files(job)):
+            data: Dataset[Any] = (load_prompts if job.spec.online else load_dataset)(job, start.tokenizer)
+            schedule = Schedule(len(data.train), training, job.resolved.epochs, origin)
+            report |= _describe(job, data, start.tokenizer, schedule)
+            report["checked"].append("data")
+            if origin or not training.resume_from:
+                schedule.check()
+            check_tokens(start.source, start.config, data)
+        elif fields:
+            template = start.tokenizer.chat_template if start else job.spec.model.chat_template
+            report |= _read_only(job, fields, Template(template, known=bool(start or template)))
+            report["checked"].append("rows")
+            report["notChecked"].append("Lengths, truncation and the final counts need the tokenizer and all the data.")

@@ -1,0 +1,42 @@
+"""Numbers as the log shows them."""
+
+from dpojob_api.status.status import Metrics
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def number(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def summary(metrics: Metrics) -> str:
+    line = (
+        f"loss {number(metrics.loss, '.4f')}  accuracy {number(metrics.reward_accuracy, '.2f')}  "
+        f"margin {number(metrics.reward_margin, '+.3f')}"
+    )
+    online = (
+        ("score", metrics.score, ".3f"),
+        ("wins", metrics.win_rate, ".2f"),
+        ("kl", metrics.kl, "+.2f"),
+        ("ties", metrics.tie_rate, ".2f"),
+        ("failed", metrics.failure_rate or None, ".2f"),
+        ("length", metrics.answer_length, ".0f"),
+    )
+    return line + "".join(f"  {name} {value:{style}}" for name, value, style in online if value is not None)
+
+
+def comparison(before: Metrics, after: Metrics) -> list[str]:
+    """Of the first evaluation and the last."""
+    if after.tie_rate is not None:
+        scores = f"Held-out judge score: {number(before.score, '.3f')} before, {number(after.score, '.3f')} after"
+        wins = f"Held-out win rate against the starting model: {number(after.win_rate, '.2f')}"
+        return [wins] if after.score is None else [scores, wins]
+    ties = " (every pair ties)" if before.reward_margin == 0 else ""
+    return [
+        f"Held-out reward accuracy: {before.reward_accuracy:.2f} before{ties}, {after.reward_accuracy:.2f} after",
+        f"Held-out likelihood accuracy: {before.likelihood_accuracy:.2f} before, {after.likelihood_accuracy:.2f} after",
+    ]

@@ -1,0 +1,183 @@
+"""What rank 0 tells the world: a log line, a line of `metrics.jsonl`, and the status for the supervisor to publish."""
+
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.schema import Json
+from dpojob_api.status.failures import CARRY_ON
+from dpojob_api.status.status import Activity, DataCounts, Judgements, Metrics, StepMetrics, TrainingStatus, now
+from dpojob_trainer.destination.step_log import StepLog
+from dpojob_trainer.reporting.curve import Curve
+from dpojob_trainer.reporting.log_lines import comparison, duration, number, summary
+from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.runtime.workdir import Workdir
+
+_QUIET_SECONDS = 15
+
+
+class Progress:
+    def __init__(self, job: Handoff, workdir: Workdir, *, speaks: bool) -> None:
+        self._job, self._workdir, self._speaks = job, workdir, speaks
+        self._status = TrainingStatus(attempt=job.attempt)
+        self._metrics = StepLog(job, "metrics.jsonl") if speaks else None
+        self._samples = StepLog(job, "completions.jsonl") if speaks and job.spec.online else None
+        self._steps = self._first_step = 0
+        self._training_since: float | None = None
+        self._before: Metrics | None = None
+        self._curve = Curve()
+        self.doing(Activity.LOADING)
+        if job.attempt > 1:
+            earlier = job.history.attempts[-2].failure
+            self.say(f"Attempt {job.attempt}" + (f", after {earlier.reason}: {earlier.message}" if earlier else ""))
+        self.say(f"Loading {job.spec.model.source} and {job.spec.data.train.source}")
+
+    def say(self, line: str) -> None:
+        if self._speaks:
+            print(line, flush=True)
+
+    def warn(self, warning: str) -> None:
+        self._update(warnings=[*(self._status.warnings or ()), warning])
+        self.say(f"Warning: {warning}")
+
+    def _update(self, **changes: Any) -> None:
+        self._status = self._status.model_copy(update={**changes, "heartbeat_time": now()})
+        heartbeat.note(activity=self._status.activity, step=self._status.step or 0)
+        heartbeat.tick()
+        if self._speaks:
+            self._workdir.write_progress(self._status)
+
+    @property
+    def status(self) -> TrainingStatus:
+        return self._status
+
+    def _track(self, lines: list[Json]) -> None:
+        if self._job.spec.training.report_to and self._speaks:
+            with self._workdir.metrics_file.open("a") as file:
+                file.writelines(json.dumps(it) + "\n" for it in lines)
+
+    def _record(self, step: int, split: str, metrics: Metrics) -> None:
+        if self._metrics:
+            fields = metrics.model_dump(by_alias=True, exclude_unset=True)
+            self._metrics.add(step, split, fields)
+            self._track([{"step": step, "split": split, **fields}])
+
+    def doing(self, activity: Activity) -> None:
+        if activity == Activity.TRAINING and self._training_since is None:
+            self._training_since = time.monotonic()
+        if activity != self._status.activity:
+            self._update(activity=activity)
+
+    def planned(self, counts: DataCounts, steps: int, ranks: int, device: str) -> None:
+        self._steps = steps
+        self._update(data=counts, total_steps=steps)
+        dropped = "".join(f", {count:,} dropped as {reason}" for reason, count in counts.dropped.items())
+        self.say(
+            f"Read {counts.rows:,} rows: {counts.train:,} to train on, {counts.eval:,} held out, "
+            f"{counts.truncated:,} truncated{dropped}"
+        )
+        self.say(f"Planned {steps:,} step{'s' * (steps != 1)} on {ranks} rank{'s' * (ranks != 1)} ({device})")
+        for field, section in (("reference.sync", self._job.spec.sync), ("lisa", self._job.spec.lisa)):
+            if section and section.every_steps >= steps:
+                problem = f"{field}.everySteps is {section.every_steps}, so no step comes after a change."
+                remedy = f"Lower it to {steps - 1} or less." if steps > 1 else "Train for more steps."
+                self.warn(f"{problem} {remedy} {CARRY_ON}")
+
+    def budgeted(self, tokens: int, *, recomputes: bool, after_shortage: bool) -> None:
+        self._update(micro_batch_tokens=tokens, gradient_checkpointing=recomputes)
+        if self._job.spec.training.micro_batch_tokens is None:
+            self.say(f"Chose microBatchTokens {tokens}")
+        if self._job.spec.training.gradient_checkpointing is None:
+            why = "an earlier attempt ran out of memory" if after_shortage else "there is too little memory without it"
+            self.say("Chose gradientCheckpointing " + (f"true, because {why}" if recomputes else "false"))
+
+    def starting_from(self, step: int, checkpoint: str | None) -> None:
+        self._first_step = step
+        self._update(step=step)
+        lines = self._metrics.rewind(step) if self._metrics else []
+        self._track(lines)
+        for line in lines:
+            if line["split"] == "train":
+                metrics = StepMetrics.model_validate(line)
+                self._status = self._status.model_copy(update={"metrics": metrics})
+                self._curve.add(line["step"], metrics)
+            else:
+                self._status = self._status.model_copy(update={"eval_metrics": Metrics.model_validate(line)})
+                self._before = self._before or self._status.eval_metrics
+        self._update(curve=self._curve.points() or None)
+        if self._samples:
+            self._samples.rewind(step)
+        if checkpoint:
+            self._update(checkpoint=checkpoint)
+            self.say(f"Resuming from step {step}, in {self._status.checkpoint}")
+
+    def flush(self) -> None:
+        """So that no checkpoint is ahead of the metrics on disk."""
+        for log in filter(None, (self._metrics, self._samples)):
+            log.flush()
+
+    def checkpointed(self, name: str, seconds: float) -> None:
+        self._update(checkpoint=self._job.place(f"checkpoints/{name}"))
+        self.say(f"Saved {self._status.checkpoint} in {duration(seconds)}")
+
+    def scoring(self, what: str, chunks: list[list[int]]) -> Iterator[list[int]]:
+        """Yields the chunks, and breaks the silence of a long pass."""
+        start = spoke = time.monotonic()
+        done, total = 0, sum(map(len, chunks))
+        for chunk in chunks:
+            yield chunk
+            done += len(chunk)
+            self._update()
+            if time.monotonic() - spoke > _QUIET_SECONDS and done < total:
+                spoke = time.monotonic()
+                self.say(f"Scored {done:,}/{total:,} {what}  ETA {duration((spoke - start) / done * (total - done))}")
+
+    def judged(self, counts: Judgements) -> None:
+        self._update(judgements=counts)
+
+    def sampled(self, step: int, split: str, samples: list[Json]) -> None:
+        if self._samples:
+            for sample in samples:
+                self._samples.add(step, split, sample)
+
+    def _step_label(self, step: int) -> str:
+        return f"{step:>{len(str(self._steps))}}/{self._steps}"
+
+    def stepped(self, step: int, metrics: StepMetrics) -> None:
+        eta = (time.monotonic() - (self._training_since or 0)) / (step - self._first_step) * (self._steps - step)
+        self._record(step, "train", metrics)
+        self._curve.add(step, metrics)
+        self._update(step=step, metrics=metrics, curve=self._curve.points(), eta_seconds=round(eta))
+        self.say(
+            f"step {self._step_label(step)}  {summary(metrics)}  grad {number(metrics.grad_norm, '.3f')}  "
+            f"lr {metrics.learning_rate:.2e}  {metrics.tokens_per_second:,.0f} tok/s  ETA {duration(eta)}"
+        )
+
+    def evaluated(self, step: int, metrics: Metrics) -> None:
+        self._before = self._before or metrics
+        self._record(step, "eval", metrics)
+        self._update(eval_metrics=metrics)
+        self.say(f"eval {self._step_label(step)}  {summary(metrics)}")
+
+    def done(self) -> TrainingStatus:
+        self.flush()
+        if (before := self._before) and (after := self._status.eval_metrics):
+            for line in comparison(before, after):
+                self.say(line)
+        self._update(activity=Activity.DONE, model=self._job.place(self._job.resolved.exports[0]))
+        self._name_the_exports()
+        return self._status
+
+    def already_done(self, status: TrainingStatus) -> None:
+        self._status = status
+        self._update(attempt=self._job.attempt, model=self._job.place(self._job.resolved.exports[0]))
+        if self._metrics and self._job.spec.training.report_to:
+            self._track(self._metrics.lines((status.step or 0) + 1))
+        self.say("This run has already finished, and is not trained again")
+        self._name_the_exports()
+
+    def _name_the_exports(self) -> None:
+        for part in self._job.resolved.exports:
+            self.say(f"The {part} is in {self._job.place(part)}")

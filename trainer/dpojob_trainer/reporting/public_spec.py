@@ -1,0 +1,61 @@
+"""The spec, as far as it may leave the cluster in a model card or a tracker."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.schema import Json
+from dpojob_trainer.runtime.redaction import redact
+
+_PRIVATE: Any = {
+    "workers": {"env", "env_from", "pod_template", "scratch", "service_account_name", "image"},
+    "online": {"judge": {"http": {"url", "api_key_secret", "parameters"}}},
+}
+# zero.overrides can hold anything.
+_SECRET_KEY = re.compile(r"(token|secret|password|api_?key)$", re.IGNORECASE)
+_WITHHELD = "(private)"
+_LAYOUT = ("replicas", "gpusPerReplica", "processesPerReplica")
+
+
+def _cleaned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _cleaned(it) for key, it in value.items() if not _SECRET_KEY.search(key)}
+    if isinstance(value, list):
+        return [_cleaned(it) for it in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def public_spec(job: Handoff) -> Json:
+    """For a tracker. It has the defaults that decide the result."""
+    spec = job.spec.model_dump(mode="json", by_alias=True, exclude=_PRIVATE, exclude_none=True)
+    if job.spec.lora and job.spec.model.adapter:
+        # The rest is that adapter's.
+        spec["lora"] = job.spec.lora.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    resolved = job.resolved.to_json()
+    spec["training"] |= {name: resolved[name] for name in ("learningRate", "epochs") if name in resolved}
+    cleaned: Json = _cleaned(spec)
+    return cleaned
+
+
+def _is_private(field: str, text: str) -> bool:
+    """Of the fields that are not locations, and can name one all the same."""
+    # A server often names its model by the folder that it loaded, or by its owner's account.
+    is_a_place = field == "online.judge.http.model" and bool(re.search("[/:]", text))
+    return is_a_place or field == "online.judge.python.configMap" or field.startswith("zero.overrides.")
+
+
+def _withholding(value: Any, locations: Collection[str], field: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _withholding(item, locations, f"{field}.{key}".lstrip(".")) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_withholding(item, locations, f"{field}[{index}]") for index, item in enumerate(value)]
+    return _WITHHELD if isinstance(value, str) and (field in locations or _is_private(field, value)) else value
+
+
+def publishable_spec(job: Handoff, on_hub: Collection[str]) -> Json:
+    """For a model card, which anyone may come to read. Of the locations, it keeps only the fields in `on_hub`."""
+    spec = public_spec(job)
+    spec["workers"] = {name: count for name, count in spec["workers"].items() if name in _LAYOUT}
+    publishable: Json = _withholding(spec, job.spec.locations().keys() - set(on_hub))
+    return publishable

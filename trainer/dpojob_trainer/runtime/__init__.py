@@ -1,0 +1,1 @@
+"""What every process of a pod needs. Nothing here loads torch."""

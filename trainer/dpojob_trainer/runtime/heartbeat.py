@@ -1,0 +1,104 @@
+"""A rank's signs of life and of progress. A thread writes them to the workdir, for the stall watch."""
+
+import contextlib
+import os
+import re
+import resource
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from dpojob_api.schema import Record
+from dpojob_api.status.failures import Failure
+from dpojob_api.status.status import Activity
+
+BEAT_SECONDS = 0.5
+# Libraries download, load and save without telling anyone, so there the kernel's counters stand for progress.
+_IN_LIBRARIES = (Activity.LOADING, Activity.REHEARSING, Activity.CHECKPOINTING, Activity.EXPORTING)
+_CHUNK_BYTES = 256 * 1024
+
+
+class Pulse(Record):
+    rank: int = 0
+    pid: int = 0
+    pod: str | None = None
+    node: str | None = None
+    gpu: str | None = None
+    """Its number, name and UUID."""
+    beats: int = 0
+    """Rises for as long as the process runs and its Python is not held."""
+    ticks: int = 0
+    """Rises with each piece of work."""
+    collectives: int = 0
+    """The collectives and barriers that it has entered. On GPUs, ticks run ahead of the work, and these do not lie."""
+    activity: Activity = Activity.LOADING
+    step: int = 0
+    task: str | None = None
+    tokens: int | None = None
+    """As in `Failure`."""
+
+    def locating(self, failure: Failure) -> Failure:
+        """Says where this rank ran, for a failure that may be the hardware's."""
+        place = " of ".join(filter(None, [self.gpu, self.node and f"node {self.node}"]))
+        message = f"{failure.message} Rank {self.rank} ran on {place}." if place else failure.message
+        return failure.model_copy(update={"message": message})
+
+
+_state: dict[str, Any] = Pulse().model_dump()
+
+
+def tick(task: str | None = None) -> None:
+    """Some work is done, and `task` comes next."""
+    _state["ticks"] += 1
+    _state["task"] = task
+
+
+def note(**facts: Any) -> None:
+    _state.update(facts)
+
+
+def current() -> Pulse:
+    return Pulse(**_state)
+
+
+def _bytes_moved() -> int:
+    """Read, written or paged in by every thread but this one. A compiler's processor time counts too."""
+    total = 0.0
+    for sign, scope, name in (
+        (1, resource.RUSAGE_SELF, "self"),
+        (-1, getattr(resource, "RUSAGE_THREAD", None), "thread-self"),
+    ):
+        if scope is not None:
+            usage = resource.getrusage(scope)
+            total += sign * (usage.ru_minflt + usage.ru_majflt) * resource.getpagesize()
+        with contextlib.suppress(OSError):
+            total += sign * sum(map(int, re.findall(r"[rw]char: (\d+)", Path(f"/proc/{name}/io").read_text())))
+    with contextlib.suppress(psutil.Error):
+        total += _CHUNK_BYTES * sum(sum(it.cpu_times()[:4]) for it in psutil.Process().children(recursive=True))
+    return int(total)
+
+
+def identify(rank: int) -> None:
+    note(rank=rank, pid=os.getpid(), pod=os.environ.get("DPOJOB_POD_NAME"), node=os.environ.get("DPOJOB_NODE_NAME"))
+
+
+def start(collectives: Callable[[], int], write: Callable[[Pulse], None]) -> None:
+    write(current())
+
+    def beat() -> None:
+        moved = 0
+        while True:
+            time.sleep(BEAT_SECONDS)
+            if _state["activity"] in _IN_LIBRARIES and abs((now := _bytes_moved()) - moved) >= _CHUNK_BYTES:
+                moved = now
+                tick(_state["task"])
+            note(beats=_state["beats"] + 1, collectives=collectives())
+            # With the pod's disk full, the rank's own error says more than a stall would.
+            with contextlib.suppress(OSError):
+                write(current())
+
+    threading.Thread(target=beat, daemon=True, name="pulse").start()

@@ -1,1 +1,0 @@
-"""The log-probability of each answer, from packed pairs or from plain rows."""

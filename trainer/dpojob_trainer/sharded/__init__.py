@@ -1,1 +1,0 @@
-"""All code that touches sharded weights. Every function here is collective: each rank must call it."""

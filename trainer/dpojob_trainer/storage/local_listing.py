@@ -1,0 +1,81 @@
+"""The files that a folder or a glob holds. The supervisor needs this, so it loads no large library."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.locations import claim_of
+
+CARD = "README.md"
+OUTPUT = ("model", "adapter", "checkpoints", "logs", "metrics.jsonl", "completions.jsonl", "run.json", "status.json")
+_DATA = re.compile(r"\.(json|jsonl|ndjson|csv|tsv|parquet|arrow)(\.gz)?$", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(^|/)((config|state|dataset_dict|dataset_infos?)\.json|(readme|licen[cs]e|notice)[^/]*|[^/]*\.(md|py|ya?ml))$",
+    re.IGNORECASE,
+)
+
+
+def is_about_the_data(name: str) -> bool:
+    return bool(_ABOUT_THE_DATA.search(name)) and (name.endswith(".json") or not _DATA.search(name))
+
+
+def is_data(name: str) -> bool:
+    return bool(_DATA.search(name)) and not is_about_the_data(name)
+
+
+def is_hidden(name: str) -> bool:
+    """Spark, macOS, Office and `datasets` leave such files beside the data."""
+    return bool(re.search(r"(^|/)(\.|__|~\$|_SUCCESS|_temporary|_delta_log|cache-[0-9a-f]{16})", name))
+
+
+def plain_glob(pattern: str) -> str:
+    """pathlib and fsspec take ** only as a whole folder."""
+    return re.sub(r"(?<=[^/])\*\*", "*", re.sub(r"(^|/)\*\*(?=[^/]|$)", r"\1**/*", pattern))
+
+
+@dataclass(frozen=True)
+class Listing:
+    root: Path
+    names: list[str]
+    """Sorted, and relative to `root`."""
+    is_glob: bool
+
+
+def _walk(root: Path) -> list[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    files: list[Path] = []
+    for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
+        here = Path(folder).resolve()
+        folders[:] = [it for it in folders if not is_hidden(it) and not here.is_relative_to((here / it).resolve())]
+        files += [Path(folder, it) for it in names]
+    return files
+
+
+def _without_output(job: Handoff, root: Path, files: list[Path]) -> list[Path]:
+    """A job that writes inside its data's folder must not read its own metrics back."""
+    destination = job.spec.output.destination
+    if "://" in destination and claim_of(destination) not in job.volumes:
+        return files
+    output = job.path(destination).resolve()
+    own = [output / it for it in OUTPUT] if root.resolve().is_relative_to(output) else [output]
+    return [it for it in files if not any(map(it.resolve().is_relative_to, own))]
+
+
+def list_files(job: Handoff, path: Path) -> Listing | None:
+    """None for a single file, which need not exist."""
+    if path.is_dir():
+        root, files = path, _walk(path)
+    elif path.exists():
+        return None
+    else:
+        root = next(it for it in path.absolute().parents if it.exists())
+        pattern = path.absolute().relative_to(root).as_posix()
+        if not re.search(r"[*?[]", pattern):
+            return None
+        files = [it for it in root.glob(plain_glob(pattern)) if not it.is_dir()]
+    names = sorted(it.relative_to(root).as_posix() for it in _without_output(job, root, files))
+    return Listing(root, [it for it in names if not is_hidden(it)], root != path)

@@ -1,0 +1,79 @@
+"""What an s3:// location holds: one object, a folder of them, or those that match a glob."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, replace
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.spec.locations import bucket_and_key
+from dpojob_trainer.storage.local_listing import OUTPUT, is_data, is_hidden, plain_glob
+from dpojob_trainer.storage.objects import Object, Objects, connect
+
+MODEL_FILES = (".safetensors", ".bin", ".json", ".model", ".txt", ".jinja", ".tiktoken", ".py")
+
+
+@dataclass(frozen=True)
+class Listing:
+    objects: Objects
+    location: str
+    last: str
+    """The location's last name or, for a glob, all from the first name with a wildcard."""
+    files: dict[str, Object]
+    """By their paths from the folder that holds `last`."""
+
+    def digest(self) -> str:
+        """An ETag changes whenever its object's bytes do, so nothing is downloaded. Its own name does not count."""
+        facts = [(name.removeprefix(self.last), it.size, it.etag.strip('"')) for name, it in sorted(self.files.items())]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+    def only_data(self) -> "Listing":
+        return replace(self, files={name: it for name, it in self.files.items() if is_data(name)} or self.files)
+
+
+def _folder(objects: Objects, location: str, *, deep: bool) -> Listing:
+    bucket, key = bucket_and_key(location)
+    prefix, last = f"{key}/" if key else "", key.rpartition("/")[2] or bucket
+    files = {f"{last}/{it.key.removeprefix(prefix)}": it for it in objects.under(prefix, deep=deep)}
+    return Listing(objects, location, last, files)
+
+
+def _matches(objects: Objects, location: str, key: str, wildcard: int) -> Listing:
+    from fsspec.utils import glob_translate
+
+    start = key.rfind("/", 0, wildcard) + 1
+    pattern, found = re.compile(glob_translate(plain_glob(key))), objects.under(key[:wildcard])
+    return Listing(objects, location, key[start:], {it.key[start:]: it for it in found if pattern.match(it.key)})
+
+
+def _without_strays(job: Handoff, listing: Listing) -> Listing:
+    """As on a volume, hidden files are no data, and nor is what the job itself writes."""
+    output = f"{job.spec.output.destination.rstrip('/')}/"
+    own = [output + it for it in OUTPUT] if f"{listing.location}/".startswith(output) else [output.rstrip("/")]
+    files = {
+        name: it
+        for name, it in listing.files.items()
+        if not is_hidden(name.removeprefix(listing.last))
+        and not any(f"{listing.objects.url(it.key)}/".startswith(f"{place}/") for place in own)
+    }
+    return replace(listing, files=files)
+
+
+def list_location(job: Handoff, location: str) -> Listing:
+    bucket, key = bucket_and_key(location)
+    objects, last = connect(bucket, job.spec.timeouts.stall_seconds), key.rpartition("/")[2]
+    exact = objects.find(key) if key and not location.endswith("/") else None
+    # An empty object may only stand for the folder of its name.
+    if not (exact and exact.size) and (folder := _folder(objects, location, deep=True)).files:
+        return _without_strays(job, folder)
+    if not exact and (wildcard := re.search(r"[*?[]", key)):
+        return _without_strays(job, _matches(objects, location, key, wildcard.start()))
+    return Listing(objects, location, last, {last: exact} if exact else {})
+
+
+def list_model(job: Handoff, location: str) -> Listing:
+    """Only the top of its folder, which may also hold another trainer's checkpoints."""
+    objects = connect(bucket_and_key(location)[0], job.spec.timeouts.stall_seconds)
+    found = _folder(objects, location, deep=False)
+    files = {name: it for name, it in found.files.items() if name.endswith(MODEL_FILES)}
+    return Listing(objects, location, found.last, files)

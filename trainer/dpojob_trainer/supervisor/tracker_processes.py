@@ -1,0 +1,153 @@
+"""Keeps a process for each of `training.reportTo`. The ranks only append to a file, so no tracker can delay a step."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.status.failures import Failure, Reason
+from dpojob_trainer.runtime.workdir import Workdir
+from dpojob_trainer.trackers.tracker import Outcome
+
+RETRY_SECONDS = 30.0
+OPEN_SECONDS = 120.0
+# After an interruption the next attempt waits for this pod, and sends what is missing.
+PATIENCE: dict[Outcome, float] = {"succeeded": 120, "failed": 20, "interrupted": 5}
+_DEFAULTS = {
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # Its own retries take minutes, in silence.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "WANDB_ERROR_REPORTING": "false",
+    "OMP_NUM_THREADS": "1",
+}
+_SILENT = "It does not answer"
+
+
+class _Reporter(threading.Thread):
+    """A process that fails is started again. It asks the tracker what it has, and sends the rest."""
+
+    def __init__(self, name: str, arguments: list[str], workdir: Workdir, *, must_open: bool) -> None:
+        super().__init__(name=name, daemon=True)
+        self._command = [sys.executable, "-P", "-m", "dpojob_trainer.trackers", name, *arguments]
+        self._workdir, self._must_open = workdir, must_open
+        self.error: str | None = None
+        self.has_opened = self.is_done = self._is_abandoned = False
+        self._outcome: Outcome | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._ending, self._lock = threading.Event(), threading.Lock()
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        # W&B keeps logs and caches, and little else may be writable.
+        scratch = self._workdir.path / "trackers"
+        scratch.mkdir(exist_ok=True)
+        folders = dict.fromkeys(("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"), str(scratch))
+        return subprocess.Popen(
+            self._command,
+            bufsize=0,
+            env=_DEFAULTS | folders | dict(os.environ),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # Libraries repeat their URLs and keys there.
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def _steer(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._process and self._is_abandoned:
+                os.killpg(self._process.pid, signal.SIGKILL)
+            elif self._process and self._process.stdin and self._outcome:
+                self._process.stdin.write(f"{self._outcome}\n".encode())
+
+    def _run_once(self) -> None:
+        said: dict[str, str] = {}
+        with self._spawn() as process:
+            self._process = process
+            self._steer()
+            for said in map(json.loads, process.stdout or ()):
+                if "place" in said:
+                    self._say(f"Reporting to {self.name}: {said['place']}", None)
+                    self.error, self.has_opened = None, True
+            with self._lock:
+                self._process = None
+        if process.returncode and not self._is_abandoned:
+            raise ChildProcessError(said.get("error", f"Its process ended with {process.returncode}"))
+        self.is_done = not process.returncode
+
+    def run(self) -> None:
+        while not self._is_abandoned:
+            is_last = self._ending.is_set()
+            try:
+                self._run_once()
+                return
+            except OSError as error:
+                is_news, self.error = self.error is None, str(error).rstrip(".")
+            if is_last or (self._must_open and not self.has_opened):
+                return
+            if is_news:
+                self.warn("Training goes on, and it gets the missing steps once it works again.")
+            self._ending.wait(RETRY_SECONDS)
+
+    def warn(self, advice: str) -> None:
+        warning = f"Cannot report to {self.name}: {self.error or _SILENT}. {advice}"
+        self._say(f"Warning: {warning}", warning)
+
+    def _say(self, line: str, warning: str | None) -> None:
+        with contextlib.suppress(OSError):
+            # In one write, because other threads print too.
+            print(f"{line}\n", end="", flush=True)
+            self._workdir.write_warning(self.name, warning)
+
+    def end(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        self._steer()
+        self._ending.set()
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        self._steer()
+        self.join(1)
+
+
+class Reporting:
+    def __init__(self, job: Handoff, config: Path, workdir: Workdir, run: str, *, must_open: bool) -> None:
+        self._job, self._workdir, self._must_open = job, workdir, must_open
+        workdir.metrics_file.touch()
+        self._reporters = [
+            _Reporter(name, [run, str(config), str(workdir.path)], workdir, must_open=must_open)
+            for name in dict.fromkeys(job.spec.training.report_to)
+        ]
+        for it in self._reporters:
+            it.start()
+
+    def check(self, stop: threading.Event) -> Failure | None:
+        """A tracker that never worked is a mistake in the job. A run that is under way waits for none."""
+        deadline = time.monotonic() + min(OPEN_SECONDS, self._job.spec.timeouts.join_seconds / 2)
+        for it in self._reporters if self._must_open else ():
+            while not (it.has_opened or it.error or time.monotonic() > deadline):
+                if stop.wait(0.05):
+                    return None
+            if not it.has_opened:
+                message = f"training.reportTo: Cannot report to {it.name}: {it.error or _SILENT}."
+                return Failure(reason=Reason.BAD_SPEC, message=f"{message} Check its variables in workers.env.")
+        return None
+
+    def finish(self, outcome: Outcome) -> None:
+        has_lines = bool(self._workdir.metrics_file.stat().st_size)
+        deadline = time.monotonic() + PATIENCE[outcome]
+        for it in self._reporters:
+            it.end(outcome)
+        for it in self._reporters:
+            if has_lines or it.has_opened:
+                it.join(max(0, deadline - time.monotonic()))
+            it.abandon()
+            if has_lines and not it.is_done:
+                it.warn("It may lack steps that metrics.jsonl has, and gets them when the job next runs.")

@@ -1,0 +1,1 @@
+"""One rank's attempt. Start reading at `run.py`."""

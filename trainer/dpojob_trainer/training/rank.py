@@ -1,0 +1,62 @@
+"""One rank's process, as torchrun starts it."""
+
+import contextlib
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dpojob_api.lifecycle.job_config import read_deepspeed_config, read_handoff
+from dpojob_api.status.failures import JobError
+from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.runtime.diagnosis import diagnose
+from dpojob_trainer.runtime.output import guard_standard_streams
+from dpojob_trainer.runtime.workdir import Workdir
+
+
+@contextlib.contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    """DeepSpeed's autotuner imports MLflow wherever it is installed, which costs every rank time and memory."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(module, None)
+    yield
+    if modules[module] is None:
+        del modules[module]
+
+
+def main(config: Path, workdir: Workdir) -> NoReturn:
+    guard_standard_streams()
+    job = read_handoff(config)
+    gang = Gang(workdir, job.spec.timeouts.startup_seconds)
+    # This works without Python's lock, which a stuck rank may hold.
+    faulthandler.register(signal.SIGUSR1, workdir.stack_file(gang.rank).open("w"))
+    # These are about how the libraries call each other, which no user can change.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
+    if gang.rank > 0:
+        # Every rank runs the same code, so rank 0's warnings stand for all.
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+    try:
+        # Imported here so that the libraries load quietly, and so that a failure to load them is reported.
+        with _hidden("mlflow"):
+            from dpojob_trainer.training.run import run
+
+        # DeepSpeed collects garbage often, and would walk the libraries' million objects each time.
+        gc.freeze()
+        run(job, read_deepspeed_config(config), gang, workdir)
+    except Exception as error:
+        gang.fail(diagnose(error), None if isinstance(error, JobError) else traceback.format_exc())
+    sys.stdout.flush()
+    # Destructors of process groups can wait for ranks that have already gone.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Workdir(Path(sys.argv[2])))

@@ -1,0 +1,45 @@
+"""What ZeRO-3 gathers at once. Left alone, it hooks and gathers each module apart, some forty in a layer with LoRA."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from dpojob_api.schema import Json
+from dpojob_trainer.zero.patches import gather_as_one
+from dpojob_trainer.zero.slices import whole_shape
+
+_OWN_UNITS = {"leaf_module", "stage3_module_granularity_threshold"}
+
+
+def has_experts(module: torch.nn.Module) -> bool:
+    return any(hasattr(it, "experts") for it in module.modules())
+
+
+def prefetching(layer: int) -> Json:
+    """ZeRO-3 prefetches only as a unit starts, so it needs room for the whole of the next."""
+    default = DeepSpeedZeroConfig()
+    return {
+        "stage3_prefetch_bucket_size": max(int(default.prefetch_bucket_size), layer),
+        "stage3_max_live_parameters": max(int(default.max_live_parameters), 2 * layer),
+    }
+
+
+def mark_units(model: Any, fused: Iterable[torch.nn.Module], config: Json) -> Json:
+    """A decoder layer is gathered once for each direction, even where its activations are recomputed.
+
+    Returns the configuration that goes with that.
+    """
+    for layer in fused:
+        gather_as_one(layer)
+    if _OWN_UNITS & config["zero_optimization"].keys():
+        return config
+    largest = 0
+    for layer in model.modules():
+        # An expert block must stay a unit of its own, because ZeRO also collects its gradients as one.
+        if isinstance(layer, GradientCheckpointingLayer) and not has_experts(layer):
+            gather_as_one(layer)
+            largest = max(largest, sum(whole_shape(it).numel() for it in layer.parameters()))
+    return config | {"zero_optimization": prefetching(largest) | config["zero_optimization"]}
