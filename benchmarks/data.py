@@ -38,9 +38,9 @@ def rank(folder, pipe):
     from dpojob_trainer.data.microbatches import largest_micro_batch
     from dpojob_trainer.data.schedule import Schedule
     from dpojob_trainer.logprobs.packed import PackedPairs
-    from tests.trainer.ranks import handoff
+    from tests.trainer.ranks import job_config
 
-    job, tokenizer = handoff(folder, folder / "out", data={"evalFraction": 0.05}), tiny.make_tokenizer()
+    job, tokenizer = job_config(folder, folder / "out", data={"evalFraction": 0.05}), tiny.make_tokenizer()
 
     def timed(phase, work):
         wall, processor = time.monotonic(), time.process_time()

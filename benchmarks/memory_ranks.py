@@ -17,40 +17,40 @@ from transformers import AutoModelForCausalLM
 from dpojob_api.spec.zero import deepspeed_config
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.guard import Guard
-from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.distributed.device import join_process_group
 from dpojob_trainer.engine.config import complete_config
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.export.exporter import Exporter
-from dpojob_trainer.model.policy import Start
+from dpojob_trainer.model.policy import ModelLoader
 from dpojob_trainer.model.source import Sources
-from dpojob_trainer.reference.ema import Average
+from dpojob_trainer.reference.ema import EmaReference
 from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.zero import patches
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 
-def streamed(jobs, gang, device, config, measured):
+def streamed(jobs, coordinator, device, config, measured):
     for job in jobs:
-        start = Start(job, Sources(job, gang, {}))
+        start = ModelLoader(job, Sources(job, coordinator, {}))
         with contextlib.nullcontext() if job.spec.lora else measured("load"):
             policy = start.load(config, device.dtype)
         engine = Engine(job, policy.base, policy.weights, config, device)
         engine.start([list(policy.trainable.values())])
         if not job.spec.lora:
-            average = Average(engine, policy.trainable, {})
+            ema = EmaReference(engine, policy.trainable, {})
             with measured("sync"):
-                average.move(0.6)
-                with average.in_the_model():
+                ema.update(0.6)
+                with ema.in_the_model():
                     pass
-        if gang.rank == 0:
+        if coordinator.rank == 0:
             Guard(job, threading.Event()).close()
         with measured("merge" if job.spec.lora else "save"):
-            Exporter(job, policy, start.tokenizer, gang).export(claim.destination(job))
+            Exporter(job, policy, start.tokenizer, coordinator).export(claim.destination(job))
         engine.stop()
 
 
-def gathered(jobs, gang, device, config, measured):
+def gathered(jobs, coordinator, device, config, measured):
     """The usual remedy for each error that ZeRO-3 causes: make all the weights whole first."""
     job = jobs[0]
 
@@ -66,12 +66,12 @@ def gathered(jobs, gang, device, config, measured):
         for old, new in zip(reference.parameters(), model.parameters(), strict=True):
             old.data.lerp_(new.data, 0.6)
     with measured("save"), GatheredParameters(list(model.parameters())):
-        if gang.rank == 0:
+        if coordinator.rank == 0:
             model.save_pretrained(job.destination)
     adapted = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
     with measured("merge"), GatheredParameters(list(adapted.parameters())):
         merged = adapted.merge_and_unload()
-        if gang.rank == 0:
+        if coordinator.rank == 0:
             merged.save_pretrained(jobs[1].destination)
 
 
@@ -92,14 +92,14 @@ def rank(folder, number, size, port, way, pipe):
         pipe.recv()
 
     bf16 = {"precision": "bf16"}
-    jobs = [handoff(folder, folder / name, lora=it, training=bf16) for name, it in (("all", None), ("lora", {}))]
-    gang = Gang(Workdir(folder), 600)
-    device = join_process_group(jobs[0], gang)
+    jobs = [job_config(folder, folder / name, lora=it, training=bf16) for name, it in (("all", None), ("lora", {}))]
+    coordinator = Coordinator(Workdir(folder), 600)
+    device = join_process_group(jobs[0], coordinator)
     patches.init(jobs[0].spec.timeouts.collective_seconds)
     config = complete_config(deepspeed_config(jobs[0].spec.zero, max_grad_norm=1, on_gpus=False), jobs[0].spec, device)
     with torch.no_grad():
-        (streamed if way == "dpojob" else gathered)(jobs, gang, device, config, measured)
-    gang.wait_for_all()
+        (streamed if way == "dpojob" else gathered)(jobs, coordinator, device, config, measured)
+    coordinator.barrier()
     if number == 0:
         for job in jobs:
             shutil.rmtree(job.destination)

@@ -110,9 +110,9 @@ def estimated(work, ranks, spec):
     from dpojob_trainer.plan.report import hardware
     from dpojob_trainer.plan.skeleton import Configs
     from dpojob_trainer.runtime.ranks import Alone
-    from tests.trainer.ranks import handoff
+    from tests.trainer.ranks import job_config
 
-    job = handoff(work, work / "unused", **spec)
+    job = job_config(work, work / "unused", **spec)
     device, *_ = hardware(job, None)
     pairs = longest_pairs(job, (load_prompts if job.spec.online else load_dataset)(job, tiny.make_tokenizer()))
     estimator = Estimator(job, Configs(Sources(job, Alone(), {})), device, pairs)

@@ -40,7 +40,7 @@ from dpojob_trainer.training.loop import Loop
 from tests import tiny
 from tests.simulated_gpu import counters
 from tests.simulated_gpu.native import settings
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 
 class OneOfMany(Alone):
@@ -139,7 +139,7 @@ def _job(case, work):
     tiny.make_tokenizer().save_pretrained(work / "model")
     spec = case.spec()
     write_pairs(work / "train.jsonl", spec["training"]["globalBatchSize"], PROMPT, CHOSEN, REJECTED)
-    return handoff(work, work / "out", **spec)
+    return job_config(work, work / "out", **spec)
 
 
 def count(case, work):

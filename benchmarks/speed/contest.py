@@ -19,7 +19,7 @@ from dpojob_trainer.data.microbatches import micro_batches
 from dpojob_trainer.data.schedule import Schedule
 from dpojob_trainer.logprobs.packed import PackedPairs, layout_of
 from tests.manifests import overlay
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 # The targets for the first epoch and for later ones, on CPUs and on GPUs.
 SPEEDUPS = {False: (2.0, 2.8), True: (2.5, 2.5)}
@@ -103,9 +103,9 @@ class Contest:
         if options.sharded and stage == 3:
             whole["zero"]["overrides"] = {"zero_optimization": {"stage3_max_reuse_distance": 0}}
         self.spec = overlay(whole, {"data": {"maxSamples": options.batch * options.steps}})
-        self.job, tokenizer = handoff(folder, folder, **self.spec), AutoTokenizer.from_pretrained(model)
+        self.job, tokenizer = job_config(folder, folder, **self.spec), AutoTokenizer.from_pretrained(model)
         try:
-            self.all_pairs = load_dataset(handoff(folder, folder, **whole), tokenizer).train
+            self.all_pairs = load_dataset(job_config(folder, folder, **whole), tokenizer).train
             self.pairs = load_dataset(self.job, tokenizer).train
         except JobError as error:
             sys.exit(str(error))

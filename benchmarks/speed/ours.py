@@ -21,7 +21,7 @@ def _measure(threads, folder, rated, _rank):
     began, run = time.monotonic(), Loop.run
 
     def measured_run(loop):
-        model, device, stepped = loop.passes.engine.model, loop.passes.engine.device, loop.progress.stepped
+        model, device, stepped = loop.runner.engine.model, loop.runner.engine.device, loop.progress.stepped
         meter, head = Meter(folder, device.is_gpu), model.get_output_embeddings().weight
         tables = {head, model.get_input_embeddings().weight}
         meter.result |= {
@@ -29,10 +29,10 @@ def _measure(threads, folder, rated, _rank):
             "device": device.describe(),
             "datasheet": device.is_gpu and get_peak_flops(torch.cuda.get_device_name(), "bfloat16"),
             "choices": {
-                "scorer": type(loop.passes.scorer).__name__,
-                "kernels": sorted(loop.passes.engine.kernels.active),
+                "computer": type(loop.runner.computer).__name__,
+                "kernels": sorted(loop.runner.engine.kernels.active),
                 "gradientCheckpointing": loop.job.resolved.gradient_checkpointing,
-                "microBatchTokens": loop.passes.budget,
+                "microBatchTokens": loop.runner.budget,
             },
             "rate": rated and multiply_rate(device.where, device.dtype, whole_shape(head)[1]),
             "body": sum(whole_shape(it).numel() for it in model.parameters() if it not in tables),

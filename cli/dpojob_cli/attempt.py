@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.workers import Workers
 from dpojob_api.status.failures import Failure, Reason, root_cause
 from dpojob_api.status.status import TrainingStatus
@@ -75,7 +75,7 @@ def _wait(replicas: list[_Replica], console: Console, grace: int, should_stop: C
 
 
 def run_attempt(
-    job: Handoff, console: Console, should_stop: Callable[[], bool]
+    job: JobConfig, console: Console, should_stop: Callable[[], bool]
 ) -> tuple[Failure | None, TrainingStatus | None]:
     workers = job.spec.workers
     with tempfile.TemporaryDirectory(prefix="dpojob-", ignore_cleanup_errors=True) as folder:

@@ -23,11 +23,11 @@ def export(job: DPOJob, file: Path, volumes: dict[str, str], step: int | None, t
     if not has_trainer_extra():
         note('dpojob export needs the trainer extra. In a checkout: pip install ".[trainer]"')
         return 1
-    handoff = in_this_process(job, file.absolute().parent, volumes)
+    job_config = in_this_process(job, file.absolute().parent, volumes)
     # By name, because the command line must load without torch.
     exporting = importlib.import_module("dpojob_trainer.checkpoints.to_model")
     try:
-        exporting.export_checkpoint(handoff, step, to.expanduser(), say)
+        exporting.export_checkpoint(job_config, step, to.expanduser(), say)
     except JobError as error:
         note(f"No export ({error.failure.reason}): {error.failure.message}")
         return 2 if error.failure.reason == Reason.BAD_SPEC else 1

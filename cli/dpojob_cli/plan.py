@@ -27,11 +27,11 @@ def plan(job: DPOJob, file: Path, volumes: dict[str, str], gpu_memory: int | Non
     if not has_trainer_extra():
         note('dpojob plan needs the trainer extra. In a checkout: pip install ".[trainer]"')
         return 1
-    handoff = in_this_process(job, file.absolute().parent, volumes)
+    job_config = in_this_process(job, file.absolute().parent, volumes)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             # By name, because the command line must load without torch.
-            report: Json = importlib.import_module("dpojob_trainer.plan.report").report(handoff, gpu_memory)
+            report: Json = importlib.import_module("dpojob_trainer.plan.report").report(job_config, gpu_memory)
     except JobError as error:
         note(f"No plan ({error.failure.reason}): {error.failure.message}")
         return 2 if error.failure.reason == Reason.BAD_SPEC else 1

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dpojob_api.lifecycle import restart
 from dpojob_api.lifecycle.history import History
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.manifest import ManifestError
 from dpojob_api.spec.resource import DPOJob
 from dpojob_api.spec.spec import Spec
@@ -66,7 +66,7 @@ class _Attempts:
         from dpojob_trainer.destination.guard import write_status
         from dpojob_trainer.destination.logs import if_storage_allows
 
-        job = Handoff(
+        job = JobConfig(
             name=self._job.metadata.name,
             spec=self._job.spec,
             history=self._history,

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from dpojob_api.lifecycle import restart
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec.manifest import ManifestError, load
 from dpojob_api.spec.resource import DPOJob
@@ -20,7 +20,7 @@ from dpojob_cli.volumes import with_config_map
 from dpojob_trainer.launcher.openmp import spin_unless_chosen
 
 
-def in_this_process(job: DPOJob, base: Path, volumes: dict[str, str]) -> Handoff:
+def in_this_process(job: DPOJob, base: Path, volumes: dict[str, str]) -> JobConfig:
     """Sets this process up to read what the job's trainer would. Call it before the libraries load."""
     # They may hold a token or an endpoint, which libraries read as they load.
     os.environ.update(job.spec.workers.literal_env())
@@ -30,7 +30,7 @@ def in_this_process(job: DPOJob, base: Path, volumes: dict[str, str]) -> Handoff
     # A store that only the cluster can reach should not keep anyone waiting for minutes.
     spec = job.spec.model_copy(update={"timeouts": job.spec.timeouts.model_copy(update={"stall_seconds": 20})})
     history = restart.begin_attempt(restart.new_history(job.spec, now(), "validate"), job.spec, now())
-    return Handoff(
+    return JobConfig(
         name=job.metadata.name,
         spec=spec,
         history=history,
@@ -45,10 +45,10 @@ def _examine(job: DPOJob, base: Path, volumes: dict[str, str], report: Json) -> 
     if not has_trainer_extra():
         report["notChecked"].append('The data and the tokenizer need the trainer extra: pip install ".[trainer]"')
         return
-    handoff = in_this_process(job, base, volumes)
+    job_config = in_this_process(job, base, volumes)
     with contextlib.redirect_stdout(sys.stderr):
         # By name, because the command line must load without torch.
-        importlib.import_module("dpojob_trainer.preflight.validate").examine(handoff, report)
+        importlib.import_module("dpojob_trainer.preflight.validate").examine(job_config, report)
 
 
 def check(file: Path, volumes: dict[str, str]) -> Json:

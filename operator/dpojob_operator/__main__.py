@@ -17,9 +17,9 @@ from dpojob_operator.metrics import Metrics
 from dpojob_operator.metrics_server import serve_metrics
 from dpojob_operator.options import parse_options
 from dpojob_operator.reconcile import Reconciler
-from dpojob_operator.reconcile_cache import Entry, Roster
-from dpojob_operator.warning_events import Complaints
-from dpojob_operator.work_queue import Wakeups
+from dpojob_operator.reconcile_cache import Entry, ReconcileCache
+from dpojob_operator.warning_events import WarningEvents
+from dpojob_operator.work_queue import WorkQueue
 
 _RESYNC_SECONDS = 1800
 
@@ -29,17 +29,17 @@ async def _operate(options: argparse.Namespace, api: client.ApiClient, registry:
     namespace, name = options.lease or ("", "")
     lease = Lease(Client(api), namespace, name, options.identity, options.lease_seconds) if name else None
     leader = Client(api, lease.is_held) if lease else Client(api)
-    roster, complaints, settings = Roster(Entry), Complaints(), kopf_settings()
-    metrics = Metrics(roster, leader.may_write)
-    wakeups = Wakeups(Reconciler(leader, options.trainer_image, options.job_defaults, roster, complaints, metrics))
-    handlers.register(registry, settings, wakeups, roster, complaints)
+    cache, warning_events, settings = ReconcileCache(Entry), WarningEvents(), kopf_settings()
+    metrics = Metrics(cache, leader.may_write)
+    queue = WorkQueue(Reconciler(leader, options.trainer_image, options.job_defaults, cache, warning_events, metrics))
+    handlers.register(registry, settings, queue, cache, warning_events)
     if options.metrics:
         host, port = options.metrics
         serve_metrics(host, port, metrics.registry, options.metrics_token_file)
 
     def wake_all() -> None:
-        for key in roster:
-            wakeups.wake(key)
+        for key in cache:
+            queue.wake(key)
 
     async def resync() -> None:
         """kopf does not report what was deleted while a watch was down."""

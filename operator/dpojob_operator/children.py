@@ -13,7 +13,7 @@ from dpojob_operator.client import Client, Refused, collection
 from dpojob_operator.names import ATTEMPT_LABEL, attempt_name, selector
 from dpojob_operator.render.defaults import Defaults
 from dpojob_operator.render.objects import render_objects
-from dpojob_operator.warning_events import Complaints
+from dpojob_operator.warning_events import WarningEvents
 
 _INVALID = (400, 413, 422)
 
@@ -23,8 +23,8 @@ def _refused(message: str) -> Waiting:
 
 
 class Children:
-    def __init__(self, client: Client, job: DPOJob, defaults: Defaults, complaints: Complaints) -> None:
-        self._client, self._job, self._defaults, self._complaints = client, job, defaults, complaints
+    def __init__(self, client: Client, job: DPOJob, defaults: Defaults, warning_events: WarningEvents) -> None:
+        self._client, self._job, self._defaults, self._warning_events = client, job, defaults, warning_events
         self._namespace = job.metadata.namespace or "default"
         self._jobs = collection("batch/v1", "Job", self._namespace)
         self._config_maps = collection("v1", "ConfigMap", self._namespace)
@@ -80,20 +80,20 @@ class Children:
                 return Observed(obstacle=_refused(message))
         return Observed(job=created) if created else await self.observe(history, may_launch=False)
 
-    async def _complaint(self, subject: Json, *, afresh: bool) -> str:
+    async def _warning_event(self, subject: Json, *, afresh: bool) -> str:
         uid = subject["metadata"]["uid"]
-        if afresh and not self._complaints.about(uid):
+        if afresh and not self._warning_events.about(uid):
             events = collection("v1", "Event", self._namespace)
             for event in await self._client.items(events, fieldSelector=f"involvedObject.uid={uid},type=Warning"):
-                self._complaints.hear(event, expired=False)
-        return self._complaints.about(uid)
+                self._warning_events.hear(event, expired=False)
+        return self._warning_events.about(uid)
 
     async def _obstacle(self, job: Json, its_pods: list[Json], *, afresh: bool) -> Waiting | None:
         if len(its_pods) < self._job.spec.workers.replicas:
-            text = await self._complaint(job, afresh=afresh)
+            text = await self._warning_event(job, afresh=afresh)
             return _refused(f"The API server refused a pod: {text.removeprefix('Error creating: ')}") if text else None
         pod = next((it for it in its_pods if it["spec"].get("nodeName") and not pods.has_started(it)), None)
-        if pod and "not found" in (text := await self._complaint(pod, afresh=afresh)):
+        if pod and "not found" in (text := await self._warning_event(pod, afresh=afresh)):
             return pods.blocked(Phase.STARTING, Reason.MISSING_VOLUME, f"Pod {pod['metadata']['name']}: {text}")
         return None
 

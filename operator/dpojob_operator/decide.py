@@ -16,7 +16,7 @@ from dpojob_operator.attempt import Observed
 class Decision:
     history: History
     waiting: Waiting | None = None
-    look_again: float | None = None
+    requeue_after: float | None = None
     """Seconds until the next look, for what no watch would report."""
     expired: bool = False
     """The DPOJob is to be deleted."""
@@ -30,7 +30,7 @@ def _finished(spec: Spec, history: History, end: datetime, now: datetime) -> Dec
     if (ttl := spec.run_policy.ttl_seconds_after_finished) is None:
         return Decision(history)
     left = ttl - (now - end).total_seconds()
-    return Decision(history, look_again=left) if left > 0 else Decision(history, expired=True)
+    return Decision(history, requeue_after=left) if left > 0 else Decision(history, expired=True)
 
 
 def _stopping(history: History) -> Waiting | None:
@@ -51,8 +51,8 @@ def _between_attempts(spec: Spec, history: History, observed: Observed, now: dat
     if history.suspended:
         return Decision(history)
     if (left := restart.backoff_seconds(history) - since) > 0:
-        return Decision(history, look_again=left)
-    return Decision(restart.begin_attempt(history, spec, now), look_again=0)
+        return Decision(history, requeue_after=left)
+    return Decision(restart.begin_attempt(history, spec, now), requeue_after=0)
 
 
 def _noting_the_job(history: History, observed: Observed, now: datetime) -> History:
@@ -69,16 +69,16 @@ def _during_attempt(spec: Spec, history: History, observed: Observed, now: datet
     if ending := attempt.ending(spec, history.attempt, observed, now):
         refused = older_jobs.after_refused_change(spec, history, ending.failure, observed.default_image, now)
         history = refused or restart.end_attempt(history, policy, ending.failure, now)
-        return Decision(history.noting(abandoned=ending.abandoned), look_again=0)
+        return Decision(history.noting(abandoned=ending.abandoned), requeue_after=0)
     history = _noting_the_job(history, observed, now)
     # A job can be suspended, changed and resumed between two looks.
     if policy.suspend or observed.is_outdated:
         history = restart.stop_attempt(history, now).noting(abandoned=True)
-        return Decision(history, _stopping(history), look_again=0)
+        return Decision(history, _stopping(history), requeue_after=0)
     deadline = restart.seconds_to_deadline(history, policy, now)
     if deadline is not None and deadline <= 0:
         history = restart.fail_job(history, restart.deadline_failure(policy), now)
-        return Decision(history.noting(abandoned=True), look_again=0)
+        return Decision(history.noting(abandoned=True), requeue_after=0)
 
     quiet = attempt.quietest(spec, observed, now)
     doom = attempt.patience(spec, observed.job, now) if observed.job else None
@@ -86,13 +86,13 @@ def _during_attempt(spec: Spec, history: History, observed: Observed, now: datet
     later = _soonest(deadline, doom, max(1, quiet[0]) if quiet else None)
     waiting = None if history.attempt.running_time else attempt.waiting(spec, observed)
     if waiting is None:
-        return Decision(history.noting(running_time=history.attempt.running_time or now), look_again=later)
+        return Decision(history.noting(running_time=history.attempt.running_time or now), requeue_after=later)
     if history.attempt.queued:
         return Decision(history, waiting)
     waited = history.attempt.seconds_active(now)
     if waited >= spec.timeouts.startup_seconds:
         history = restart.end_attempt(history, policy, attempt.out_of_time(spec, waiting), now)
-        return Decision(history.noting(abandoned=True), look_again=0)
+        return Decision(history.noting(abandoned=True), requeue_after=0)
     # No watch tells when a refused object would be accepted. Try often at first, and then less.
     poll = None if observed.job else max(1, min(30, waited / 2))
     return Decision(history, waiting, _soonest(later, poll, spec.timeouts.startup_seconds - waited))

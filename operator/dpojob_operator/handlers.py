@@ -7,9 +7,9 @@ import kopf
 from dpojob_api import GROUP, PLURAL, VERSION
 from dpojob_operator.metrics import progress_of
 from dpojob_operator.names import NAME_LABEL
-from dpojob_operator.reconcile_cache import Roster
-from dpojob_operator.warning_events import Complaints
-from dpojob_operator.work_queue import Key, Wakeups
+from dpojob_operator.reconcile_cache import ReconcileCache
+from dpojob_operator.warning_events import WarningEvents
+from dpojob_operator.work_queue import Key, WorkQueue
 
 _NAMED = f"{NAME_LABEL},{NAME_LABEL}!="
 
@@ -17,21 +17,21 @@ _NAMED = f"{NAME_LABEL},{NAME_LABEL}!="
 def register(
     registry: kopf.OperatorRegistry,
     settings: kopf.OperatorSettings,
-    wakeups: Wakeups,
-    roster: Roster,
-    complaints: Complaints,
+    queue: WorkQueue,
+    cache: ReconcileCache,
+    warning_events: WarningEvents,
 ) -> None:
     parents: dict[str, Key] = {}
 
     async def on_dpojob(event: Any, **_: Any) -> None:
         resource = event["object"]
         key = resource["metadata"]["namespace"], resource["metadata"]["name"]
-        roster[key].progress = progress_of(resource)
+        cache[key].progress = progress_of(resource)
         # A fresh listing may hide a child that came and went.
-        if roster[key].is_news(resource) or event["type"] != "MODIFIED":
-            wakeups.wake(key)
+        if cache[key].is_news(resource) or event["type"] != "MODIFIED":
+            queue.wake(key)
         if event["type"] == "DELETED":
-            del roster[key]
+            del cache[key]
 
     def note_child(event: Any) -> Key:
         metadata = event["object"]["metadata"]
@@ -42,22 +42,22 @@ def register(
         key, pod = note_child(event), event["object"]
         # A pod that the scheduler has yet to see changes nothing, unless pods were being refused.
         unseen = event["type"] == "ADDED" and not pod["spec"].get("nodeName") and not pod["status"].get("conditions")
-        if not unseen or any(complaints.about(it["uid"]) for it in pod["metadata"].get("ownerReferences", ())):
-            wakeups.wake(key)
+        if not unseen or any(warning_events.about(it["uid"]) for it in pod["metadata"].get("ownerReferences", ())):
+            queue.wake(key)
 
     async def on_job(event: Any, memo: Any, **_: Any) -> None:
         key, job = note_child(event), event["object"]
         state = job["spec"].get("suspend"), job["status"].get("conditions"), job["metadata"].get("deletionTimestamp")
         # The look that added it has seen it, and its counts only repeat what its pods say.
         unchanged = event["type"] == "MODIFIED" and memo.get("state") == state
-        if not unchanged and (event["type"] != "ADDED" or complaints.about(job["metadata"]["uid"])):
-            wakeups.wake(key)
+        if not unchanged and (event["type"] != "ADDED" or warning_events.about(job["metadata"]["uid"])):
+            queue.wake(key)
         memo["state"] = state
 
     async def on_warning(event: Any, **_: Any) -> None:
-        subject = complaints.hear(event["object"], expired=event["type"] == "DELETED")
+        subject = warning_events.hear(event["object"], expired=event["type"] == "DELETED")
         if subject in parents:
-            wakeups.wake(parents[subject])
+            queue.wake(parents[subject])
 
     kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)(on_dpojob)
     kopf.on.event("batch", "v1", "jobs", registry=registry)(on_job)

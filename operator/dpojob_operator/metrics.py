@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from dpojob_api.schema import Json
 from dpojob_api.status.failures import Reason
 from dpojob_api.status.status import Phase
-from dpojob_operator.reconcile_cache import Roster
+from dpojob_operator.reconcile_cache import ReconcileCache
 
 _JOB = ["namespace", "name"]
 _PROGRESS = {
@@ -30,11 +30,11 @@ def progress_of(resource: Json) -> dict[str, float]:
 
 
 class Metrics(Collector):
-    def __init__(self, roster: Roster, leads: Callable[[], bool]) -> None:
-        self._roster, self._leads = roster, leads
+    def __init__(self, cache: ReconcileCache, leads: Callable[[], bool]) -> None:
+        self._cache, self._leads = cache, leads
         self.registry = registry = CollectorRegistry()
         self.restarts = Counter("dpojob_restarts", "Attempts that ended in a restart.", ["reason"], registry=registry)
-        self.looks = Histogram("dpojob_reconcile_seconds", "The time of one reconcile.", registry=registry)
+        self.reconciles = Histogram("dpojob_reconcile_seconds", "The time of one reconcile.", registry=registry)
         self.errors = Counter("dpojob_reconcile_errors", "Reconciles that failed.", registry=registry)
         # Prometheus sees no increase in a series that starts at 1.
         for reason in Reason:
@@ -48,7 +48,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("dpojob_leader", "Whether this replica leads.", leads)
         if not leads:
             return
-        jobs = [(key, it, phase) for key, it in self._roster.copy().items() if (phase := it.phase)]
+        jobs = [(key, it, phase) for key, it in self._cache.copy().items() if (phase := it.phase)]
         counts = collections.Counter(phase for _, _, phase in jobs)
         totals = GaugeMetricFamily("dpojob_jobs", "DPOJobs in each phase.", labels=["phase"])
         for phase in Phase:

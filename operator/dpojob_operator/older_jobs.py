@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from dpojob_api.lifecycle import restart
 from dpojob_api.lifecycle.changes import beyond_a_short_shape
 from dpojob_api.lifecycle.history import History
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.spec import Spec
 from dpojob_api.status.failures import Failure, Reason
 
@@ -20,7 +20,7 @@ _REFUSAL = re.compile(rf"of another run, which differs in ({_SECTION}(?:, {_SECT
 def has_changed_since(job_file: str, spec: Spec) -> bool:
     """Whether the spec differs from an attempt's `job.json` in a field that a short shape leaves out."""
     try:
-        return beyond_a_short_shape(Handoff.model_validate_json(job_file).spec) != beyond_a_short_shape(spec)
+        return beyond_a_short_shape(JobConfig.model_validate_json(job_file).spec) != beyond_a_short_shape(spec)
     except ValidationError:
         return False
 

@@ -12,10 +12,10 @@ from dpojob_operator.children import Children
 from dpojob_operator.client import Client, Refused
 from dpojob_operator.decide import attempts_to_keep, decide
 from dpojob_operator.metrics import Metrics
-from dpojob_operator.reconcile_cache import Roster
-from dpojob_operator.record import Record, path_of
+from dpojob_operator.reconcile_cache import ReconcileCache
+from dpojob_operator.record import HistoryStore, path_of
 from dpojob_operator.render.defaults import Defaults
-from dpojob_operator.warning_events import Complaints
+from dpojob_operator.warning_events import WarningEvents
 from dpojob_operator.work_queue import GiveWay
 
 
@@ -24,8 +24,8 @@ class Reconciler:
     client: Client
     default_image: str
     defaults: Defaults
-    roster: Roster
-    complaints: Complaints
+    cache: ReconcileCache
+    warning_events: WarningEvents
     metrics: Metrics
 
     async def __call__(self, namespace: str, name: str, give_way: GiveWay) -> float | None:
@@ -43,29 +43,29 @@ class Reconciler:
 
         try:
             with self.metrics.errors.count_exceptions():
-                return await self._look(namespace, name, untimed)
+                return await self._reconcile(namespace, name, untimed)
         finally:
-            self.metrics.looks.observe(monotonic() - start)
+            self.metrics.reconciles.observe(monotonic() - start)
 
-    async def _note(self, record: Record, before: History | None, after: History) -> None:
+    async def _note(self, record: HistoryStore, before: History | None, after: History) -> None:
         if after != before:
             await record.write_history(after)
             if before and before.is_attempting and not after.end_time and (failure := after.attempt.failure):
                 self.metrics.restarts.labels(failure.reason).inc()
 
-    async def _look(self, namespace: str, name: str, give_way: GiveWay) -> float | None:
+    async def _reconcile(self, namespace: str, name: str, give_way: GiveWay) -> float | None:
         try:
             resource = await self.client.get(path_of(namespace, name))
         except Refused as error:
             # A namespace that is deleted takes the operator's rights in it along.
-            if error.code != 403 or (namespace, name) in self.roster:
+            if error.code != 403 or (namespace, name) in self.cache:
                 raise
             resource = None
         if resource is None or resource["metadata"].get("deletionTimestamp"):
-            self.roster.pop((namespace, name), None)
+            self.cache.pop((namespace, name), None)
             return None
-        entry = self.roster[namespace, name]
-        record = Record(self.client, resource, entry)
+        entry = self.cache[namespace, name]
+        record = HistoryStore(self.client, resource, entry)
         await record.make_room()
         try:
             job = parse(resource | {"status": None})
@@ -76,7 +76,7 @@ class Reconciler:
 
         stored = record.history()
         history = stored or new_history(job.spec, now(), job.metadata.uid, self.default_image)
-        children = Children(self.client, job, self.defaults, self.complaints)
+        children = Children(self.client, job, self.defaults, self.warning_events)
         outdated = history.is_attempting and await children.is_outdated(history.attempt)
         may_launch = not outdated and not job.spec.run_policy.suspend
         observed = await children.observe(history, may_launch=may_launch, is_first=entry.phase is None)
@@ -103,4 +103,4 @@ class Reconciler:
         await record.write_status(status.to_json())
         if headline(record.status) != shown:
             await announce(self.client, job, record.status)
-        return decision.look_again
+        return decision.requeue_after

@@ -51,4 +51,4 @@ class Entry:
         return self.state != before
 
 
-Roster = defaultdict[Key, Entry]
+ReconcileCache = defaultdict[Key, Entry]

@@ -31,7 +31,7 @@ def _pointer(annotation: str) -> str:
     return f"/metadata/annotations/{annotation.replace('/', '~1')}"
 
 
-class Record:
+class HistoryStore:
     """With the uid in each patch, none can land on a new DPOJob of the same name."""
 
     def __init__(self, client: Client, resource: Json, entry: Entry) -> None:

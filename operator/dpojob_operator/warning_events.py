@@ -7,17 +7,17 @@ from dpojob_api.schema import Json
 _TELLING = {("Job", "FailedCreate"), ("Pod", "FailedMount")}
 
 
-class _Complaint(NamedTuple):
+class _WarningEvent(NamedTuple):
     time: str = ""
     uid: str = ""
     message: str = ""
 
 
-class Complaints:
+class WarningEvents:
     """The latest about each Job and pod, by its uid."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, _Complaint] = {}
+        self._latest: dict[str, _WarningEvent] = {}
 
     def hear(self, event: Json, *, expired: bool) -> str | None:
         """Returns the uid of its subject, if something new is said of that."""
@@ -25,8 +25,8 @@ class Complaints:
         if (subject.get("kind"), event.get("reason")) not in _TELLING:
             return None
         about: str = subject.get("uid", "")
-        before = self._latest.get(about, _Complaint())
-        heard = _Complaint(event.get("lastTimestamp") or "", event["metadata"]["uid"], event.get("message", ""))
+        before = self._latest.get(about, _WarningEvent())
+        heard = _WarningEvent(event.get("lastTimestamp") or "", event["metadata"]["uid"], event.get("message", ""))
         if expired and heard.uid == before.uid:
             del self._latest[about]
         if expired or heard.time < before.time:
@@ -35,4 +35,4 @@ class Complaints:
         return about if heard.message != before.message else None
 
     def about(self, uid: str) -> str:
-        return self._latest.get(uid, _Complaint()).message
+        return self._latest.get(uid, _WarningEvent()).message

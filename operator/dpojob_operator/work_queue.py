@@ -13,7 +13,7 @@ _AT_ONCE = 16
 _LONGEST_BACKOFF = 30.0
 
 
-class Wakeups:
+class WorkQueue:
     def __init__(self, reconcile: Callable[[str, str, GiveWay], Awaitable[float | None]]) -> None:
         self._reconcile = reconcile
         self._workers: dict[Key, tuple[asyncio.Event, asyncio.Task[None]]] = {}

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from dpojob_trainer.checkpoints.store import Store
-from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.model import stochastic_rounding
@@ -42,21 +42,21 @@ def vanish():
 
 
 def be_told_to_stop():
-    Gang.is_told_to_stop = lambda _: True
+    Coordinator.is_told_to_stop = lambda _: True
 
 
 def passes_of_at_most(tokens, step, _rank):
     """From that step on, a larger micro-batch does not fit."""
-    score = PackedPairs.score
+    score = PackedPairs.get_logprobs
 
-    def limited(scorer, engine, pairs, **options):
+    def limited(computer, engine, pairs, **options):
         if heartbeat.current().step >= step - 1 and len(pairs) > 1 and heartbeat.current().activity == "Training":
-            print(f"A pass of {scorer.cost(pairs)} tokens", flush=True)
-            if scorer.cost(pairs) > tokens:
+            print(f"A pass of {computer.cost(pairs)} tokens", flush=True)
+            if computer.cost(pairs) > tokens:
                 run_out_of_memory()
-        return score(scorer, engine, pairs, **options)
+        return score(computer, engine, pairs, **options)
 
-    PackedPairs.score = limited
+    PackedPairs.get_logprobs = limited
 
 
 def bytes_in(folder):

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpojob_api.lifecycle.job_config import read_handoff
+from dpojob_api.lifecycle.job_config import read_job_config
 from dpojob_api.spec.locations import path_of
 from dpojob_api.spec.manifest import parse
 from dpojob_api.spec.resolved import resolve
@@ -86,4 +86,4 @@ def test_any_failure_fits_a_termination_message(text):
 def test_job_file_of_a_later_format_is_refused(tmp_path):
     (tmp_path / "job.json").write_text('{"version": 2}')
     with pytest.raises(JobError, match="version 2"):
-        read_handoff(tmp_path)
+        read_job_config(tmp_path)

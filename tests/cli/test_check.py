@@ -14,7 +14,7 @@ from dpojob_api.status.failures import JobError
 from dpojob_cli.main import main
 from dpojob_trainer.preflight.destination import time_destination
 from tests.cli.conftest import DPOJOB
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 from tests.waiting import eventually
 
 
@@ -89,12 +89,12 @@ def test_ranks_end_when_the_command_is_killed():
 
 
 def test_destination_that_does_not_exist_yet_is_not_created_and_one_under_a_file_is_refused(tmp_path):
-    assert time_destination(handoff(tmp_path, "pvc://work/new/run")).read_megabytes_per_second > 0
+    assert time_destination(job_config(tmp_path, "pvc://work/new/run")).read_megabytes_per_second > 0
     assert not any(tmp_path.iterdir())
 
     (tmp_path / "file").touch()
     with pytest.raises(JobError, match="pvc://work/file/run cannot be written: Not a directory"):
-        time_destination(handoff(tmp_path, "pvc://work/file/run"))
+        time_destination(job_config(tmp_path, "pvc://work/file/run"))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dpojob_trainer.data.dataset import load_dataset
 from dpojob_trainer.data.prompts import load_prompts
 from tests import tiny
 from tests.manifests import overlay
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def load(tmp_path, tokenizer):
         if isinstance(source, list):
             source = tiny.write_rows(tmp_path / "rows.jsonl", source).name
         spec = {"data": overlay({"train": {"source": source}}, data)} | ({"online": online} if online else {})
-        job = handoff(tmp_path, tmp_path / "out", **spec)
+        job = job_config(tmp_path, tmp_path / "out", **spec)
         return (load_prompts if online else load_dataset)(job, tokenizer, sources)
 
     return load

@@ -8,7 +8,7 @@ import pytest
 from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.reader import Reader, Tally
 from dpojob_trainer.data.sources.origin import locate
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 FOLDER = Path(os.environ.get("DPOJOB_TEST_DATA") or Path(__file__).resolve().parents[3] / "shared" / "data")
 
@@ -31,7 +31,7 @@ def test_public_file_loads_with_no_settings(load, name, layout, rows, dropped):
 
 
 def test_sharegpt_keeps_its_earlier_turns(tmp_path):
-    job = handoff(tmp_path, tmp_path, data={"train": {"source": str(FOLDER / "sharegpt.json")}})
+    job = job_config(tmp_path, tmp_path, data={"train": {"source": str(FOLDER / "sharegpt.json")}})
     batches = Reader(job.spec, locate(job, "data.train"), Template("any"), Tally()).batches(lambda: None)
     prompts = [it.example.prompt for batch in batches for it in batch]
     assert sum(any(it["role"] == "assistant" for it in prompt) for prompt in prompts) == 106

@@ -13,7 +13,7 @@ import pytest
 
 from dpojob_trainer.storage.digest import data_digest
 from tests.data.samples import FILES, as_lines
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 CARD = """---
 configs:
@@ -94,7 +94,7 @@ def test_file_in_no_split_is_warned_of(load, tmp_path):
 
 @pytest.mark.parametrize("output", ["out", "."])
 def test_digest_follows_the_contents_and_not_the_jobs_own_output(tmp_path, output):
-    job = handoff(tmp_path, tmp_path / output)
+    job = job_config(tmp_path, tmp_path / output)
     fill(tmp_path, ["a.jsonl", "b.jsonl"])
     assert data_digest(job, "a.jsonl") == hashlib.sha256((tmp_path / "a.jsonl").read_bytes()).hexdigest()[:32]
     before = data_digest(job, ".")
@@ -149,8 +149,10 @@ def hub(tmp_path, monkeypatch):
 def test_hub_dataset_is_pinned_and_only_its_split_is_downloaded(hub, load, refusal, prompts, tmp_path):
     fill(tmp_path / OLD, CONFIGURED)
     fill(tmp_path / NEW, ["README.md", "green/train-new.jsonl"])
-    gang = SimpleNamespace(rank=0, node=0, announce=lambda produce, group=None: produce(), gather=lambda it: [it])
-    sources, green = SimpleNamespace(gang=gang, commits={}), {"subset": "green"}
+    coordinator = SimpleNamespace(
+        rank=0, node=0, run_on_leader=lambda produce, group=None: produce(), gather=lambda it: [it]
+    )
+    sources, green = SimpleNamespace(coordinator=coordinator, commits={}), {"subset": "green"}
 
     assert prompts(load("hf://org/pairs", sources=sources, train=green).train) == ["green/train.jsonl"]
     assert (sources.commits, hub.downloads) == ({"data.train.source": OLD}, ["README.md", "green/train.jsonl"])

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from tokenizers import processors
 
 from dpojob_trainer.data.prepare import held_out
-from dpojob_trainer.data.schedule import lottery
-from dpojob_trainer.data.text_example import Example, Layout
-from dpojob_trainer.data.tokens import Marks, encode
+from dpojob_trainer.data.schedule import stable_hash
+from dpojob_trainer.data.text_example import DatasetFormat, TextExample
+from dpojob_trainer.data.tokens import SpecialTokens, encode
 from tests import tiny
 from tests.data.samples import LAYOUTS
 
@@ -50,9 +50,9 @@ def test_row_that_the_template_refuses_is_named_though_it_is_in_a_batch(refusal,
 
 @given(st.lists(st.tuples(TEXT, TEXT, TEXT), min_size=1, max_size=3))
 def test_split_keeps_the_tokens_of_the_whole_text_and_scores_all_of_each_answer(triples):
-    examples = [Example(Layout.TEXT, *it) for it in triples]
+    examples = [TextExample(DatasetFormat.TEXT, *it) for it in triples]
     for example, encoded in zip(examples, encode(examples, TOKENIZER), strict=True):
-        pair = Marks(TOKENIZER).pair(example, encoded)
+        pair = SpecialTokens(TOKENIZER).pair(example, encoded)
         wholes = [TOKENIZER(f"{example.prompt}{it}</s>")["input_ids"] for it in (example.chosen, example.rejected)]
         assert [[*pair.prompt, *it] for it in (pair.chosen, pair.rejected)] == wholes
         alone, size = TOKENIZER(example.prompt)["input_ids"], len(pair.prompt)
@@ -64,7 +64,7 @@ def test_split_keeps_the_tokens_of_the_whole_text_and_scores_all_of_each_answer(
 @given(st.lists(st.integers(0, 12), min_size=1), st.floats(0.01, 0.99), st.integers(0, 5))
 def test_held_out_prompts_are_those_with_the_lowest_tickets(prompts, fraction, seed):
     """Checkpoints rely on this very split. Tickets that end in zeros are where an array of bytes could go wrong."""
-    tickets = [lottery(seed, [it])[: 1 + it].ljust(16, b"\0") for it in prompts]
-    distinct = sorted(set(tickets))
+    sort_keys = [stable_hash(seed, [it])[: 1 + it].ljust(16, b"\0") for it in prompts]
+    distinct = sorted(set(sort_keys))
     lowest = distinct[: max(1, min(round(len(distinct) * fraction), len(distinct) - 1))]
-    assert held_out(bytearray(b"".join(tickets)), fraction).tolist() == [it in lowest for it in tickets]
+    assert held_out(bytearray(b"".join(sort_keys)), fraction).tolist() == [it in lowest for it in sort_keys]

@@ -110,9 +110,9 @@ def _install(faults):
         if rank == int(os.environ["RANK"]):
             import deepspeed
 
-            from dpojob_trainer.model.policy import Start
+            from dpojob_trainer.model.policy import ModelLoader
 
-            place = (Start, "load") if name == "dawdle" else (deepspeed.DeepSpeedEngine, "backward")
+            place = (ModelLoader, "load") if name == "dawdle" else (deepspeed.DeepSpeedEngine, "backward")
             before(*place, step, globals()[name])
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.kernels.attention import varlen
-from dpojob_trainer.objectives.dpo import Batch
+from dpojob_trainer.objectives.dpo import LossInputs
 from tests import simulated_gpu
 from tests.gpu import kernel_log, launch
 from tests.gpu.test_training import settings
@@ -29,8 +29,8 @@ def vote_with_a_host_tensor(_rank):
 
 
 def leave_the_reference_scores_on_the_host(_rank):
-    of = Batch.of
-    Batch.of = lambda *given: dataclasses.replace(of(*given), reference=given[2].cpu())
+    of = LossInputs.of
+    LossInputs.of = lambda *given: dataclasses.replace(of(*given), reference=given[2].cpu())
 
 
 def refuse_variable_length_attention(rank):

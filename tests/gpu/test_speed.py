@@ -34,5 +34,5 @@ def test_default_job_uses_every_fast_kernel_and_learns_what_trl_learns(inputs, r
 
     (report,) = json.loads((inputs / "figures.json").read_text())
     record_property("figures", json.dumps(report))
-    assert (report["choices"]["scorer"], report["choices"]["kernels"]) == ("PackedPairs", sorted(Kernel))
+    assert (report["choices"]["computer"], report["choices"]["kernels"]) == ("PackedPairs", sorted(Kernel))
     assert report["disagreements"] == []

@@ -17,7 +17,7 @@ from tests.online import jobs
 from tests.online.oracle import assert_matches, plain_online_run
 from tests.online.test_training import by_ids
 from tests.trainer.compare import METHODS, assert_same, oracle
-from tests.trainer.ranks import Run, handoff
+from tests.trainer.ranks import Run, job_config
 
 # The fourth step has one pair, so one rank runs only a filler.
 FOUR_STEPS = {"training": {"maxSteps": 4}}
@@ -52,7 +52,7 @@ def train(work, folder, spec):
 
 
 def assert_matches_the_oracle(run, work, folder, spec):
-    job = handoff(work, folder, **spec)
+    job = job_config(work, folder, **spec)
     expected = oracle(job, folder / "trl")
     print("Largest differences from the oracle:", differences(run, expected))
     assert_same(run, expected, job.path(job.spec.model.source))
@@ -60,7 +60,7 @@ def assert_matches_the_oracle(run, work, folder, spec):
 
 def assert_follows_the_oracle(run, work, folder, spec):
     """In 16 bits. A wrong gradient moves the weights another way, so their update is compared too."""
-    job = handoff(work, folder, **spec)
+    job = job_config(work, folder, **spec)
     expected, start = oracle(job, folder / "trl"), AutoModelForCausalLM.from_pretrained(job.path(job.spec.model.source))
     print("Largest differences from the oracle:", differences(run, expected))
     for ours, theirs, tolerance in (("loss", "loss", 0.05), ("gradNorm", "grad_norm", 0.1)):
@@ -176,7 +176,7 @@ def test_online_training_writes_the_oracles_answers(tmp_path, changes, weights):
     work, spec = jobs.fill(tmp_path / "work"), jobs.online(*changes, {"training": short, "online": online})
     run = train(work, tmp_path, spec)
     assert f"Generating with {weights} weights" in run.log()
-    assert_matches(run, plain_online_run(handoff(work, tmp_path, **spec), by_ids, "cuda"))
+    assert_matches(run, plain_online_run(job_config(work, tmp_path, **spec), by_ids, "cuda"))
 
 
 @pytest.fixture

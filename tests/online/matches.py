@@ -1,4 +1,4 @@
-from dpojob_trainer.algorithms.online.rollout import Answer, Match, Moment
+from dpojob_trainer.algorithms.online.rollout import Completion, Moment, Rollout
 from dpojob_trainer.data.example import Prompt
 
 START = Moment(0, 10)
@@ -6,4 +6,6 @@ CHAT = [{"role": "user", "content": "why"}]
 
 
 def match(first, second, prompt="why", **columns):
-    return Match(Prompt([0], prompt, columns), tuple(Answer(list(it.encode()), it, True) for it in (first, second)))
+    return Rollout(
+        Prompt([0], prompt, columns), tuple(Completion(list(it.encode()), it, True) for it in (first, second))
+    )

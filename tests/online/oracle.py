@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
-from dpojob_trainer.data.schedule import Schedule, lottery
+from dpojob_trainer.data.schedule import Schedule, stable_hash
 from tests.online.jobs import STOPS, completions
 from tests.trainer.compare import assert_weights
 from tests.trainer.oracle import starting_model
@@ -40,7 +40,7 @@ class _Run:
 
     @torch.no_grad()
     def write(self, prompt, *key):
-        seed = int.from_bytes(lottery(self.spec.training.seed, "answer", *key)[:7])
+        seed = int.from_bytes(stable_hash(self.spec.training.seed, "answer", *key)[:7])
         generator, answer = torch.Generator(self.device).manual_seed(seed), []
         while len(answer) < self.spec.online.max_new_tokens and not set(answer) & set(STOPS):
             logits = self.model(torch.tensor([prompt + answer]), use_cache=False).logits[0, -1]

@@ -11,7 +11,7 @@ from tests.online.jobs import online
 from tests.online.matches import CHAT, START, match
 from tests.online.oracle import plain_online_run
 from tests.online.server import judge_server, prefers_the_longer
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 
 KEY = "sk-do-not-print"
 
@@ -22,8 +22,8 @@ def _environment(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
-def ask(url, *matches, **settings):
-    return Endpoint(Http.model_validate({"url": url, "model": "wise", **settings}), 0, 1)(matches, START)
+def ask(url, *rollouts, **settings):
+    return Endpoint(Http.model_validate({"url": url, "model": "wise", **settings}), 0, 1)(rollouts, START)
 
 
 def test_both_orders_are_asked_with_the_key_the_columns_and_the_users_settings():
@@ -109,7 +109,7 @@ def test_reply_that_begins_and_does_not_end_is_asked_for_again(headers, capsys):
 def test_request_that_cannot_be_answered_fails_that_judgement(reply, tries, said):
     with judge_server(lambda _: reply) as (url, requests):
         (verdict,) = ask(url, match("a", "b"), retries=1)
-    assert said in verdict.failure and len(requests) == 2 * tries and verdict.passing == (tries > 1)
+    assert said in verdict.failure and len(requests) == 2 * tries and verdict.retryable == (tries > 1)
 
 
 @pytest.mark.parametrize("status", [401, 403, 404, 308])
@@ -136,7 +136,7 @@ def test_run_with_a_pairwise_judge_matches_one_that_scores_alike(work, tmp_path)
             {"training": {"learningRate": 2e-3, "maxSteps": 2}}, judge={"http": {"url": url, "model": "wise"}}
         )
         run = train(work, tmp_path, **spec)
-    expected = plain_online_run(handoff(work, tmp_path, **spec), lambda _row, _ids, text: len(text))
+    expected = plain_online_run(job_config(work, tmp_path, **spec), lambda _row, _ids, text: len(text))
     for split in ("train", "eval"):
         for line in run.metrics(split):
             names = ("loss", "tieRate", "winRate")

@@ -8,7 +8,7 @@ from dpojob_api.status.failures import JobError
 from dpojob_trainer.algorithms.online.judges.function import Function
 from tests.online.jobs import online
 from tests.online.matches import CHAT, START, match
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def load(tmp_path, monkeypatch):
 
     def load(source, function="judge.py:score"):
         (tmp_path / "judge.py").write_text(textwrap.dedent(source))
-        job = handoff(tmp_path, tmp_path / "out", **online(judge={"python": {"function": function}}))
+        job = job_config(tmp_path, tmp_path / "out", **online(judge={"python": {"function": function}}))
         return Function.load(job, job.spec.online.judge.python)
 
     return load

@@ -8,7 +8,7 @@ import pytest
 from dpojob_api.lifecycle.restart import begin_attempt, end_attempt
 from dpojob_api.status.failures import Failure, Reason
 from dpojob_api.status.status import now
-from dpojob_trainer.algorithms.online.distributed_judge import Panel
+from dpojob_trainer.algorithms.online.distributed_judge import DistributedJudge
 from dpojob_trainer.algorithms.online.generation_weights import ran_out_while_gathered
 from dpojob_trainer.algorithms.online.sampling import Sampler
 from dpojob_trainer.destination.identity import identify
@@ -18,7 +18,7 @@ from tests.faults.sitecustomize import before, kill, run_out_of_memory
 from tests.manifests import overlay
 from tests.online.jobs import LORA, completions, online
 from tests.trainer.compare import LISA, SYNC, assert_undisturbed, assert_weights
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 
 EACH_STEP = {"checkpoint": {"everySteps": 1}, "training": {"evalEverySteps": 2}}
 
@@ -36,7 +36,7 @@ def assert_as_if_calm(run, calm, tolerance=0):
 @pytest.mark.one_method("tr-dpo")
 def test_run_that_is_killed_while_it_writes_judges_and_learns_resumes_to_the_same_weights(work, tmp_path, method):
     spec = online({"all-weights": {}, "lora": LORA, "tr-dpo": SYNC, "lisa": LISA}[method], EACH_STEP)
-    for place in ((Sampler, "sample", 2), (Panel, "judge", 3), (Engine, "step", 5)):
+    for place in ((Sampler, "sample", 2), (DistributedJudge, "judge", 3), (Engine, "step", 5)):
         assert any(attempt(work, tmp_path, tamper=partial(fault, *place, kill), **spec).killed)
     run = train(work, tmp_path, **spec)
     assert "Resuming from step 4" in run.log()
@@ -122,7 +122,7 @@ def test_out_of_memory_with_gathered_weights_has_the_next_attempt_keep_them_shar
     failure = attempt(
         work, tmp_path, tamper=partial(fault, Sampler, "sample", 2, run_out_of_memory), **online()
     ).failures[0]
-    job = handoff(work, tmp_path, **online())
+    job = job_config(work, tmp_path, **online())
 
     def after(it):
         history = end_attempt(job.history, job.spec.run_policy, it, now())
@@ -135,7 +135,7 @@ def test_out_of_memory_with_gathered_weights_has_the_next_attempt_keep_them_shar
 
 def test_run_is_its_judge_and_not_the_way_to_reach_it(work, tmp_path):
     def differences(first, second):
-        ours, theirs = (identify(handoff(work, tmp_path, **it)) for it in (first, second))
+        ours, theirs = (identify(job_config(work, tmp_path, **it)) for it in (first, second))
         return list(ours.differences(theirs))
 
     def http(**changes):

@@ -20,7 +20,7 @@ from tests.faults.sitecustomize import before, kill
 from tests.online.jobs import change_json, online
 from tests.online.test_reward_model import SHORT, assert_scored_as, text_encodings
 from tests.storage.test_hub import FIRST, SECOND, TOKEN, _Hub, as_in_a_pod
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 from tests.trainer.test_rope import save as save_scaled
 
 EACH_STEP = {"checkpoint": {"everySteps": 1}}
@@ -143,7 +143,7 @@ def test_adapter_on_the_hub_keeps_trls_padding_and_the_first_commit_of_its_base(
 
 def validated(work, tmp_path):
     found = {"checked": [], "notChecked": []}
-    examine(handoff(work, tmp_path, **judged_by(tmp_path / "reward")), found)
+    examine(job_config(work, tmp_path, **judged_by(tmp_path / "reward")), found)
     return found
 
 
@@ -151,7 +151,7 @@ def test_validate_and_plan_read_the_adapters_base(work, tmp_path):
     model = save_adapter(tmp_path / "reward", work / "deep")
     (tmp_path / "reward" / "adapter_model.safetensors").unlink()
     assert "reward model" in validated(work, tmp_path)["checked"]
-    plan = report(handoff(work, tmp_path, **judged_by(tmp_path / "reward", {"zero": {"stage": 0}})), None)
+    plan = report(job_config(work, tmp_path, **judged_by(tmp_path / "reward", {"zero": {"stage": 0}})), None)
     reward = sum(it.numel() for name, it in model.named_parameters() if "original_module" not in name)
     # The reference is a copy of the policy.
     assert plan["job"]["moments"]["pass"]["reference"] == 4 * (plan["model"]["weights"] + reward)

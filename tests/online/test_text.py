@@ -7,7 +7,7 @@ from transformers import AutoConfig, LlamaTokenizer, PreTrainedTokenizerFast
 from trl import RewardConfig, RewardTrainer
 
 from dpojob_trainer.algorithms.online.judges.reward_input import Encoder
-from dpojob_trainer.algorithms.online.rollout import Answer
+from dpojob_trainer.algorithms.online.rollout import Completion
 from dpojob_trainer.algorithms.online.text import Decoder
 from dpojob_trainer.data.example import Prompt
 from tests import tiny
@@ -70,8 +70,8 @@ def test_text_reaches_a_reward_model_as_trl_trains_it(tmp_path, added):
     tokenizer.sep_token = "<unk>"
     for text in (" red", "", " red</s>"):
         expected = trls_ids(tokenizer, tmp_path, prompt="the sky is", chosen=text)
-        assert our_ids(tokenizer, "the sky is", Answer([], text, True)) == expected
-    assert our_ids(tokenizer, "the sky is", Answer([], " red", False)) == tokenizer("the sky is red")["input_ids"]
+        assert our_ids(tokenizer, "the sky is", Completion([], text, True)) == expected
+    assert our_ids(tokenizer, "the sky is", Completion([], " red", False)) == tokenizer("the sky is red")["input_ids"]
 
 
 def test_conversation_reaches_a_reward_model_as_trl_trains_it(tmp_path):
@@ -81,7 +81,8 @@ def test_conversation_reaches_a_reward_model_as_trl_trains_it(tmp_path):
     answer = [{"role": "assistant", "content": " red "}]
     expected = trls_ids(tokenizer, tmp_path, prompt=QUESTION, chosen=answer, **columns)
     assert (
-        our_ids(tokenizer, QUESTION, Answer([], " red ", True, 0, Decoder(tokenizer).separator), **columns) == expected
+        our_ids(tokenizer, QUESTION, Completion([], " red ", True, 0, Decoder(tokenizer).separator), **columns)
+        == expected
     )
 
 
@@ -91,4 +92,4 @@ def test_space_that_the_template_puts_before_an_answer_is_not_doubled(tmp_path):
     expected, decoder = trls_ids(tokenizer, tmp_path, prompt=QUESTION, chosen=answer), Decoder(tokenizer)
     written = expected[len(tokenizer.apply_chat_template(QUESTION, return_dict=False)) : -1]
     assert decoder.text(written) == " red"
-    assert our_ids(tokenizer, QUESTION, Answer(written, " red", True, 0, decoder.separator)) == expected
+    assert our_ids(tokenizer, QUESTION, Completion(written, " red", True, 0, decoder.separator)) == expected

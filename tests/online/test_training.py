@@ -16,7 +16,7 @@ from tests.online import judges
 from tests.online.jobs import LORA, completions, online, save_writer
 from tests.online.oracle import assert_matches, plain_online_run
 from tests.trainer.compare import LISA, SYNC, assert_weights
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 from tests.trainer.test_rope import MODELS as SCALED
 
 SHARDED = {"online": {"gatherWeights": False}}
@@ -30,7 +30,7 @@ def by_ids(row, ids, _text):
 
 def check(work, tmp_path, spec, ranks=2, tamper=None, score=by_ids):
     run = train(work, tmp_path, ranks, tamper=tamper, **spec)
-    assert_matches(run, plain_online_run(handoff(work, tmp_path, **spec), score))
+    assert_matches(run, plain_online_run(job_config(work, tmp_path, **spec), score))
     return run
 
 

@@ -62,8 +62,8 @@ def test_next_attempt_waits_for_a_pod_on_a_dead_node_only_until_its_deadline():
     observed = Observed(JOB, [pod("a", deleted=True)])
     ended = decide(SPEC, RUNNING, observed, at(0)).history
     early = decide(SPEC, ended, observed, at(70))
-    late = decide(SPEC, ended, observed, at(70 + early.look_again))
-    assert (early.history.attempt.number, early.look_again, late.history.attempt.number) == (1, 30, 2)
+    late = decide(SPEC, ended, observed, at(70 + early.requeue_after))
+    assert (early.history.attempt.number, early.requeue_after, late.history.attempt.number) == (1, 30, 2)
 
 
 def test_pod_on_a_dead_node_that_was_waited_for_once_is_not_waited_for_again():
@@ -83,7 +83,7 @@ def test_pod_that_does_not_answer_is_taken_for_frozen(unready_since, heartbeat, 
     unready = [{"type": "Ready", "status": "False", "lastTransitionTime": at(unready_since).isoformat()}]
     observed = Observed(JOB, [pod("a"), pod("b", conditions=unready)], heartbeat=heartbeat and at(heartbeat))
     early, late = (decide(SPEC, RUNNING, observed, at(verdict_at + it)) for it in (-5, 0))
-    assert (early.history, early.look_again) == (RUNNING, 5)
+    assert (early.history, early.requeue_after) == (RUNNING, 5)
     assert (late.history.last_failure.reason, late.history.last_failure.pod, late.history.attempt.abandoned) == (
         "Stalled",
         "b",

@@ -1,10 +1,10 @@
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from tests.operator.test_render import mounted, pod_of, render
 
 
 def test_judges_config_map_is_mounted_where_the_trainer_looks_for_it():
     online = {"judge": {"python": {"function": "judges.py:score", "configMap": "mine"}}}
-    job = Handoff.model_validate_json(render(online=online)["ConfigMap"]["data"]["job.json"])
+    job = JobConfig.model_validate_json(render(online=online)["ConfigMap"]["data"]["job.json"])
     file = job.path(job.spec.online.judge.python.location)
     assert file.name == "judges.py" and mounted(pod_of(online=online))[str(file.parent)] == {
         "configMap": {"name": "mine"}

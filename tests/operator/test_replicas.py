@@ -9,7 +9,7 @@ from kubernetes.aio import client, config
 from dpojob_operator.client import Client, NotLeading, Refused
 from dpojob_operator.lease import Lease
 from dpojob_operator.reconcile_cache import Entry
-from dpojob_operator.record import Record, path_of
+from dpojob_operator.record import HistoryStore, path_of
 from tests.kube.audit import is_write, resource
 from tests.manifests import manifest
 from tests.operator import kubelet
@@ -106,7 +106,7 @@ def test_deleted_lease_stays_its_holders_and_a_released_one_is_free_at_once(kube
 
 def test_history_that_was_read_before_a_takeover_cannot_be_written_after_it(kube):
     async def work(api):
-        stale = Record(Client(api), await Client(api).get(path_of(kube.namespace, "job")), Entry())
+        stale = HistoryStore(Client(api), await Client(api).get(path_of(kube.namespace, "job")), Entry())
         kubelet.start_all(kube, "job", 1)
         with pytest.raises(Refused) as refusal:
             await stale.write_history(stale.history().with_(restarts=2))

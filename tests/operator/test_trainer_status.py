@@ -10,7 +10,7 @@ from urllib.error import HTTPError
 import pytest
 import requests
 
-from dpojob_api.lifecycle.job_config import read_handoff
+from dpojob_api.lifecycle.job_config import read_job_config
 from dpojob_api.status.status import TrainingStatus
 from dpojob_trainer.supervisor.cluster import patch_training_status
 from tests.faults import fault_env
@@ -139,4 +139,4 @@ def test_api_outage_does_not_disturb_training_and_progress_reaches_the_status_af
     with pytest.MonkeyPatch.context() as patch, pytest.raises(HTTPError, match="422"):
         for name, value in server.items():
             patch.setenv(name, value)
-        patch_training_status(tmp_path, read_handoff(tmp_path), TrainingStatus(step=1))
+        patch_training_status(tmp_path, read_job_config(tmp_path), TrainingStatus(step=1))

@@ -10,7 +10,7 @@ from dpojob_api.lifecycle import restart
 from dpojob_api.status.failures import Failure
 from dpojob_api.status.status import now
 from dpojob_trainer.plan.budget import after_shortages
-from tests.trainer.ranks import attempt, handoff
+from tests.trainer.ranks import attempt, job_config
 
 SPEC = {"training": {"globalBatchSize": 22, "maxSteps": 1}, "zero": {"stage": 0}}
 
@@ -20,14 +20,14 @@ def with_memory(mebibytes, rank):
     from dpojob_trainer.distributed.device import Device
     from dpojob_trainer.logprobs.packed import PackedPairs
 
-    score = PackedPairs.score
+    score = PackedPairs.get_logprobs
 
-    def noting(scorer, engine, pairs, **options):
+    def noting(computer, engine, pairs, **options):
         if engine._deepspeed:
-            print(f"a pass of {scorer.cost(pairs)} tokens", flush=True)
-        return score(scorer, engine, pairs, **options)
+            print(f"a pass of {computer.cost(pairs)} tokens", flush=True)
+        return score(computer, engine, pairs, **options)
 
-    PackedPairs.score = noting
+    PackedPairs.get_logprobs = noting
     if rank == int(os.environ["WORLD_SIZE"]) - 1:
         Device.total_bytes = lambda *_: int((mebibytes + 512) * 2**20 / 0.9)
 
@@ -67,7 +67,7 @@ def without_room_to_keep_activations(history, _rank):
     from dpojob_trainer.engine.engine import Engine
     from dpojob_trainer.training import rank
 
-    backward, read = Engine.backward, rank.read_handoff
+    backward, read = Engine.backward, rank.read_job_config
 
     def limited(engine, loss):
         if not engine.model.is_activation_checkpointing:
@@ -82,7 +82,7 @@ def without_room_to_keep_activations(history, _rank):
 
     Engine.backward = limited
     if history:
-        rank.read_handoff = restarted
+        rank.read_job_config = restarted
 
 
 def test_single_pair_that_does_not_fit_turns_recomputation_on_and_the_same_run_goes_on(work, tmp_path):
@@ -90,7 +90,7 @@ def test_single_pair_that_does_not_fit_turns_recomputation_on_and_the_same_run_g
     first = attempt(work, tmp_path, 1, functools.partial(without_room_to_keep_activations, None), **spec)
     assert first.progress().gradient_checkpointing is False and "Chose gradientCheckpointing false" in first.log()
 
-    job = handoff(work, tmp_path, **spec)
+    job = job_config(work, tmp_path, **spec)
     history = restart.end_attempt(job.history, job.spec.run_policy, first.failures[0], now())
     assert first.failures[0].reason == "OutOfMemory" and not history.failed
     history = restart.begin_attempt(history, job.spec, now())
@@ -102,7 +102,7 @@ def test_single_pair_that_does_not_fit_turns_recomputation_on_and_the_same_run_g
 @pytest.mark.parametrize("seen", [False, True])
 @pytest.mark.parametrize("chosen", [16384, 4096, 1024])
 def test_each_shortage_at_least_halves_the_budget_in_use(tmp_path, chosen, seen):
-    job, budgets = handoff(tmp_path, tmp_path, workers={"gpusPerReplica": 1}), []
+    job, budgets = job_config(tmp_path, tmp_path, workers={"gpusPerReplica": 1}), []
     for _ in range(4):
         budgets.append(after_shortages(job, chosen))
         failure = Failure(reason="OutOfMemory", message="Full.", tokens=budgets[-1] if seen else None)
@@ -112,11 +112,11 @@ def test_each_shortage_at_least_halves_the_budget_in_use(tmp_path, chosen, seen)
 
 
 def test_shortages_of_unknown_size_count_until_the_workers_change(tmp_path):
-    job = handoff(tmp_path, tmp_path)
+    job = job_config(tmp_path, tmp_path)
     history = job.history
     for tokens in (None, 300, None):
         failure = Failure(reason="OutOfMemory", message="Full.", tokens=tokens)
         history = restart.end_attempt(history, job.spec.run_policy, failure, now())
-        resized = restart.begin_attempt(history, handoff(tmp_path, tmp_path, workers={"replicas": 2}).spec, now())
+        resized = restart.begin_attempt(history, job_config(tmp_path, tmp_path, workers={"replicas": 2}).spec, now())
         history = restart.begin_attempt(history, job.spec, now())
     assert (restart.unmeasured_shortages(history), restart.unmeasured_shortages(resized)) == (2, 0)

@@ -5,17 +5,17 @@ import math
 import pytest
 import torch
 
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.activations import Activations
-from dpojob_trainer.plan.estimate import Estimator, Layout
+from dpojob_trainer.plan.estimate import Estimator, ParallelConfig
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.plan.tracing import Tracer
 from dpojob_trainer.runtime.ranks import Alone
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
-PAIR = Pair(range(10), range(6), range(6))
+PAIR = Example(range(10), (range(6), range(6)))
 # Of the tiny Llama, whose head is tied.
 LAYER = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32
 EMBEDDING = 300 * 32
@@ -25,9 +25,9 @@ WHOLE = 2 * LAYER + EMBEDDING + 32
 @pytest.fixture
 def estimator(configure, tmp_path):
     def estimator(**spec):
-        job = handoff(tmp_path, tmp_path / "out", workers={"gpusPerReplica": 2}, **spec)
+        job = job_config(tmp_path, tmp_path / "out", workers={"gpusPerReplica": 2}, **spec)
         made = Estimator(job, Configs(Sources(job, Alone(), {})), Device(torch.device("cuda"), "bf16"), [PAIR] * 2)
-        return made, Layout(job.spec.zero, 2, 21, None)
+        return made, ParallelConfig(job.spec.zero, 2, 21, None)
 
     return estimator
 
@@ -100,13 +100,13 @@ def test_other_models_stay_in_memory_only_online(estimator, configure):
 @pytest.mark.parametrize(("architecture", "spec"), [("mixtral", {}), ("llama", {"lora": {}})])
 def test_layers_that_are_not_traced_count_as_if_they_were(configure, tmp_path, architecture, spec):
     configure(architecture, num_hidden_layers=4)
-    job = handoff(tmp_path, tmp_path / "out", **spec)
+    job = job_config(tmp_path, tmp_path / "out", **spec)
     configs = Configs(Sources(job, Alone(), {}))
     cpu = Device(torch.device("cpu"), "fp32")
     short, whole = (Activations(job, configs.policy(torch.float32).model, cpu) for _ in range(2))
     whole._left_out = []
     assert short.of_pairs([PAIR], backward=True).peak == whole.of_pairs([PAIR], backward=True).peak
-    assert short._left_out and not short.is_rough and type(short.scorer).__name__ == "PackedPairs"
+    assert short._left_out and not short.is_rough and type(short.computer).__name__ == "PackedPairs"
 
 
 @pytest.mark.parametrize(
@@ -117,10 +117,10 @@ def test_gpu_branches_are_traced_without_a_gpu_and_recomputation_keeps_less(
     configure, tmp_path, architecture, spec, precision
 ):
     configure(architecture, num_hidden_layers=2)
-    job = handoff(tmp_path, tmp_path / "out", workers={"gpusPerReplica": 1}, **spec)
+    job = job_config(tmp_path, tmp_path / "out", workers={"gpusPerReplica": 1}, **spec)
     configs, gpu = Configs(Sources(job, Alone(), {})), Device(torch.device("cuda"), precision)
     traces = [Activations(job, configs.policy(gpu.dtype).model, gpu, recomputes=it) for it in (False, True)]
-    assert all(type(it.scorer).__name__ == "PackedPairs" for it in traces)
+    assert all(type(it.computer).__name__ == "PackedPairs" for it in traces)
     keeping, recomputing = (it.of_pairs([PAIR], backward=True).kept for it in traces)
     assert 0 < recomputing < keeping / 4 and not any(it.is_rough for it in traces)
 

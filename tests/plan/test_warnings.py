@@ -11,7 +11,7 @@ from benchmarks.shapes import SHAPES
 from dpojob_api.spec.manifest import load
 from dpojob_api.spec.quantities import bytes_of
 from dpojob_cli.plan_text import describe
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan import budget
@@ -22,7 +22,7 @@ from dpojob_trainer.plan.waste import warnings
 from dpojob_trainer.runtime.ranks import Alone
 from tests.manifests import overlay
 from tests.templates import each_template
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 # 1.1 billion weights, in few layers so that the model is quick to build.
 WIDE = {"hidden_size": 8192, "intermediate_size": 8192, "num_hidden_layers": 3, "head_dim": 2048}
@@ -73,7 +73,7 @@ def test_memory_limit_that_the_plan_advises_makes_the_job_fit(plan, configure, s
 
 
 def estimated(folder, spec, memory, pair):
-    job = handoff(folder, folder / "out", **spec)
+    job = job_config(folder, folder / "out", **spec)
     device = Device(torch.device("cuda"), "bf16") if job.on_gpus else Device(torch.device("cpu"), "fp32")
     estimator = Estimator(job, Configs(Sources(job, Alone(), {})), device, [pair] * job.spec.training.global_batch_size)
     ranks = job.spec.workers.replicas * job.resolved.processes_per_replica
@@ -81,7 +81,7 @@ def estimated(folder, spec, memory, pair):
 
 
 def trainers_warnings(folder, spec, memory):
-    job, estimator, layout = estimated(folder, spec, memory, Pair(range(8), range(2040), range(2040)))
+    job, estimator, layout = estimated(folder, spec, memory, Example(range(8), (range(2040), range(2040))))
     found = []
     budget._choose(job, estimator, layout, estimator.device, SimpleNamespace(say=print, warn=found.append))
     return found
@@ -142,5 +142,5 @@ def test_template_gets_no_warning(path, tmp_path):
     if requested := spec["workers"].get("resources", {}).get("requests", {}).get("memory"):
         # Some clusters make the request the limit.
         spec = overlay(spec, limited(requested))
-    job, estimator, layout = estimated(tmp_path, spec, None, Pair([0], [0], [0]))
+    job, estimator, layout = estimated(tmp_path, spec, None, Example([0], ([0], [0])))
     assert warnings(job, estimator, Advisor(job, estimator), estimator.bound(layout)) == []

@@ -21,7 +21,7 @@ When it only counts, the device differs in these ways:
 - An operation on a float tensor of over 4,096 elements is not computed and touches no memory. New memory reads as
   zeros. Smaller tensors and indices are computed as usual, because programs branch on them.
 - The process stands for one rank of any number. A gather repeats this rank's part, and other collectives change
-  nothing. Whatever waits for the other ranks through a store, as `Gang` does, is for the caller to replace.
+  nothing. Whatever waits for the other ranks through a store, as `Coordinator` does, is for the caller to replace.
 - Triton kernels are counted and not run, and streams are not checked.
 - Host tensors are real, so load weights from sparse files.
 """

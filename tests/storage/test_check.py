@@ -7,7 +7,7 @@ import pytest
 
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.preflight import destination
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def time_bucket(store, relay, prefix, work, monkeypatch):
     monkeypatch.setattr(destination, "_MOST_BYTES", destination.PIECE_BYTES + 1)
     store.put(f"{prefix}/.lock", b"a running job's")
     before = store.keys(prefix)
-    yield lambda: destination.time_destination(handoff(work, f"s3://work/{prefix}"))
+    yield lambda: destination.time_destination(job_config(work, f"s3://work/{prefix}"))
     assert store.keys(prefix) == before
     assert not store.client.list_multipart_uploads(Bucket="work", Prefix=prefix).get("Uploads")
 

@@ -12,25 +12,25 @@ from tests import tiny
 from tests.manifests import manifest
 from tests.online import jobs
 from tests.trainer.compare import assert_undisturbed
-from tests.trainer.ranks import Run, handoff, train
+from tests.trainer.ranks import Run, job_config, train
 
 
 @pytest.mark.parametrize("source", ["", "/**.jsonl"], ids=["folder", "glob"])
 def test_own_output_and_stray_files_are_no_part_of_the_data_or_the_run(work, store, relay, prefix, source):
     store.put(f"{prefix}/pairs.jsonl", (work / "train.jsonl").read_bytes())
-    job = handoff(work, f"s3://work/{prefix}/out", data={"train": {"source": f"s3://work/{prefix}{source}"}})
+    job = job_config(work, f"s3://work/{prefix}/out", data={"train": {"source": f"s3://work/{prefix}{source}"}})
     before = identify(job)
     for name in ("out/run.json", "out/metrics.jsonl", "._pairs.jsonl", "README.md"):
         store.put(f"{prefix}/{name}", b"{}")
     assert identify(job) == before
-    ours, theirs = (load_dataset(it, tiny.make_tokenizer()).train for it in (job, handoff(work, work / "none")))
+    ours, theirs = (load_dataset(it, tiny.make_tokenizer()).train for it in (job, job_config(work, work / "none")))
     assert list(ours) == list(theirs)
 
 
 def test_token_that_has_expired_is_told_from_a_wrong_key(work, store, relay):
     relay.before = lambda _: (400, "ExpiredToken")
     with pytest.raises(JobError) as raised:
-        identify(handoff(work, work / "none", data={"train": {"source": "s3://work/in/train.jsonl"}}))
+        identify(job_config(work, work / "none", data={"train": {"source": "s3://work/in/train.jsonl"}}))
     assert raised.value.failure.reason == "StorageError"
 
 

@@ -9,7 +9,7 @@ from dpojob_trainer.plan.report import report
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.storage.downloads import Growth, local_copy
 from tests.storage.test_objects import LARGE, once
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 from tests.waiting import eventually
 
 FILES = ["data/a.jsonl", "data/b.csv", "data/more/a.jsonl", "data/[x].jsonl", "data-old/a.jsonl"]
@@ -19,7 +19,7 @@ FILES = ["data/a.jsonl", "data/b.csv", "data/more/a.jsonl", "data/[x].jsonl", "d
 def job(work, store, relay, prefix, tmp_path):
     for name in FILES:
         store.put(f"{prefix}/{name}", name.encode())
-    return handoff(work, tmp_path / "out")
+    return job_config(work, tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_missing_object_is_named(job, prefix, location):
 
 def test_judges_count_in_the_fingerprint_and_a_missing_one_is_named(job, work, store, prefix, tmp_path):
     def judged(**judge):
-        return handoff(work, tmp_path, online={"judge": judge})
+        return job_config(work, tmp_path, online={"judge": judge})
 
     file = f"s3://work/{prefix}/judges.py"
     python, model = judged(python={"function": f"{file}:score"}), judged(rewardModel={"source": f"s3://work/{prefix}"})
@@ -89,7 +89,7 @@ def test_download_that_another_pod_has_frozen_in_is_passed_over(job, work, relay
     with ThreadPoolExecutor() as pool:
         frozen = pool.submit(local_copy, job, location)
         eventually(lambda: relay.seen("GET", "a.jsonl"))
-        path = local_copy(handoff(work, tmp_path, timeouts={"stallSeconds": 6}), location)
+        path = local_copy(job_config(work, tmp_path, timeouts={"stallSeconds": 6}), location)
         assert path.read_text() == FILES[0] and not frozen.done()
         thawed.set()
     assert frozen.result() == path
@@ -105,7 +105,7 @@ def test_another_pods_download_counts_as_progress(tmp_path):
 def test_fingerprint_follows_contents_and_downloads_nothing(job, work, store, relay, prefix, tmp_path):
     def run(model, data):
         model, data = ({"source": f"s3://work/{it}"} for it in (model, data))
-        return identify(handoff(work, tmp_path, model=model, data={"train": data}))
+        return identify(job_config(work, tmp_path, model=model, data={"train": data}))
 
     first = run("in/model", "in/train.jsonl")
     store.upload(work / "model", f"{prefix}/moved")
@@ -123,6 +123,6 @@ def test_plan_fetches_only_the_config_from_a_bucket(work, store, relay, prefix, 
     store.put(f"{prefix}/model/config.json", (work / "model" / "config.json").read_bytes())
     for name in ("model.safetensors", "original/consolidated.pth", "tokenizer.json"):
         store.put(f"{prefix}/model/{name}", b"never read")
-    job = handoff(work, tmp_path, model={"source": f"s3://work/{prefix}/model"}, data={"maxLength": 8}, lora={})
+    job = job_config(work, tmp_path, model={"source": f"s3://work/{prefix}/model"}, data={"maxLength": 8}, lora={})
     assert report(job, None)["model"]["trained"] == 2 * 16 * (2 * 64 + 2 * 48 + 3 * 80)
     assert [it.name for it in job.cache.rglob("*.*")] == ["config.json"]

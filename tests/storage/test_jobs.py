@@ -12,7 +12,7 @@ import psutil
 import pytest
 from transformers import AutoModelForCausalLM
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.checkpoints import parts
 from dpojob_trainer.export import tensorfiles
@@ -22,7 +22,7 @@ from tests.manifests import overlay
 from tests.storage.server import HangUp
 from tests.storage.test_lease import snapshot
 from tests.trainer.compare import METHODS, assert_undisturbed
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 from tests.trainer.test_destination import guard
 from tests.waiting import eventually
 
@@ -146,7 +146,7 @@ def test_long_outage_damage_a_resize_and_a_bad_export_lose_nothing(work, store, 
     assert "already finished" in go(1).log() and store.keys(f"{prefix}/model") == kept
     kept = snapshot(store, prefix)
     with pytest.raises(JobError, match=r"of another run, which differs in spec\.loss"):
-        guard(handoff(work, f"s3://work/{prefix}", **spec, loss={"beta": 0.3}))
+        guard(job_config(work, f"s3://work/{prefix}", **spec, loss={"beta": 0.3}))
     assert snapshot(store, prefix) == kept
 
 
@@ -173,7 +173,7 @@ def test_missing_model_is_named(work, relay, tmp_path):
 
 def look_elsewhere(folder, rank):
     if rank == 1:
-        Handoff.destination = Path(folder)
+        JobConfig.destination = Path(folder)
 
 
 def test_pods_that_see_different_volumes_are_told_so_and_spoil_no_checkpoint(work, tmp_path, calm):

@@ -11,7 +11,7 @@ from dpojob_trainer.destination import claim, locks
 from dpojob_trainer.destination.guard import write_status
 from dpojob_trainer.destination.logs import keep_log
 from tests.storage.test_objects import LARGE, once
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 from tests.trainer.test_destination import guard, next_attempt
 from tests.waiting import eventually
 
@@ -19,7 +19,7 @@ from tests.waiting import eventually
 @pytest.fixture
 def job(work, relay, prefix, monkeypatch):
     monkeypatch.setattr(locks, "RENEW_SECONDS", 2)
-    return lambda: handoff(work, f"s3://work/{prefix}")
+    return lambda: job_config(work, f"s3://work/{prefix}")
 
 
 def snapshot(store, prefix):

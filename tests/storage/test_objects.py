@@ -20,7 +20,7 @@ from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.storage.objects import PIECE_BYTES, SMALLEST_PART, connect
 from tests.storage.server import HangUp, Relay
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 from tests.trainer.test_destination import guard
 from tests.waiting import eventually
 
@@ -89,14 +89,14 @@ def test_mistakes_in_the_settings_are_named_and_not_tried_again(work, relay, mon
     for name, value in changes.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(JobError, match=f"s3://{bucket}/out.*{words}") as error:
-        guard(handoff(work, f"s3://{bucket}/out"))
+        guard(job_config(work, f"s3://{bucket}/out"))
     assert error.value.failure.reason == "BadSpec" and len(relay.requests) <= 2
     assert "wrong-" not in str(error.value)
 
 
 def test_pod_that_waits_for_the_store_ends_when_it_is_told_to(work, relay, prefix, tmp_path):
     relay.before = lambda _: hang_up()
-    for name, text in handoff(work, f"s3://work/{prefix}").files().items():
+    for name, text in job_config(work, f"s3://work/{prefix}").files().items():
         (tmp_path / name).write_text(text)
     command = [sys.executable, "-m", "dpojob_trainer.supervisor", tmp_path, f"--termination-log={tmp_path / 'end'}"]
     with subprocess.Popen(command) as process:
@@ -136,7 +136,7 @@ def test_server_without_conditional_writes_still_takes_files(store, relay, prefi
 
 def test_log_is_not_sent_at_each_step_nor_whole_once_it_is_large(work, store, relay, prefix, tmp_path, monkeypatch):
     monkeypatch.setenv(VARIABLE, str(tmp_path / "outbox"))
-    job = handoff(work, f"s3://work/{prefix}")
+    job = job_config(work, f"s3://work/{prefix}")
     held, log = guard(job), StepLog(job, "metrics.jsonl")
 
     def steps():

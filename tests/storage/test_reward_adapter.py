@@ -7,7 +7,7 @@ from dpojob_trainer.destination.identity import identify
 from dpojob_trainer.model.reward import RewardSource
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.runtime.ranks import Alone
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 
 @pytest.mark.usefixtures("relay")
@@ -16,7 +16,7 @@ def test_base_in_a_bucket_is_read_and_counts_in_the_fingerprint(work, store, pre
     config.save_pretrained(tmp_path / "reward")
     store.upload(tmp_path / "reward", f"{prefix}/reward")
     store.upload(work / "deep", f"{prefix}/base")
-    job = handoff(work, tmp_path, online={"judge": {"rewardModel": {"source": f"s3://work/{prefix}/reward"}}})
+    job = job_config(work, tmp_path, online={"judge": {"rewardModel": {"source": f"s3://work/{prefix}/reward"}}})
     assert RewardSource(Sources(job, Alone(), {})).config.num_hidden_layers == 4
 
     before = identify(job)

@@ -15,7 +15,7 @@ import pytest
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.destination import claim, lock_files, locks
 from dpojob_trainer.destination.locks import State, lock_of
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 from tests.trainer.test_destination import guard, next_attempt
 from tests.waiting import eventually
 
@@ -30,7 +30,7 @@ def no_flock(*_):
 def job(tmp_path, monkeypatch):
     monkeypatch.setattr(locks, "RENEW_SECONDS", 0.05)
     (tmp_path / "out").mkdir()
-    return lambda: handoff(tmp_path, tmp_path / "out")
+    return lambda: job_config(tmp_path, tmp_path / "out")
 
 
 @pytest.fixture

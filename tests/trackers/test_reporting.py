@@ -9,7 +9,7 @@ import threading
 from functools import partial
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import read_handoff
+from dpojob_api.lifecycle.job_config import read_job_config
 from dpojob_api.status.status import TrainingStatus
 from dpojob_trainer.destination.guard import Guard
 from dpojob_trainer.destination.identity import current_run, identify
@@ -22,7 +22,7 @@ from tests.faults.sitecustomize import kill
 from tests.manifests import overlay
 from tests.trackers.reading import expected, in_mlflow, in_tensorboard, in_wandb
 from tests.trainer.compare import METHODS
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 from tests.trainer.test_resume import fault
 from tests.waiting import eventually
 
@@ -32,7 +32,7 @@ LINES = [{"step": it, "split": "train", "loss": 1 / it, "gradNorm": None if it =
 @contextlib.contextmanager
 def supervising(work, destination, *trackers, must_open=True):
     """Yields the supervisor's part, and the folder that it shares with the ranks."""
-    job = handoff(work, destination, training={"reportTo": list(trackers)})
+    job = job_config(work, destination, training={"reportTo": list(trackers)})
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Guard(job, threading.Event())):
         for name, text in job.files().items():
             Path(folder, name).write_text(text)
@@ -48,7 +48,7 @@ def append(workdir, lines):
 def report(run, outcome):
     """What the supervisor does beside those ranks."""
     config = run.folders[0].parent
-    job = read_handoff(config)
+    job = read_job_config(config)
     Reporting(job, config, Workdir(run.folders[0]), current_run(job).tracker_id, must_open=False).finish(outcome)
 
 
@@ -141,6 +141,6 @@ def test_a_tracker_that_never_worked_fails_the_job_at_once_and_its_password_stay
 
 
 def test_trackers_change_no_fingerprint_and_a_job_without_any_suits_an_older_trainer(work, tmp_path):
-    plain, tracked = (handoff(work, tmp_path, training={"reportTo": it}) for it in ([], ["wandb"]))
+    plain, tracked = (job_config(work, tmp_path, training={"reportTo": it}) for it in ([], ["wandb"]))
     assert identify(plain) == identify(tracked)
     assert "reportTo" not in plain.files()["job.json"]

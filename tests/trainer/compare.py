@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from tests.manifests import overlay
 from tests.trainer.oracle import trl_run
 from tests.trainer.plain_loop import plain_run
-from tests.trainer.ranks import SHARD_EVERYTHING, Run, handoff, train
+from tests.trainer.ranks import SHARD_EVERYTHING, Run, job_config, train
 
 TOLERANCE = 1e-5
 # 22 pairs in steps of 7: the fourth step has one pair, so a rank runs only a filler, and the fifth starts an epoch.
@@ -93,7 +93,7 @@ def assert_same(run, expected, start, losses=True):
 
 
 def check(work, tmp_path, spec, ranks=2, tamper=None, losses=True):
-    job = handoff(work, tmp_path, **spec)
+    job = job_config(work, tmp_path, **spec)
     run = train(work, tmp_path, ranks, tamper=tamper, **spec)
     assert_same(run, oracle(job, tmp_path / "trl"), job.path(job.spec.model.source), losses)
     return run

@@ -54,9 +54,9 @@ def _two_steps(spec, device):
     return {"norms": norms, "bucket": engine.zero_reduce_bucket_size()}
 
 
-def _measure(afterwards, job, _config, gang, _workdir):
-    gang.join()
-    where, found = join_process_group(job, gang).where, {}
+def _measure(afterwards, job, _config, coordinator, _workdir):
+    coordinator.join()
+    where, found = join_process_group(job, coordinator).where, {}
     patches.init(job.spec.timeouts.collective_seconds)
     for precision in ("bf16", "fp16"):
         narrow = Zero(stage=2, overrides={"data_types": {"grad_accum_dtype": precision}})

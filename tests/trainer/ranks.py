@@ -16,7 +16,7 @@ from pathlib import Path
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.lifecycle.restart import begin_attempt, new_history
 from dpojob_api.spec.manifest import parse
 from dpojob_api.status.failures import Failure
@@ -42,10 +42,10 @@ _PRELOADED = [
 PROCESSES.set_forkserver_preload(_PRELOADED)
 
 
-def handoff(work, destination, **spec):
+def job_config(work, destination, **spec):
     """The first attempt of a new job."""
     parsed = parse(overlay(manifest(**spec), {"spec": {"output": {"destination": str(destination)}}})).spec
-    return Handoff(
+    return JobConfig(
         name="job",
         spec=parsed,
         history=begin_attempt(new_history(parsed, now(), secrets.token_hex()), parsed, now()),
@@ -64,7 +64,7 @@ def _note_what_is_held(folder):
 
     def noting_run(loop):
         run(loop)
-        engine = loop.passes.engine
+        engine = loop.runner.engine
         engine.release()
         held = {
             "weights": sum(
@@ -134,7 +134,7 @@ def attempt(work, folder, ranks=2, tamper=None, **spec):
     """`tamper`, a function at the top of a module, runs in each rank before it starts. Call it again to resume."""
     out, ranks_in_pod = folder / "out", ranks // spec.get("workers", {}).get("replicas", 1)
     destination = spec.get("output", {}).get("destination", out)
-    job = handoff(work, destination, **overlay(spec, {"workers": {"processesPerReplica": ranks_in_pod}}))
+    job = job_config(work, destination, **overlay(spec, {"workers": {"processesPerReplica": ranks_in_pod}}))
     guard, folder = Guard(job, threading.Event()), folder / f"attempt-{len(list(folder.glob('attempt-*')))}"
     folders = [folder / str(rank) for rank in range(ranks)]
     for path in folders:

@@ -9,12 +9,12 @@ from torch.nn.attention.bias import causal_lower_right
 from dpojob_trainer.kernels import Kernel
 from dpojob_trainer.kernels.attention import Window, packed_attention, varlen
 from dpojob_trainer.kernels.attention.blocks import Blocks
-from dpojob_trainer.kernels.attention.layout import Layout
+from dpojob_trainer.kernels.attention.layout import PackedLayout
 from dpojob_trainer.kernels.compare import compare
 
 PROMPT, ANSWER = st.integers(0, 220), st.integers(1, 220)
 # A prompt of one token has an empty segment, and the long pair spans several blocks.
-LAYOUT = Layout(3, ((4, 2, 5), (0, 1, 1), (527, 40, 600)))
+LAYOUT = PackedLayout(3, ((4, 2, 5), (0, 1, 1), (527, 40, 600)))
 
 
 def by_definition(query, key, value, layout, window, softcap):
@@ -57,7 +57,7 @@ def test_output_and_gradients_match_a_dense_mask(window, softcap):
 @settings(max_examples=25)
 @given(PROMPT, st.lists(st.tuples(PROMPT, ANSWER, ANSWER), min_size=1, max_size=3), st.sampled_from([None, 100]))
 def test_any_lengths_match_a_dense_mask(lead, pairs, window):
-    assert_by_definition(Layout(lead, tuple(pairs)), window)
+    assert_by_definition(PackedLayout(lead, tuple(pairs)), window)
 
 
 @settings(max_examples=40)
@@ -69,7 +69,7 @@ def test_any_lengths_match_a_dense_mask(lead, pairs, window):
 )
 @example(*LAYOUT, (3, 1, 1), 2)
 def test_kept_weights_match_a_dense_mask(lead, pairs, heads, threads):
-    blocks = Blocks(layout := Layout(lead, tuple(pairs)))
+    blocks = Blocks(layout := PackedLayout(lead, tuple(pairs)))
     with mock.patch("torch.get_num_threads", return_value=threads):
         assert_by_definition(layout, heads=heads, blocks=blocks)
     assert blocks.arranged.cache_info().currsize == 1
@@ -89,7 +89,9 @@ def test_what_the_backward_pass_keeps_grows_with_the_length_and_not_with_its_squ
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda it: it):
-            packed_attention(None, *inputs, Window(window), pair_layout=Layout(0, ((length,) * 3,)), softcap=softcap)
+            packed_attention(
+                None, *inputs, Window(window), pair_layout=PackedLayout(0, ((length,) * 3,)), softcap=softcap
+            )
         return sum(sizes.values())
 
     assert kept(1800) == pytest.approx(3 * kept(600), rel=0.02)

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpojob_api.spec.spec import Training
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.microbatches import micro_batches
-from dpojob_trainer.data.schedule import Schedule, lottery
+from dpojob_trainer.data.schedule import Schedule, stable_hash
 from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.logprobs.padded import PlainRows
 
@@ -14,7 +14,9 @@ TOKENS = st.integers(1, 30).map(lambda size: [0] * size)
 
 @pytest.mark.parametrize("cost", [PackedPairs().cost, PlainRows().cost])
 @given(
-    st.lists(st.builds(Pair, TOKENS, TOKENS, TOKENS), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 300)
+    st.lists(st.builds(Example, TOKENS, TOKENS, TOKENS), min_size=1, max_size=30),
+    st.integers(1, 5),
+    st.integers(1, 300),
 )
 def test_each_pair_runs_once_within_the_budget_in_equally_many_passes(cost, pairs, ranks, budget):
     plan = micro_batches(pairs, ranks, budget, cost)
@@ -28,7 +30,7 @@ def test_each_pair_runs_once_within_the_budget_in_equally_many_passes(cost, pair
 
 
 def test_passes_are_alike_so_that_no_rank_waits_in_one():
-    pairs = [Pair([0] * (size - 1), [0], [0]) for size in (50, 50, 40, 40, 10, 10, 10, 10)]
+    pairs = [Example([0] * (size - 1), ([0], [0])) for size in (50, 50, 40, 40, 10, 10, 10, 10)]
     plan = micro_batches(pairs, 2, 100, PackedPairs().cost)
     assert [[PackedPairs().cost([pairs[it] for it in batch]) for batch in share] for share in plan] == [[60, 50]] * 2
 
@@ -49,7 +51,7 @@ def test_each_epoch_uses_each_pair_once_in_a_new_order_that_depends_only_on_the_
 def test_order_is_that_of_the_lottery_and_each_pair_is_first_seen_once():
     """Checkpoints rely on this very order."""
     schedule = Schedule(500, Training.model_validate({"globalBatchSize": 300, "seed": 7}), epochs=2)
-    order = sorted(range(500), key=lambda row: lottery(7, 1, row))
+    order = sorted(range(500), key=lambda row: stable_hash(7, 1, row))
     assert schedule.rows(3) + schedule.rows(4) == order
     unseen = [[it for it in schedule.rows(step) if it not in schedule.rows(2)] for step in (3, 4)]
     assert schedule.once(range(2, 5)) == [schedule.rows(2), *unseen]

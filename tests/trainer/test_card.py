@@ -15,14 +15,14 @@ from dpojob_api.spec.spec import Lora
 from dpojob_api.status.status import Metrics, StepMetrics, TrainingStatus
 from dpojob_trainer.export.model_card import model_card
 from dpojob_trainer.model.lora import new_adapter
-from tests.trainer.ranks import handoff, train
+from tests.trainer.ranks import job_config, train
 
 
 def test_card_has_the_spec_the_versions_and_the_metrics_and_nothing_private(work, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "private-token")
     template = "```\n---\n{{ messages }} private-token"
     http = {"url": "http://private/v1", "model": "judge", "parameters": {"user": "private"}}
-    job = handoff(
+    job = job_config(
         work,
         tmp_path,
         model={"source": "org/base", "chatTemplate": template},
@@ -53,7 +53,7 @@ def test_card_has_the_spec_the_versions_and_the_metrics_and_nothing_private(work
     ],
 )
 def test_card_names_only_locations_on_the_hub(work, judge):
-    job = handoff(
+    job = job_config(
         work,
         "s3://acme/out",
         model={"source": "acme/folder", "adapter": "pvc://acme/adapter"},
@@ -70,7 +70,7 @@ def test_card_names_only_locations_on_the_hub(work, judge):
 
 def test_users_text_makes_no_heading_and_no_link(work):
     text = "a`\n\n````\n# Forged\n[link](//a.invalid)\x1b[2J\u202e"
-    job = handoff(work, text, model={"source": text, "chatTemplate": text}, data={"columns": {"chosen": text}})
+    job = job_config(work, text, model={"source": text, "chatTemplate": text}, data={"columns": {"chosen": text}})
     card = model_card(job, {}, TrainingStatus(), "model")
     page = MarkdownIt().render(ModelCard(card).text)
     assert page.count("<h1>") == 1 and "<a " not in page and not {"\x1b", "\u202e"} & set(card)

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from dpojob_trainer.engine.engine import Engine
-from dpojob_trainer.model.policy import Start
+from dpojob_trainer.model.policy import ModelLoader
 from dpojob_trainer.storage.volume import VolumeFolder
 from tests import tiny
 from tests.faults.sitecustomize import before
 from tests.manifests import overlay
 from tests.trainer import ranks
 from tests.trainer.compare import assert_undisturbed
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 from tests.trainer.test_destination import next_attempt, snapshot
 from tests.trainer.test_failures import the_failure
 from tests.trainer.test_resume import stop_at
@@ -79,7 +79,7 @@ def test_with_no_sound_checkpoint_the_job_fails_and_touches_nothing(work, tmp_pa
 def test_restart_that_finds_its_checkpoints_gone_fails_and_a_new_job_starts_over(work, tmp_path, stopped, monkeypatch):
     shutil.copytree(stopped.out, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoints"))
     with monkeypatch.context() as patch:
-        patch.setattr(ranks, "handoff", lambda *arguments, **spec: next_attempt(handoff(*arguments, **spec)))
+        patch.setattr(ranks, "job_config", lambda *arguments, **spec: next_attempt(job_config(*arguments, **spec)))
         assert the_failure(attempt(work, tmp_path, ranks=1, **SPEC)).reason == "BadCheckpoint"
     assert "step 1/4" in train(work, tmp_path, ranks=1, **SPEC).log()
 
@@ -133,7 +133,7 @@ def test_run_keeps_the_weights_that_it_loaded_when_their_file_is_overwritten(wor
 
 def test_source_that_is_overwritten_while_it_loads_fails_the_job(work, tmp_path, source):
     spec, tamper = source
-    failure = the_failure(attempt(work, tmp_path, tamper=partial(tamper, Start, "load", 1), **spec))
+    failure = the_failure(attempt(work, tmp_path, tamper=partial(tamper, ModelLoader, "load", 1), **spec))
     assert failure.reason == "BadModel" and "changed while the job was loading it" in failure.message
 
 

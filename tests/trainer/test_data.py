@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import load_dataset
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.tokens import truncate
 from tests import tiny
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 ROW = {"prompt": "why the sun", "chosen": " please runs", "rejected": " no rain"}
 LINE = json.dumps(ROW)
@@ -30,7 +30,7 @@ def load(tmp_path, tokenizer):
             tiny.write_rows(tmp_path / "train.jsonl", content)
         else:
             (tmp_path / "train.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_dataset(handoff(tmp_path, tmp_path, data=data), tokenizer)
+        return load_dataset(job_config(tmp_path, tmp_path, data=data), tokenizer)
 
     return load
 
@@ -144,7 +144,7 @@ def test_eval_fraction_keeps_each_prompt_on_one_side(load):
 
 @given(st.tuples(*[st.integers(1, 40)] * 3), st.integers(2, 50), st.none() | st.integers(1, 49), st.booleans())
 def test_truncation_fits_wastes_nothing_and_keeps_the_prompts_end_and_the_answers_start(sizes, limit, cap, has_bos):
-    whole = Pair(*(list(range(100 * part, 100 * part + size)) for part, size in enumerate(sizes)))
+    whole = Example.of(*(list(range(100 * part, 100 * part + size)) for part, size in enumerate(sizes)))
     cut = truncate(whole, limit, cap, 0 if has_bos else None)
 
     assert cut.prompt[-1] == whole.prompt[-1] and len(cut.prompt) <= (cap or limit)

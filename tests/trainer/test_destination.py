@@ -18,7 +18,7 @@ from dpojob_trainer.export.exporter import Exporter
 from tests import tiny
 from tests.faults.sitecustomize import before
 from tests.manifests import overlay
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 
 SPEC = {"lora": {"rank": 2}, "training": {"globalBatchSize": 8}}
 
@@ -68,7 +68,7 @@ def test_another_run_is_refused_and_changes_nothing(work, tmp_path, finished, la
     kept = snapshot(out)
     for difference, changes in others.items():
         with pytest.raises(JobError, match=f"of another run: {difference}"):
-            guard(handoff(work, out, **overlay(SPEC, changes)))
+            guard(job_config(work, out, **overlay(SPEC, changes)))
     assert snapshot(out) == kept
 
 
@@ -85,23 +85,26 @@ def test_checkpoint_of_a_later_format_is_neither_skipped_nor_deleted(work, tmp_p
 
 
 def test_later_attempt_takes_the_lock_from_one_that_lives_on_and_no_other_job_can(work, tmp_path):
-    first = handoff(work, tmp_path)
+    first = job_config(work, tmp_path)
     second, held = next_attempt(first), [guard(first)]
     with pytest.raises(JobError, match="being written by another job"):
-        guard(handoff(work, tmp_path))
+        guard(job_config(work, tmp_path))
 
     held.append(guard(second))
     kept = snapshot(tmp_path)
     write_status(first, first.history.status())
     keep_log(first, "pod-0.log", "late")
-    for job, words in ((first, "taken by a later attempt"), (handoff(work, tmp_path), "being written by another job")):
+    for job, words in (
+        (first, "taken by a later attempt"),
+        (job_config(work, tmp_path), "being written by another job"),
+    ):
         with pytest.raises(JobError, match=words):
             guard(job)
     assert snapshot(tmp_path) == kept
 
 
 def test_job_that_is_deleted_and_applied_again_waits_for_its_old_pod(work, tmp_path):
-    old, new = (handoff(work, tmp_path).model_copy(update={"namespace": "team"}) for _ in range(2))
+    old, new = (job_config(work, tmp_path).model_copy(update={"namespace": "team"}) for _ in range(2))
     threading.Timer(0.5, guard(old).close).start()
     guard(new).close()
     assert json.loads((tmp_path / ".lock").read_text())["uid"] == new.history.uid

@@ -15,7 +15,7 @@ from dpojob_trainer.distributed import gpu_support
 from dpojob_trainer.launcher import flight_record
 from dpojob_trainer.runtime.diagnosis import diagnose, diagnose_watchdog
 from dpojob_trainer.runtime.workdir import Workdir
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 OLD_DRIVER = (
     "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver by downloading "
@@ -143,7 +143,7 @@ def test_gpu_is_refused_only_if_torch_has_no_kernels_for_it(capability, built_fo
 
 
 def test_flight_records_are_asked_of_live_ranks_only_and_kept_only_when_whole(work, tmp_path):
-    job, variables = handoff(work, tmp_path / "out"), flight_record.variables(Workdir(tmp_path))
+    job, variables = job_config(work, tmp_path / "out"), flight_record.variables(Workdir(tmp_path))
     pipes, files = variables["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"], variables["TORCH_FR_DUMP_TEMP_FILE"]
     # Rank 0 listens as torch does, rank 1 has died, and rank 2 has made no pipe.
     for rank in range(2):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.export.exporter import Exporter
-from dpojob_trainer.reference.ema import Average
+from dpojob_trainer.reference.ema import EmaReference
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, SYNC
@@ -88,7 +88,9 @@ def crash_rank_1(owner, method, rank):
 
 
 @pytest.mark.parametrize(
-    "where", [(Engine, "backward"), (Average, "move"), (Engine, "retrain"), (Exporter, "export")], ids=lambda it: it[1]
+    "where",
+    [(Engine, "backward"), (EmaReference, "update"), (Engine, "retrain"), (Exporter, "export")],
+    ids=lambda it: it[1],
 )
 def test_crash_on_one_rank_is_every_ranks_failure_with_one_traceback(work, tmp_path, where):
     # The others wait for it in a collective, whose own time limit is longer than this test's.

@@ -7,16 +7,16 @@ import pytest
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, assert_same, check, oracle
-from tests.trainer.ranks import handoff, train
+from tests.trainer.ranks import job_config, train
 
 
 @pytest.fixture(scope="module")
 def matches(work, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("oracle")
-    expected = functools.cache(lambda method: oracle(handoff(work, scratch, **METHODS[method]), scratch))
+    expected = functools.cache(lambda method: oracle(job_config(work, scratch, **METHODS[method]), scratch))
 
     def matches(run, method):
-        job = handoff(work, scratch, **METHODS[method])
+        job = job_config(work, scratch, **METHODS[method])
         assert_same(run, expected(method), job.path(job.spec.model.source))
         return expected(method)
 

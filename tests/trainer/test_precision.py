@@ -12,7 +12,7 @@ from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, oracle
 from tests.trainer.plain_loop import margins, read_pairs
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 from tests.trainer.test_failures import the_failure
 
 WIDE = {"output": {"dtype": "fp32"}}
@@ -60,7 +60,7 @@ def test_updates_far_below_the_rounding_of_a_weight_are_those_of_fp32(work, tmp_
     """At the default rates, a step is a hundredth of the gap between two bf16 values."""
     changes = narrow | WIDE | {"training": {"precision": precision, "learningRate": None}, "zero": zero}
     spec = overlay(METHODS[method], changes)
-    job = handoff(work, tmp_path, **spec)
+    job = job_config(work, tmp_path, **spec)
     run, expected = train(work, tmp_path, tamper=allow_fp16, **spec), oracle(job, tmp_path / "trl")
 
     ours, theirs = (update(it, job.path(job.spec.model.source)) for it in (run.weights(), expected.model))
@@ -75,7 +75,7 @@ def test_updates_far_below_the_rounding_of_a_weight_are_those_of_fp32(work, tmp_
 @pytest.mark.matrix
 def test_bf16_at_the_default_rate_moves_the_bf16_export_towards_the_chosen(work, tmp_path, narrow, lora):
     spec = narrow | {"lora": lora, "training": {"precision": "bf16", "maxSteps": 50, "globalBatchSize": 4}}
-    run, job = train(work, tmp_path, ranks=2, **spec), handoff(work, tmp_path, **spec)
+    run, job = train(work, tmp_path, ranks=2, **spec), job_config(work, tmp_path, **spec)
 
     assert {it.dtype for it in run.weights().values()} == {torch.bfloat16}
     folders = run.out / "model", job.spec.model.source
@@ -92,7 +92,7 @@ def start_at_a_scale_that_overflows(rank):
 def test_step_that_overflows_in_fp16_is_run_again_and_not_skipped(work, tmp_path, zero):
     spec = overlay(METHODS["lora"], {"training": {"precision": "fp16"}, "zero": zero})
     run = train(work, tmp_path, tamper=start_at_a_scale_that_overflows, **spec)
-    expected = oracle(handoff(work, tmp_path, **spec), tmp_path / "trl").steps
+    expected = oracle(job_config(work, tmp_path, **spec), tmp_path / "trl").steps
     for ours, theirs in (("loss", "loss"), ("gradNorm", "grad_norm")):
         assert [it[ours] for it in run.metrics("train")] == pytest.approx([it[theirs] for it in expected], rel=0.02)
     assert "OVERFLOW" not in run.log()

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from dpojob_api.lifecycle.restart import end_attempt
 from dpojob_api.status.status import now
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.microbatches import largest_micro_batch, micro_batches
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.export import tensorfiles
@@ -23,13 +23,13 @@ from dpojob_trainer.zero.resident import may_stay_gathered
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 from tests.trainer.test_failures import the_failure
 
 PARTS = st.integers(1, 60).map(lambda it: [0] * it)
 
 
-@given(st.lists(st.builds(Pair, PARTS, PARTS, PARTS), min_size=1, max_size=30), st.data())
+@given(st.lists(st.builds(Example, PARTS, PARTS, PARTS), min_size=1, max_size=30), st.data())
 def test_no_step_has_a_larger_micro_batch_than_the_rehearsed_one(pairs, data):
     batch, ranks, budget = (data.draw(st.integers(1, it)) for it in (12, 4, 600))
     cost, step = PackedPairs().cost, data.draw(st.permutations(pairs))[:batch]
@@ -110,7 +110,10 @@ def test_one_pair_that_does_not_fit_gets_another_attempt_only_if_the_weights_wer
     rows = [it | {"prompt": " cat" * 300} for it in tiny.text_rows(1)]
     data = {"train": {"source": str(tiny.write_rows(tmp_path / "long.jsonl", rows))}}
     spec = overlay(METHODS["lora"], {"data": data, "zero": zero, "training": {"gradientCheckpointing": False}})
-    job, run = handoff(work, tmp_path, **spec), attempt(work, tmp_path, tamper=run_out_of_memory_on_long_rows, **spec)
+    job, run = (
+        job_config(work, tmp_path, **spec),
+        attempt(work, tmp_path, tamper=run_out_of_memory_on_long_rows, **spec),
+    )
 
     history = end_attempt(job.history, job.spec.run_policy, the_failure(run), now())
     assert history.failed != again and may_stay_gathered(job) == again

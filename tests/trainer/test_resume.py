@@ -14,7 +14,7 @@ from dpojob_trainer.checkpoints import parts
 from dpojob_trainer.destination.drafts import VolumeDraft
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.export.tensorfiles import ModelFiles
-from dpojob_trainer.logprobs.runner import Passes
+from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.reference import logps_cache
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.training import rank as rank_module
@@ -125,22 +125,22 @@ def test_run_goes_on_whatever_changes_in_how_it_is_computed(work, tmp_path, undi
 
 def test_stop_while_the_reference_is_in_the_model_saves_the_policy_and_syncs_only_once(work, tmp_path, undisturbed):
     spec = overlay(METHODS["tr-dpo"], EACH_STEP) | {"checkpoint": {}}
-    stopped = attempt(work, tmp_path, tamper=partial(stop_at, Passes, "score", 3), **spec)
+    stopped = attempt(work, tmp_path, tamper=partial(stop_at, ModelRunner, "get_logprobs", 3), **spec)
     assert checkpoints(stopped) == [2] and [it["step"] for it in stopped.metrics("eval")] == [0]
     assert_undisturbed(train(work, tmp_path, **spec).out, undisturbed("tr-dpo"))
 
 
 def count_the_first_pass(kill_at, rank):
-    logps_cache.SECONDS, run, calls = 0, Passes.run, itertools.count(1)
+    logps_cache.SECONDS, run, calls = 0, ModelRunner.run, itertools.count(1)
 
-    def counted(passes, pairs, objective=None):
+    def counted(runner, pairs, objective=None):
         if heartbeat.current().step == 0 and heartbeat.current().activity != "Rehearsing" and objective is None:
             print("A chunk", flush=True)
             if next(calls) == kill_at and rank == 0:
                 kill()
-        return run(passes, pairs, objective)
+        return run(runner, pairs, objective)
 
-    Passes.run = counted
+    ModelRunner.run = counted
 
 
 def test_first_pass_of_the_reference_goes_on_where_it_was_cut_off(work, tmp_path, undisturbed):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from dpojob_trainer.engine.engine import Engine
-from dpojob_trainer.logprobs.runner import Passes
+from dpojob_trainer.logprobs.runner import ModelRunner
 from tests import tiny
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS, assert_weights
@@ -49,14 +49,14 @@ def test_at_a_constant_rate_it_ends_as_an_unbroken_run(work, tmp_path, method, f
 def count_trained_pairs(_rank):
     from dpojob_trainer.runtime import heartbeat
 
-    run = Passes.run
+    run = ModelRunner.run
 
-    def counted(passes, pairs, objective=None):
+    def counted(runner, pairs, objective=None):
         if objective and heartbeat.current().activity == "Training":
             print(f"Trained on {len(pairs)}", flush=True)
-        return run(passes, pairs, objective)
+        return run(runner, pairs, objective)
 
-    Passes.run = counted
+    ModelRunner.run = counted
 
 
 def test_more_data_gets_a_whole_epoch_at_the_new_rate_against_the_first_reference(work, tmp_path, parent):

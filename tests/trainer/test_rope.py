@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from dpojob_api.spec.zero import Zero
 from dpojob_trainer.algorithms.online.sampling import Sampler
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.kernels import attention
@@ -21,7 +21,7 @@ from dpojob_trainer.model.load import prepare_model
 from dpojob_trainer.zero.weights import Weights
 from tests import tiny
 from tests.trainer.plain_loop import log_probabilities, read_pairs
-from tests.trainer.ranks import SHARD_EVERYTHING, handoff, train
+from tests.trainer.ranks import SHARD_EVERYTHING, job_config, train
 
 LIMIT = 12
 PLAIN = {"rope_type": "default", "rope_theta": 10000.0}
@@ -51,7 +51,7 @@ def save(folder, name):
 def engine_of(folder):
     model = AutoModelForCausalLM.from_pretrained(folder)
     prepare_model(model)
-    job = handoff(folder, folder / "out", zero=Zero(stage=0).to_json())
+    job = job_config(folder, folder / "out", zero=Zero(stage=0).to_json())
     return Engine(job, model, Weights(), {}, Device(torch.device("cpu"), "fp32"))
 
 
@@ -67,15 +67,15 @@ def tokens(chance, count):
 @pytest.mark.parametrize("name", MODELS)
 def test_pair_scores_as_its_sequences_do_alone_whatever_shares_or_precedes_its_pass(tmp_path, name):
     chance, engine = random.Random(0), engine_of(save(tmp_path, name))
-    pairs = [Pair([5, 6, *tokens(chance, a - 2)], tokens(chance, b), tokens(chance, c)) for a, b, c in LENGTHS]
+    pairs = [Example([5, 6, *tokens(chance, a - 2)], (tokens(chance, b), tokens(chance, c))) for a, b, c in LENGTHS]
     own = AutoModelForCausalLM.from_pretrained(tmp_path)
     expected = torch.tensor([[alone(own, it.prompt, answer) for answer in (it.chosen, it.rejected)] for it in pairs])
 
     packed = PackedPairs(RopeScaling.of(engine.model))
-    for scorer, implementation in ((PlainRows(), "sdpa"), (packed, attention.NAME)):
+    for computer, implementation in ((PlainRows(), "sdpa"), (packed, attention.NAME)):
         engine.model.set_attn_implementation(implementation)
         for rows in (range(7), [0], [6], [0], [2], [1, 2], [3, 6], [4], [5, 1]):
-            found = scorer.score(engine, [pairs[it] for it in rows]).scores
+            found = computer.get_logprobs(engine, [pairs[it] for it in rows]).scores
             torch.testing.assert_close(found.detach(), expected[list(rows)], atol=1e-4, rtol=0)
     for some in (pairs, pairs[4:5]):
         assert sum(packed.layout(some).lengths()) == packed.cost(some)
@@ -110,7 +110,9 @@ def test_long_sequences_run_apart_where_the_rotary_module_is_of_an_unknown_kind(
 def test_run_that_learns_nothing_has_a_loss_of_ln_2_in_every_epochs_batches(work, tmp_path, name):
     spec = {"model": {"source": str(save(tmp_path / "start", name))}, "zero": {"overrides": SHARD_EVERYTHING}}
     spec["training"] = {"epochs": 2, "globalBatchSize": 8, "learningRate": 1e-12, "gradientCheckpointing": True}
-    sides = [[len(it) > LIMIT for it in two] for _, *two in read_pairs(handoff(work, tmp_path, **spec), "train.jsonl")]
+    sides = [
+        [len(it) > LIMIT for it in two] for _, *two in read_pairs(job_config(work, tmp_path, **spec), "train.jsonl")
+    ]
     assert {sum(it) for it in sides} == {0, 1, 2}
 
     run = train(work, tmp_path, **spec)

@@ -1,15 +1,15 @@
 import pytest
 
-from dpojob_trainer.launcher.stall import StallJudge
-from dpojob_trainer.runtime.heartbeat import Pulse
+from dpojob_trainer.launcher.stall import StallDetector
+from dpojob_trainer.runtime.heartbeat import Heartbeat
 
 
 def watch(seconds, *ranks):
     """Each rank is a function from the time to its pulse. Returns when the judge first speaks, and what it says."""
-    judge = StallJudge(len(ranks), stall_seconds=10)
+    judge = StallDetector(len(ranks), stall_seconds=10)
     for time in range(1, seconds):
-        pulses = [Pulse(rank=rank, pod=f"pod-{rank}", **{"beats": time} | it(time)) for rank, it in enumerate(ranks)]
-        if verdict := judge.see(pulses, 1):
+        beats = [Heartbeat(rank=rank, pod=f"pod-{rank}", **{"beats": time} | it(time)) for rank, it in enumerate(ranks)]
+        if verdict := judge.see(beats, 1):
             return time, verdict
     return None
 

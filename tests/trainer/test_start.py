@@ -127,15 +127,15 @@ def test_adapter_given_as_the_model_is_refused_with_the_remedy(work, tmp_path):
 def prove_the_reference_is_gone(_rank):
     import gc
 
-    from dpojob_trainer.model.policy import Start
+    from dpojob_trainer.model.policy import ModelLoader
 
-    load = Start.load
+    load = ModelLoader.load
 
     def load_alone(*arguments):
         assert not [it for it in gc.get_objects() if type(it) is torch.nn.Parameter]
         return load(*arguments)
 
-    Start.load = load_alone
+    ModelLoader.load = load_alone
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,12 @@ from dpojob_trainer.destination.identity import identify
 from dpojob_trainer.launcher import torchrun
 from dpojob_trainer.runtime.diagnosis import diagnose
 from tests.ports import free_ports
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 
 @pytest.mark.parametrize("index", [0, 1])
 def test_pod_whose_sibling_never_comes_gives_up_after_startup_seconds(work, tmp_path, index):
-    job = handoff(work, tmp_path / "out", workers={"replicas": 2}, timeouts={"startupSeconds": 2})
+    job = job_config(work, tmp_path / "out", workers={"replicas": 2}, timeouts={"startupSeconds": 2})
     for name, text in job.model_copy(update={"master_port": free_ports(1)[0]}).files().items():
         (tmp_path / name).write_text(text)
     options = [tmp_path, f"--index={index}", f"--termination-log={tmp_path / 'end'}"]
@@ -34,7 +34,7 @@ def test_pod_whose_sibling_never_comes_gives_up_after_startup_seconds(work, tmp_
 def test_pod_whose_volume_hangs_before_any_rank_starts_gives_up_too(work, tmp_path):
     os.mkfifo(tmp_path / "pairs.jsonl")
     data = {"train": {"source": str(tmp_path / "pairs.jsonl")}}
-    for name, text in handoff(work, tmp_path / "out", data=data, timeouts={"startupSeconds": 1}).files().items():
+    for name, text in job_config(work, tmp_path / "out", data=data, timeouts={"startupSeconds": 1}).files().items():
         (tmp_path / name).write_text(text)
     command = [sys.executable, "-m", "dpojob_trainer.supervisor", tmp_path, f"--termination-log={tmp_path / 'end'}"]
     assert subprocess.run(command, timeout=120).returncode == 1
@@ -43,7 +43,7 @@ def test_pod_whose_volume_hangs_before_any_rank_starts_gives_up_too(work, tmp_pa
 
 def test_storage_that_falters_is_no_fault_of_the_data(work, tmp_path):
     """Reading this file gives EIO."""
-    job = handoff(work, tmp_path, data={"train": {"source": "/proc/self/mem"}})
+    job = job_config(work, tmp_path, data={"train": {"source": "/proc/self/mem"}})
     for read in (lambda: identify(job), lambda: list(read_rows(Path("/proc/self/mem"), "pairs"))):
         with pytest.raises(OSError) as error:
             read()
@@ -65,5 +65,5 @@ def test_full_shared_memory_is_not_blamed_on_the_checkpoints():
 
 
 def test_torchrun_takes_its_shutdown_timeout_from_the_environment(work, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", torchrun.environment(handoff(work, tmp_path), {}))
+    monkeypatch.setattr(os, "environ", torchrun.environment(job_config(work, tmp_path), {}))
     assert LaunchConfig(min_nodes=1, max_nodes=1, nproc_per_node=1).shutdown_timeout == 5

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dpojob_trainer.launcher import torchrun
-from tests.trainer.ranks import handoff
+from tests.trainer.ranks import job_config
 
 SCRIPT = """
 import os, torch
@@ -35,7 +35,7 @@ def test_only_the_thread_that_trains_starts_a_team():
 )
 def test_torchs_openmp_spins_briefly_unless_the_user_chooses(tmp_path, users, spins):
     library = next(Path(torch.__file__).parent.glob("lib/libgomp*"))
-    env = torchrun.environment(handoff(tmp_path, tmp_path), users | {"OMP_DISPLAY_ENV": "VERBOSE"})
+    env = torchrun.environment(job_config(tmp_path, tmp_path), users | {"OMP_DISPLAY_ENV": "VERBOSE"})
     command = [sys.executable, "-c", f"import ctypes; ctypes.CDLL({str(library)!r})"]
     settings = subprocess.run(command, env=env, capture_output=True, text=True).stderr
     assert int(re.search(r"GOMP_SPINCOUNT = '(\d+)'", settings)[1]) == spins

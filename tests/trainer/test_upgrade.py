@@ -6,18 +6,18 @@ from functools import partial
 import pytest
 from transformers import AutoModelForCausalLM
 
-from dpojob_trainer.data.tokens import Marks
+from dpojob_trainer.data.tokens import SpecialTokens
 from dpojob_trainer.engine.engine import Engine
 from tests.manifests import overlay
 from tests.trainer.compare import METHODS
 from tests.trainer.plain_loop import margins, read_pairs
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 from tests.trainer.test_resume import stop_at
 
 
 def as_another_release(cache, rank):
-    os.environ["XDG_CACHE_HOME"], closed = cache, Marks._closed
-    Marks._closed = lambda *arguments: closed(*arguments)[:-1]
+    os.environ["XDG_CACHE_HOME"], closed = cache, SpecialTokens._closed
+    SpecialTokens._closed = lambda *arguments: closed(*arguments)[:-1]
     stop_at(Engine, "backward", 1, rank)
 
 
@@ -33,5 +33,5 @@ def test_run_goes_on_with_the_references_scores_of_the_new_tokens(work, tmp_path
 
     assert "Resuming from step 1" in run.log() and "makes other tokens" in run.progress().warnings[-1]
     models = (AutoModelForCausalLM.from_pretrained(it) for it in (run.out / "model", work / reference))
-    expected = margins(*models, list(read_pairs(handoff(work, tmp_path, **spec), "eval.jsonl")), 0.1).mean().item()
+    expected = margins(*models, list(read_pairs(job_config(work, tmp_path, **spec), "eval.jsonl")), 0.1).mean().item()
     assert run.metrics("eval")[-1]["rewardMargin"] == pytest.approx(expected, abs=1e-5)

@@ -5,14 +5,14 @@ import torch
 from safetensors.torch import load_file
 
 from dpojob_trainer.engine.optimizer import learning_rates
-from tests.trainer.ranks import attempt, handoff, train
+from tests.trainer.ranks import attempt, job_config, train
 from tests.trainer.test_failures import the_failure
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine", "constant"])
 @pytest.mark.parametrize("ratio", [0.01, 0.1, 0.5, 0.99])
 def test_ratio_always_leaves_a_step_at_the_full_rate(work, tmp_path, schedule, ratio):
-    job = handoff(work, tmp_path, training={"warmupRatio": ratio, "schedule": schedule, "learningRate": 0.5})
+    job = job_config(work, tmp_path, training={"warmupRatio": ratio, "schedule": schedule, "learningRate": 0.5})
     for steps in range(1, 12):
         assert max(map(learning_rates(job, steps), range(1, steps + 1))) == 0.5
 

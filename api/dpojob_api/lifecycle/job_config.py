@@ -23,7 +23,7 @@ CACHE_VARIABLE = "DPOJOB_CACHE"
 _POD_FIELDS = ("env", "envFrom", "podTemplate", "scratch")
 
 
-class Handoff(Record):
+class JobConfig(Record):
     version: int = FORMAT_VERSION
     name: str
     namespace: str | None = None
@@ -84,13 +84,13 @@ class Handoff(Record):
         return {JOB_FILE: json.dumps(job, indent=2) + "\n", DEEPSPEED_FILE: json.dumps(config, indent=2) + "\n"}
 
 
-def read_handoff(folder: Path) -> Handoff:
+def read_job_config(folder: Path) -> JobConfig:
     job = json.loads((folder / JOB_FILE).read_text())
     remedy = "Use a trainer image of the operator's version."
     if job["version"] != FORMAT_VERSION:
         raise JobError(Reason.BAD_SPEC, f"This trainer cannot read a job file of version {job['version']}. {remedy}")
     try:
-        return Handoff.model_validate(job)
+        return JobConfig.model_validate(job)
     except ValidationError as error:
         raise JobError(Reason.BAD_SPEC, f"This trainer cannot run the job: {explain(error)}. {remedy}") from None
 

@@ -14,7 +14,7 @@ _REMEMBERED = 10
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 5, 300
 
 # Another attempt might get past these. The rest would only happen again.
-_PASSING = {
+_RETRYABLE = {
     Reason.CRASHED,
     Reason.DEVICE_ERROR,
     Reason.DOWNLOAD_FAILED,
@@ -77,8 +77,8 @@ def should_restart(failure: Failure, history: History, policy: RunPolicy) -> boo
         return False
     # Nodes that were there for an earlier attempt may come back.
     ran = history.last_failure is not None or any(it.running_time for it in history.attempts)
-    passing = failure.reason in _PASSING or (failure.reason == Reason.UNSCHEDULABLE and ran)
-    return passing and history.restarts < policy.max_restarts
+    retryable = failure.reason in _RETRYABLE or (failure.reason == Reason.UNSCHEDULABLE and ran)
+    return retryable and history.restarts < policy.max_restarts
 
 
 def stop_attempt(history: History, now: datetime) -> History:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dpojob_api.lifecycle import restart
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec.locations import claim_of
 from dpojob_api.spec.manifest import ManifestError
@@ -58,7 +58,7 @@ def _read(index: int, process: subprocess.Popen[bytes], lines: _Lines) -> None:
 
 
 @contextlib.contextmanager
-def _pods(job: Handoff, lines: _Lines) -> Iterator[None]:
+def _pods(job: JobConfig, lines: _Lines) -> Iterator[None]:
     # This needs the trainer extra, whose absence has a message of its own.
     from dpojob_cli.attempt import replica_environment
 
@@ -125,7 +125,7 @@ class ThisMachine:
         for index in range(job.spec.workers.replicas):
             watch.place(index, None, socket.gethostname())
         with reserved_port() as port:
-            handoff = Handoff(
+            job_config = JobConfig(
                 name=job.metadata.name,
                 spec=job.spec,
                 history=restart.begin_attempt(restart.new_history(job.spec, now(), "check"), job.spec, now()),
@@ -134,5 +134,5 @@ class ThisMachine:
                 volumes=self._volumes,
                 base=str(base),
             )
-            with _pods(handoff, lines):
+            with _pods(job_config, lines):
                 _follow(lines, watch)

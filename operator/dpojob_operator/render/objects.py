@@ -2,7 +2,7 @@
 
 from dpojob_api import API_VERSION, GROUP, KIND, PLURAL
 from dpojob_api.lifecycle.history import History
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec.resource import DPOJob
 from dpojob_operator.names import KUEUE, QUEUE_LABEL, attempt_name, selector, shared_name
@@ -60,7 +60,7 @@ def _network_policy(job: DPOJob) -> Json:
 def render_objects(job: DPOJob, history: History, defaults: Defaults = _NO_DEFAULTS) -> list[Json]:
     """In the order to create them: the Job comes last. Raises JobError for a spec that no pod could run."""
     name, replicas = attempt_name(job, history.attempt.number), job.spec.workers.replicas
-    handoff = Handoff(
+    job_config = JobConfig(
         name=job.metadata.name,
         namespace=job.metadata.namespace or "default",
         spec=job.spec,
@@ -77,24 +77,24 @@ def render_objects(job: DPOJob, history: History, defaults: Defaults = _NO_DEFAU
         "publishNotReadyAddresses": True,
         "ports": [{"name": "rendezvous", "port": PORT}],
     }
-    gang = {
+    job_spec = {
         "completionMode": "Indexed",
         "completions": replicas,
         "parallelism": replicas,
         # One pod cannot rejoin the others, so its failure ends the attempt.
         "backoffLimit": 0,
-        "template": pod_template(job, handoff, defaults),
+        "template": pod_template(job, job_config, defaults),
     }
     queue = {key: it for key, it in (job.metadata.labels or {}).items() if key.startswith(KUEUE)}
     if QUEUE_LABEL in queue:
         # From here on this field is Kueue's, and the operator never writes to a Job.
-        gang["suspend"] = True
+        job_spec["suspend"] = True
     labelled = _metadata(job, name) | {"labels": queue | selector(job)}
-    config = {"immutable": True, "data": handoff.files()}
+    config = {"immutable": True, "data": job_config.files()}
     return [
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": _metadata(job, name), **config},
         {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(job, shared_name(job)), "spec": service},
         *_access(job),
         *([_network_policy(job)] if defaults.network_policy else []),
-        {"apiVersion": "batch/v1", "kind": "Job", "metadata": labelled, "spec": gang},
+        {"apiVersion": "batch/v1", "kind": "Job", "metadata": labelled, "spec": job_spec},
     ]

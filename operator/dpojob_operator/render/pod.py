@@ -3,7 +3,7 @@
 import posixpath
 from typing import Any
 
-from dpojob_api.lifecycle.job_config import CACHE_VARIABLE, Handoff
+from dpojob_api.lifecycle.job_config import CACHE_VARIABLE, JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec.locations import CONFIG_MAP, claim_of, is_s3
 from dpojob_api.spec.online import API_KEY_VARIABLE
@@ -131,8 +131,8 @@ def _check_template(ours: Json, merged: Json) -> None:
         )
 
 
-def _check_destination(handoff: Handoff, pod: Json) -> None:
-    destination = posixpath.normpath(handoff.destination) + "/"
+def _check_destination(job_config: JobConfig, pod: Json) -> None:
+    destination = posixpath.normpath(job_config.destination) + "/"
     mounts = [
         it
         for it in mappings_in(pod["containers"][0]["volumeMounts"])
@@ -143,16 +143,16 @@ def _check_destination(handoff: Handoff, pod: Json) -> None:
     if not volume.keys() - {"name", *_SHORT_LIVED}:
         raise JobError(
             Reason.BAD_SPEC,
-            f"output.destination: {handoff.spec.output.destination} would vanish with the pod. "
+            f"output.destination: {job_config.spec.output.destination} would vanish with the pod. "
             "Use pvc://CLAIM/PATH or s3://BUCKET/KEY, or mount a lasting volume there with workers.podTemplate.",
         )
 
 
-def pod_template(job: DPOJob, handoff: Handoff, defaults: Defaults) -> Json:
-    workers, (volumes, mounts) = job.spec.workers, _volumes(job, handoff.attempt)
+def pod_template(job: DPOJob, job_config: JobConfig, defaults: Defaults) -> Json:
+    workers, (volumes, mounts) = job.spec.workers, _volumes(job, job_config.attempt)
     container = {
         "name": CONTAINER,
-        "image": handoff.resolved.image,
+        "image": job_config.resolved.image,
         "command": ["python", "-P", "-m", "dpojob_trainer.supervisor", _CONFIG, f"--health-port={HEALTH_PORT}"],
         "workingDir": HOME,
         "env": _env(job, defaults),
@@ -173,7 +173,7 @@ def pod_template(job: DPOJob, handoff: Handoff, defaults: Defaults) -> Json:
     user = {} if defaults.uid_from_platform else dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _USER)
     placing = defaults.model_dump(by_alias=True, include={"tolerations", "node_selector", "image_pull_secrets"})
     ours = {
-        "metadata": {"labels": selector(job) | {ATTEMPT_LABEL: str(handoff.attempt)}},
+        "metadata": {"labels": selector(job) | {ATTEMPT_LABEL: str(job_config.attempt)}},
         "spec": {
             "restartPolicy": "Never",
             "subdomain": shared_name(job),
@@ -197,5 +197,5 @@ def pod_template(job: DPOJob, handoff: Handoff, defaults: Defaults) -> Json:
     _seal_root(merged["spec"])
     mark_secrets(merged["spec"])
     if not is_s3(job.spec.output.destination):
-        _check_destination(handoff, merged["spec"])
+        _check_destination(job_config, merged["spec"])
     return merged

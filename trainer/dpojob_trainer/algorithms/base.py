@@ -8,10 +8,10 @@ import torch
 from dpojob_api.status.failures import JobError
 from dpojob_api.status.status import Metrics
 from dpojob_trainer.data.dataset import Dataset
-from dpojob_trainer.data.example import Pair
-from dpojob_trainer.logprobs.runner import Passes
+from dpojob_trainer.data.example import Example
+from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.policy import Policy
-from dpojob_trainer.reference.ema import Average
+from dpojob_trainer.reference.ema import EmaReference
 
 Pace = Callable[[str, list[list[int]]], Iterator[list[int]]]
 """Yields the chunks of a long pass, reports on it, and may break it off between two of them."""
@@ -25,8 +25,8 @@ class BatchUnavailable(JobError):
     """The algorithm cannot make the next batch. The steps so far are sound, so the loop saves them first."""
 
 
-class Lesson(NamedTuple):
-    pairs: list[Pair]
+class TrainBatch(NamedTuple):
+    pairs: list[Example]
     """It can be empty."""
     reference: torch.Tensor
     tokens: int
@@ -38,25 +38,25 @@ class Resumption(NamedTuple):
     """What a checkpoint holds for a feed."""
 
     step: int
-    kept: dict[str, torch.Tensor]
+    state_dict: dict[str, torch.Tensor]
     is_own: bool
     """False for the checkpoint in `training.resumeFrom`."""
     is_same_precision: bool
 
 
-class Feed(Protocol):
+class Algorithm(Protocol):
     """Every method is collective."""
 
-    largest: Dataset[Pair]
+    largest: Dataset[Example]
     """Pairs at least as large as any that will come."""
 
-    def prepare(self, resumption: Resumption | None) -> None:
+    def setup(self, resumption: Resumption | None) -> None:
         """Before the policy is loaded."""
 
-    def attach(self, passes: Passes, policy: Policy, average: Average | None) -> None:
+    def bind(self, runner: ModelRunner, policy: Policy, ema: EmaReference | None) -> None:
         """While the policy has its starting weights."""
 
-    def rehearse(self, most: int) -> Sequence[Pair]:
+    def rehearse(self, most: int) -> Sequence[Example]:
         """Tries what only this feed does, and makes what the checkpoint lacks of the starting model.
 
         Returns at least one and at most that many of the run's first pairs.
@@ -65,12 +65,12 @@ class Feed(Protocol):
     def follow_reference(self, step: int, pace: Pace) -> None:
         """Before the first step, and after each sync."""
 
-    def lesson(self, step: int) -> Lesson: ...
+    def get_batch(self, step: int) -> TrainBatch: ...
 
     def evaluate(self, step: int, pace: Pace) -> Metrics | None:
         """None where nothing is held out."""
 
-    def kept(self) -> dict[str, torch.Tensor]:
+    def state_dict(self) -> dict[str, torch.Tensor]:
         """For a checkpoint. It is the same on every rank."""
 
     def restore(self, step: int) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NoReturn
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.destination.identity import FIXED_BY_A_CHECKPOINT, MODEL_FIELDS, Origin, Run, describe
 from dpojob_trainer.destination.manifest import (
@@ -25,7 +25,7 @@ _DECIDE_THE_ORDER = {
 }
 
 
-def check_fits(job: Handoff, manifest: Manifest, run: Run, name: str) -> None:
+def check_fits(job: JobConfig, manifest: Manifest, run: Run, name: str) -> None:
     """Refuses a checkpoint whose tensors belong to another model or method than the job's."""
     differences = manifest.run.differences(run)
     fixed = {field: change for field, change in differences.items() if field in FIXED_BY_A_CHECKPOINT}
@@ -56,12 +56,12 @@ class Parent:
         return run.model_copy(update={"origin": origin, "start_rounding": theirs.start_rounding})
 
 
-def refuse_damaged(job: Handoff, problem: Damaged) -> NoReturn:
+def refuse_damaged(job: JobConfig, problem: Damaged) -> NoReturn:
     message = f"training.resumeFrom: {job.spec.training.resume_from} is damaged: {problem}."
     raise JobError(Reason.BAD_CHECKPOINT, f"{message} Restore it, or name another checkpoint.")
 
 
-def open_parent(job: Handoff, run: Run) -> Parent | None:
+def open_parent(job: JobConfig, run: Run) -> Parent | None:
     """Reads and checks its manifest, and none of its tensors."""
     if not (location := job.spec.training.resume_from):
         return None

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from dpojob_trainer.algorithms.base import Feed
+from dpojob_trainer.algorithms.base import Algorithm
 from dpojob_trainer.checkpoints.store import Stored
-from dpojob_trainer.destination.manifest import Progressed
+from dpojob_trainer.destination.manifest import CheckpointMetadata
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.engine.optimizer import State
 from dpojob_trainer.model.lisa import Layers
-from dpojob_trainer.reference.ema import Average
+from dpojob_trainer.reference.ema import EmaReference
 from dpojob_trainer.zero.slices import whole_shape
 
 
@@ -20,8 +20,8 @@ class TrainingState:
     engine: Engine
     trainable: dict[str, torch.Tensor]
     layers: Layers | None
-    average: Average | None
-    feed: Feed
+    ema: EmaReference | None
+    algorithm: Algorithm
     step: int = 0
     synced: bool = False
     _restored: set[str] = field(default_factory=set)
@@ -37,12 +37,12 @@ class TrainingState:
     def size(self, step: int) -> int:
         """About the bytes of a checkpoint at that step."""
         moments = [self._training()] * len(self.engine.optimizer.moments)
-        everything = (self._changed(step), *moments, self.trainable if self.average else {})
+        everything = (self._changed(step), *moments, self.trainable if self.ema else {})
         return 4 * sum(whole_shape(it).numel() for group in everything for it in group.values())
 
-    def facts(self) -> Progressed:
+    def facts(self) -> CheckpointMetadata:
         engine = self.engine
-        return Progressed(
+        return CheckpointMetadata(
             step=self.step,
             synced=self.synced,
             optimizer_steps={
@@ -59,11 +59,11 @@ class TrainingState:
         for name, parameter in self._training().items():
             for moment, part in self.engine.optimizer.read(weights.masters[parameter]).moments.items():
                 yield f"{moment}/{name}", part
-        for name, part in self.average.slices.items() if self.average else ():
+        for name, part in self.ema.slices.items() if self.ema else ():
             yield f"reference/{name}", part
 
-    def scores(self) -> dict[str, torch.Tensor]:
-        return self.feed.kept()
+    def logps(self) -> dict[str, torch.Tensor]:
+        return self.algorithm.state_dict()
 
     def restore(self, stored: Stored) -> None:
         """The engine must be training what this run trains at the checkpoint's step."""
@@ -82,8 +82,8 @@ class TrainingState:
         for name, parameter in training.items():
             moments = {it: files.read(f"{it}/{name}", whole_shape(parameter)) for it in engine.optimizer.moments}
             engine.optimizer.write(engine.weights.masters[parameter], State(facts.optimizer_steps[name], moments))
-        for name, part in self.average.slices.items() if self.average else ():
+        for name, part in self.ema.slices.items() if self.ema else ():
             part.copy_(files.read(f"reference/{name}", whole_shape(self.trainable[name])))
         if engine.scale and facts.loss_scale:
             engine.scale.value, engine.scale.calm = facts.loss_scale
-        self.feed.restore(self.step)
+        self.algorithm.restore(self.step)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import load
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.algorithms.base import Resumption
 from dpojob_trainer.checkpoints.parts import PartReader, PartWriter, write_file
@@ -15,8 +15,8 @@ from dpojob_trainer.checkpoints.resume_from import Parent, refuse_damaged
 from dpojob_trainer.destination import claim, drafts, manifest
 from dpojob_trainer.destination.drafts import Draft
 from dpojob_trainer.destination.identity import Run, describe, write_run
-from dpojob_trainer.destination.manifest import MANIFEST, Damaged, Manifest, Progressed
-from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.destination.manifest import MANIFEST, CheckpointMetadata, Damaged, Manifest
+from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.reporting.progress import Progress
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.storage.folder import Folder
@@ -35,14 +35,14 @@ class Stored:
         return PartReader(self.folder, self.manifest)
 
     def resumption(self, precision: str) -> Resumption:
-        kept = {name: tensor.clone() for name, tensor in load(self.folder.read(manifest.SCORES)).items()}
+        state_dict = {name: tensor.clone() for name, tensor in load(self.folder.read(manifest.REF_LOGPS)).items()}
         state = self.manifest.state
-        return Resumption(state.step, kept, self.is_own, state.precision in (None, precision))
+        return Resumption(state.step, state_dict, self.is_own, state.precision in (None, precision))
 
 
 class Store:
-    def __init__(self, job: Handoff, gang: Gang) -> None:
-        self._job, self._gang = job, gang
+    def __init__(self, job: JobConfig, coordinator: Coordinator) -> None:
+        self._job, self._coordinator = job, coordinator
         self._destination = claim.destination(job)
         self._root = self._destination / manifest.CHECKPOINTS
 
@@ -59,16 +59,16 @@ class Store:
         """Before any checkpoint is judged: to a pod that looks elsewhere, a sound one would seem damaged."""
         # A network file system remembers nothing of a new name.
         name = claim.draft_name(self._job, "probe")
-        self._gang.announce(lambda: self._destination.write(name, b""))
+        self._coordinator.run_on_leader(lambda: self._destination.write(name, b""))
         if not self._destination.has(name):
-            raise self._not_shared(f"pod {self._gang.node} cannot see a file that the first pod wrote")
-        self._gang.wait_for_all()
-        self._gang.announce(lambda: self._destination.remove(name))
+            raise self._not_shared(f"pod {self._coordinator.node} cannot see a file that the first pod wrote")
+        self._coordinator.barrier()
+        self._coordinator.run_on_leader(lambda: self._destination.remove(name))
 
     def _verify(self, folder: Folder, found: Manifest) -> None:
-        share = sorted(found.checksums.items())[self._gang.rank :: self._gang.size]
-        problems = self._gang.gather(manifest.first_damage(folder, share))
-        if problem := self._gang.announce(lambda: next(filter(None, problems), None)):
+        share = sorted(found.checksums.items())[self._coordinator.rank :: self._coordinator.size]
+        problems = self._coordinator.gather(manifest.first_damage(folder, share))
+        if problem := self._coordinator.run_on_leader(lambda: next(filter(None, problems), None)):
             raise Damaged(problem)
 
     def _open(self, folder: Folder, run: Run) -> Stored:
@@ -105,27 +105,29 @@ class Store:
         if self._job.spec.workers.replicas > 1:
             self._check_all_see_it()
         damaged: dict[str, str] = {}
-        for name in self._gang.announce(lambda: [it.name for it in manifest.stored_checkpoints(self._destination)]):
+        for name in self._coordinator.run_on_leader(
+            lambda: [it.name for it in manifest.stored_checkpoints(self._destination)]
+        ):
             try:
                 sound = self._open(self._root / name, run)
                 break
             except Damaged as problem:
                 damaged[name] = str(problem)
         else:
-            if damaged or run.has_checkpoint or self._gang.announce(self._set_aside):
+            if damaged or run.has_checkpoint or self._coordinator.run_on_leader(self._set_aside):
                 raise self._none_is_sound(damaged, needed_for)
             return None
         # Training goes through these steps again, so their checkpoints can go.
         for name, why in damaged.items():
             progress.warn(f"Skipped checkpoints/{name}: {why}. Check the storage.")
-            if self._gang.rank == 0:
+            if self._coordinator.rank == 0:
                 (self._root / name).set_aside(MANIFEST)
         return sound
 
     def record(self, run: Run) -> None:
         """Writes `run.json`. Checkpoints from now on are of this run."""
         self.run = run
-        self._gang.announce(lambda: write_run(self._job, run))
+        self._coordinator.run_on_leader(lambda: write_run(self._job, run))
 
     def way_back(self, spoilt_step: int) -> str:
         """How to keep the work of a run whose weights after that step gave a result that is not finite."""
@@ -148,44 +150,48 @@ class Store:
 
     def rehearse(self) -> None:
         draft = drafts.begin_trial(self._job, self._root, "rehearsal")
-        names = [manifest.part_name(it, 0) for it in range(self._gang.size)]
-        write_file(draft, names[self._gang.rank], {"nothing": torch.zeros(1)})
+        names = [manifest.part_name(it, 0) for it in range(self._coordinator.size)]
+        write_file(draft, names[self._coordinator.rank], {"nothing": torch.zeros(1)})
         draft.leave()
-        self._gang.wait_for_all()
-        if self._gang.rank == 0:
+        self._coordinator.barrier()
+        if self._coordinator.rank == 0:
             self._check_all_arrived(draft, names)
             drafts.end_trial(self._job, self._root, "rehearsal")
 
     def _prune(self) -> None:
-        kept = [it.name for it in manifest.stored_checkpoints(self._destination)[: self._job.spec.checkpoint.keep]]
+        state_dict = [
+            it.name for it in manifest.stored_checkpoints(self._destination)[: self._job.spec.checkpoint.keep]
+        ]
         damaged = [self._root / name for name in self._set_aside()]
         for old in (*manifest.step_folders(self._destination), *damaged):
-            if old.name not in kept:
+            if old.name not in state_dict:
                 old.discard(MANIFEST)
-        if self._root.has(manifest.FIRST_SCORES):
-            self._root.remove(manifest.FIRST_SCORES)
+        if self._root.has(manifest.REF_LOGPS_CACHE):
+            self._root.remove(manifest.REF_LOGPS_CACHE)
 
     def save(
-        self, state: Progressed, slices: Iterable[tuple[str, torch.Tensor]], scores: dict[str, torch.Tensor]
+        self, state: CheckpointMetadata, slices: Iterable[tuple[str, torch.Tensor]], logps: dict[str, torch.Tensor]
     ) -> Folder:
         folder = self._root / manifest.folder_name(state.step)
         writer = PartWriter(draft := drafts.begin(self._job, folder, MANIFEST))
         writer.write(slices)
-        if self._gang.rank == 0:
-            writer.checksums[manifest.SCORES] = write_file(draft, manifest.SCORES, scores)
-        checksums = {name: it for mine in self._gang.gather(writer.checksums) for name, it in mine.items()}
-        if self._gang.rank == 0:
+        if self._coordinator.rank == 0:
+            writer.checksums[manifest.REF_LOGPS] = write_file(draft, manifest.REF_LOGPS, logps)
+        checksums = {name: it for mine in self._coordinator.gather(writer.checksums) for name, it in mine.items()}
+        if self._coordinator.rank == 0:
             # In a bucket, an attempt with more ranks may have begun the same step.
             for stale in self._check_all_arrived(draft, checksums):
                 folder.remove(stale)
             run = self.run.model_copy(update={"has_checkpoint": True, "export": None})
-            listed = Manifest(run=run, state=state, ranks=self._gang.size, parts=writer.parts, checksums=checksums)
+            listed = Manifest(
+                run=run, state=state, ranks=self._coordinator.size, parts=writer.parts, checksums=checksums
+            )
             (draft.path / MANIFEST).write_text(json.dumps(listed.to_json()) + "\n")
             draft.add(draft.path / MANIFEST)
             draft.publish()
             self._prune()
         draft.leave()
-        self._gang.wait_for_all()
+        self._coordinator.barrier()
         if not self.run.has_checkpoint:
             self.record(self.run.model_copy(update={"has_checkpoint": True}))
         return folder

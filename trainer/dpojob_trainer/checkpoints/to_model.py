@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_api.status.status import Metrics, StepMetrics, TrainingStatus
 from dpojob_trainer.checkpoints.parts import PartReader
@@ -26,14 +26,14 @@ from dpojob_trainer.destination.step_log import StepLog
 from dpojob_trainer.distributed.device import DTYPES, precision_of
 from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.export.model_card import model_card
-from dpojob_trainer.model.policy import Start
+from dpojob_trainer.model.policy import ModelLoader
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.runtime.ranks import Alone
 from dpojob_trainer.storage.folder import Folder
 from dpojob_trainer.storage.volume import VolumeFolder
 
 
-def _sound_checkpoint(job: Handoff, step: int | None, say: Callable[[str], None]) -> tuple[Folder, Manifest]:
+def _sound_checkpoint(job: JobConfig, step: int | None, say: Callable[[str], None]) -> tuple[Folder, Manifest]:
     found, place = stored_checkpoints(claim.destination(job)), job.place(CHECKPOINTS)
     if not found:
         raise JobError(Reason.BAD_CHECKPOINT, f"{place} holds no checkpoint. Check output.destination and --volume.")
@@ -60,7 +60,7 @@ def _is_weight(name: str) -> bool:
     return name.startswith("weight/")
 
 
-def _status_at(job: Handoff, step: int) -> TrainingStatus:
+def _status_at(job: JobConfig, step: int) -> TrainingStatus:
     """For the model card."""
     run = read_run(job, claim.destination(job))
     if run and run.finished and run.finished.step == step:
@@ -73,7 +73,7 @@ def _status_at(job: Handoff, step: int) -> TrainingStatus:
     )
 
 
-def export_checkpoint(job: Handoff, step: int | None, to: Path, say: Callable[[str], None]) -> None:
+def export_checkpoint(job: JobConfig, step: int | None, to: Path, say: Callable[[str], None]) -> None:
     if taken := [to / part for part in job.resolved.exports if (to / part).exists()]:
         raise JobError(Reason.DESTINATION_IN_USE, f"{taken[0]} already exists. Move it away, or give another --to.")
     folder, manifest = _sound_checkpoint(job, step, say)
@@ -86,7 +86,7 @@ def export_checkpoint(job: Handoff, step: int | None, to: Path, say: Callable[[s
     say(f"Exporting step {manifest.state.step}, from {folder}")
 
     alone = Alone()
-    start = Start(job, Sources(job, alone, run.commits))
+    start = ModelLoader(job, Sources(job, alone, run.commits))
     precision = manifest.state.precision or precision_of(job, has_bf16_gpu=job.on_gpus)
     policy = start.open_on_disk(DTYPES[precision], run.start_rounding)
     files = PartReader(folder, manifest)

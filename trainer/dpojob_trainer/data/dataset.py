@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.status import DataCounts
 from dpojob_trainer.data.cache import cache_key, cached
 from dpojob_trainer.data.errors import bad_data
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.prepare import SUMMARY, Summary, prepare
 from dpojob_trainer.data.records import Records, read_pair
 from dpojob_trainer.data.sources.hub import HubDataset, is_on_the_hub
@@ -30,7 +30,7 @@ class Dataset(Generic[Item]):
     summary: Summary
 
 
-def _pin_commits(job: Handoff, sources: Any) -> dict[str, str]:
+def _pin_commits(job: JobConfig, sources: Any) -> dict[str, str]:
     """Every pod and attempt reads the same commit, and so do two splits of one dataset."""
     commits: dict[str, str] = sources.commits if sources else {}
     pinned: dict[tuple[str, str | None], str] = {}
@@ -39,12 +39,12 @@ def _pin_commits(job: Handoff, sources: Any) -> dict[str, str]:
             pin, name = HubDataset(spec).commit, f"{field}.source"
             commit = commits.get(name) or pinned.get((spec.source, spec.revision))
             commits[name] = pinned[spec.source, spec.revision] = commit or (
-                sources.gang.announce(pin) if sources else pin()
+                sources.coordinator.run_on_leader(pin) if sources else pin()
             )
     return commits
 
 
-def load(job: Handoff, tokenizer: Any, sources: Any, read: Callable[[bytes], Item]) -> Dataset[Item]:
+def load(job: JobConfig, tokenizer: Any, sources: Any, read: Callable[[bytes], Item]) -> Dataset[Item]:
     commits = _pin_commits(job, sources)
 
     def prepared() -> str:
@@ -52,15 +52,17 @@ def load(job: Handoff, tokenizer: Any, sources: Any, read: Callable[[bytes], Ite
         build = functools.partial(prepare, job.spec, tokenizer, origins)
         return str(cached(job.cache / "data", cache_key(job.spec, tokenizer, origins), build))
 
-    folder = Path(sources.gang.announce(prepared, group=sources.gang.node) if sources else prepared())
+    folder = Path(
+        sources.coordinator.run_on_leader(prepared, group=sources.coordinator.node) if sources else prepared()
+    )
     summary = Summary.model_validate_json((folder / SUMMARY).read_bytes())
-    if sources and len(set(sources.gang.gather(summary.digest))) > 1:
+    if sources and len(set(sources.coordinator.gather(summary.digest))) > 1:
         raise bad_data(job.spec.data.train.source, "the pods have read different data. Leave it as it is during a job.")
     train, held_out = (Records(folder, it, read) for it in ("train", "eval"))
     return Dataset(train, held_out, summary.counts, summary.longest, summary.highest_token, summary)
 
 
-def load_dataset(job: Handoff, tokenizer: Any, sources: Any = None) -> Dataset[Pair]:
+def load_dataset(job: JobConfig, tokenizer: Any, sources: Any = None) -> Dataset[Example]:
     """Every rank calls it. `sources` is the run's `Sources`, or None in a single process."""
     assert job.spec.online is None, "an online run has prompts"
     return load(job, tokenizer, sources, read_pair)

@@ -1,4 +1,4 @@
-"""A tokenized preference pair."""
+"""What the model trains on, as token ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,25 +8,37 @@ from dpojob_api.schema import Json
 
 
 @dataclass(frozen=True, slots=True)
-class Pair:
-    """Token ids. None of the three is empty."""
+class Example:
+    """A prompt and its completions. None of them is empty."""
 
     prompt: Sequence[int]
-    chosen: Sequence[int]
-    rejected: Sequence[int]
+    completions: tuple[Sequence[int], ...]
+    """Of a preference pair: the chosen one, and then the rejected one."""
+
+    @classmethod
+    def of(cls, prompt: Sequence[int], *completions: Sequence[int]) -> "Example":
+        return cls(prompt, completions)
+
+    @property
+    def chosen(self) -> Sequence[int]:
+        return self.completions[0]
+
+    @property
+    def rejected(self) -> Sequence[int]:
+        return self.completions[1]
 
     @property
     def length(self) -> int:
-        """The prompt and the longer answer."""
-        return len(self.prompt) + max(len(self.chosen), len(self.rejected))
+        """The prompt and the longest completion."""
+        return len(self.prompt) + max(map(len, self.completions))
 
     @property
     def tokens(self) -> int:
-        return len(self.prompt) + len(self.chosen) + len(self.rejected)
+        return len(self.prompt) + sum(map(len, self.completions))
 
 
 # What a rank runs when it has no pair, so that it still takes part in ZeRO's collectives.
-FILLER = Pair((0, 0), (0,), (0,))
+FILLER = Example((0, 0), ((0,), (0,)))
 
 
 @dataclass(frozen=True, slots=True)

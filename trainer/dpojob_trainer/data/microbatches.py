@@ -4,12 +4,12 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 
-Cost = Callable[[Sequence[Pair]], int]
+Cost = Callable[[Sequence[Example]], int]
 
 
-def _first_fit(pairs: Sequence[Pair], members: list[int], budget: int, cost: Cost) -> list[list[int]]:
+def _first_fit(pairs: Sequence[Example], members: list[int], budget: int, cost: Cost) -> list[list[int]]:
     batches: list[list[int]] = []
     for member in members:
         for batch in batches:
@@ -32,7 +32,7 @@ def _level(sizes: Sequence[int], members: Sequence[int], parts: int) -> list[lis
     return shares
 
 
-def micro_batches(pairs: Sequence[Pair], ranks: int, budget: int, cost: Cost) -> list[list[list[int]]]:
+def micro_batches(pairs: Sequence[Example], ranks: int, budget: int, cost: Cost) -> list[list[list[int]]]:
     """For each rank, its micro-batches as indices into `pairs`.
 
     All ranks get the same number, because ZeRO communicates in every pass; an empty one stands for a filler.
@@ -54,11 +54,13 @@ def micro_batches(pairs: Sequence[Pair], ranks: int, budget: int, cost: Cost) ->
     return plan
 
 
-def _shortened(pair: Pair, share: float) -> Pair:
-    return Pair(*(it[: max(1, int(len(it) * share))] for it in (pair.prompt, pair.chosen, pair.rejected)))
+def _shortened(pair: Example, share: float) -> Example:
+    return Example.of(*(it[: max(1, int(len(it) * share))] for it in (pair.prompt, pair.chosen, pair.rejected)))
 
 
-def largest_micro_batch(pairs: Sequence[Pair], batch_size: int, ranks: int, budget: int, cost: Cost) -> list[Pair]:
+def largest_micro_batch(
+    pairs: Sequence[Example], batch_size: int, ranks: int, budget: int, cost: Cost
+) -> list[Example]:
     """As many tokens as any step can put in one pass, with the longest pair among them."""
     longest = heapq.nlargest(batch_size, pairs, key=lambda it: cost([it]))
     # Balancing gives no rank more than the mean and one pair.

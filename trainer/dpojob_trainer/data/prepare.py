@@ -19,9 +19,9 @@ from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.reader import Entry, Reader, Tally
 from dpojob_trainer.data.records import RECORDS, pair_record, prompt_record
 from dpojob_trainer.data.row import as_text
-from dpojob_trainer.data.schedule import as_sortable, lottery
+from dpojob_trainer.data.schedule import as_sortable, stable_hash
 from dpojob_trainer.data.sources.origin import Origin
-from dpojob_trainer.data.tokens import Ids, Marks, encode, keep_end, truncate
+from dpojob_trainer.data.tokens import Ids, SpecialTokens, encode, keep_end, truncate
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.storage.digest import file_digest
 
@@ -54,9 +54,9 @@ def prompt_room(spec: Spec) -> int:
     return min(spec.data.max_length - spec.online.max_new_tokens, spec.data.max_prompt_length or spec.data.max_length)
 
 
-def held_out(tickets: bytearray, fraction: float) -> NDArray[np.bool_]:
+def held_out(sort_keys: bytearray, fraction: float) -> NDArray[np.bool_]:
     """About `fraction` of the prompts, and at least one. With two prompts or more, one stays to train on."""
-    drawn = as_sortable(tickets)
+    drawn = as_sortable(sort_keys)
     ordered = np.sort(drawn)
     is_new = np.concatenate(([True], ordered[1:] != ordered[:-1]))
     prompts = int(is_new.sum())
@@ -66,8 +66,8 @@ def held_out(tickets: bytearray, fraction: float) -> NDArray[np.bool_]:
 
 class _Writer:
     def __init__(self, spec: Spec, tokenizer: Any, file: BinaryIO) -> None:
-        self._spec, self._tokenizer, self._file, self._marks = spec, tokenizer, file, Marks(tokenizer)
-        self.tally, self.tickets = Tally(), bytearray()
+        self._spec, self._tokenizer, self._file, self._special_tokens = spec, tokenizer, file, SpecialTokens(tokenizer)
+        self.tally, self.sort_keys = Tally(), bytearray()
         self.lengths: Counter[int] = Counter()
         self.cut = {"prompts": 0, "answers": 0, "tokens": 0}
         self.truncated = self.longest = self.highest = 0
@@ -79,14 +79,14 @@ class _Writer:
         self.cut["answers"] += bool(answers_cut)
         self.cut["tokens"] += prompt_cut + answers_cut
         if self._spec.data.eval_fraction:
-            self.tickets += lottery(self._spec.training.seed, list(prompt))
+            self.sort_keys += stable_hash(self._spec.training.seed, list(prompt))
 
     def _pair(self, entry: Entry, encoded: list[Ids]) -> bytes:
-        data, whole = self._spec.data, self._marks.pair(entry.example, encoded)
+        data, whole = self._spec.data, self._special_tokens.pair(entry.example, encoded)
         if whole.chosen == whole.rejected:
             raise DroppedRow(Drop.IDENTICAL)
         self.lengths[whole.length] += 1
-        pair = truncate(whole, data.max_length, data.max_prompt_length, self._marks.bos)
+        pair = truncate(whole, data.max_length, data.max_prompt_length, self._special_tokens.bos)
         if pair.chosen == pair.rejected:
             raise DroppedRow(Drop.IDENTICAL_ONCE_TRUNCATED)
         prompt_cut = len(whole.prompt) - len(pair.prompt)
@@ -95,10 +95,10 @@ class _Writer:
         return pair_record(pair)
 
     def _prompt(self, entry: Entry, encoded: list[Ids]) -> bytes:
-        online, row, whole = self._spec.online, entry.row, self._marks.prompt(entry.example, encoded)
+        online, row, whole = self._spec.online, entry.row, self._special_tokens.prompt(entry.example, encoded)
         assert online
         self.lengths[len(whole)] += 1
-        ids = keep_end(whole, prompt_room(self._spec), self._marks.bos)
+        ids = keep_end(whole, prompt_room(self._spec), self._special_tokens.bos)
         self._keep(ids, len(ids) + online.max_new_tokens, len(whole) - len(ids), 0, max(ids))
         used = set(map(row.key, entry.example.prompt_columns))
         columns = {name: it for name, it in row.values.items() if name not in used}
@@ -150,7 +150,7 @@ def prepare(spec: Spec, tokenizer: Any, origins: list[Origin], folder: Path) -> 
         train = writer.write(origins[0], spec.data.max_samples)
         held = writer.write(origins[1], None) if origins[1:] else train[:0]
     if spec.data.eval_fraction:
-        is_held = held_out(writer.tickets, spec.data.eval_fraction)
+        is_held = held_out(writer.sort_keys, spec.data.eval_fraction)
         train, held = train[~is_held], train[is_held]
         if not len(train):
             raise bad_data(origins[0].source, "all rows have one prompt, so data.evalFraction cannot split them.")

@@ -14,14 +14,14 @@ from dpojob_api.spec.spec import Spec
 from dpojob_trainer.data.budget import OverBudget, within_budget
 from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, bad_data, quoted
 from dpojob_trainer.data.formats.columns import is_known
-from dpojob_trainer.data.formats.detect import Layouts
+from dpojob_trainer.data.formats.detect import FormatDetector
 from dpojob_trainer.data.formats.filters import apply_filters
 from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.limits import measure
 from dpojob_trainer.data.readers.files import read_rows, reading
 from dpojob_trainer.data.row import Row, as_text
 from dpojob_trainer.data.sources.origin import Origin
-from dpojob_trainer.data.text_example import Example, Layout
+from dpojob_trainer.data.text_example import DatasetFormat, TextExample
 from dpojob_trainer.reporting.log_lines import duration
 from dpojob_trainer.runtime import heartbeat
 
@@ -37,7 +37,7 @@ _TOO_COSTLY = "Remove very large cells and long runs of blank lines, or save Par
 class Entry:
     where: str
     row: Row
-    example: Example
+    example: TextExample
 
 
 @dataclass
@@ -60,7 +60,7 @@ def _as_a_whole_table(value: Any) -> str | None:
 class Reader:
     def __init__(self, spec: Spec, origin: Origin, template: Template, tally: Tally) -> None:
         self._spec, self._origin, self._tally = spec, origin, tally
-        self._layouts = Layouts(spec.data, template, self._objects)
+        self._layouts = FormatDetector(spec.data, template, self._objects)
         self._place = origin.source
 
     def _values(self) -> Iterator[tuple[str, Any]]:
@@ -74,7 +74,7 @@ class Reader:
     def _objects(self) -> Iterator[Row]:
         return (Row(it) for _, it in self._values() if isinstance(it, dict))
 
-    def _example(self, row: Row) -> Example:
+    def _example(self, row: Row) -> TextExample:
         if not (online := self._spec.online):
             return self._layouts.pair(row)
         example = self._layouts.prompt(row)
@@ -124,7 +124,7 @@ class Reader:
         tally, filters = self._tally, self._spec.data.filters or ()
         unseen, row = {it.column for it in filters}, None
         batch: list[Entry] = []
-        first: dict[Layout, str] = {}
+        first: dict[DatasetFormat, str] = {}
         size = 0
         for where, value in self._values():
             tally.rows += 1
@@ -156,10 +156,10 @@ class Reader:
             yield batch
         tally.warnings += self._warnings(first)
 
-    def _warnings(self, first: dict[Layout, str]) -> Iterator[str]:
+    def _warnings(self, first: dict[DatasetFormat, str]) -> Iterator[str]:
         """`first` has the place of the first row in each layout."""
         yield from (f"{self._origin.source}: {it}" for it in self._layouts.warnings)
-        if len(first) > 1 and (where := first.get(Layout.IMPLICIT_TEXT)):
+        if len(first) > 1 and (where := first.get(DatasetFormat.IMPLICIT_TEXT)):
             problem = "unlike other rows, this has no prompt, and takes the start that both answers share."
             yield f"{where}: {problem} Give it one, or remove it."
         if others := self._origin.passed_over:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar, overload
 
-from dpojob_trainer.data.example import Pair, Prompt
+from dpojob_trainer.data.example import Example, Prompt
 
 Item = TypeVar("Item")
 
@@ -15,16 +15,16 @@ RECORDS = "records"
 _WORD = array("i").itemsize
 
 
-def pair_record(pair: Pair) -> bytes:
+def pair_record(pair: Example) -> bytes:
     parts = ((len(pair.prompt), len(pair.chosen)), pair.prompt, pair.chosen, pair.rejected)
     return b"".join(array("i", it).tobytes() for it in parts)
 
 
-def read_pair(record: bytes) -> Pair:
+def read_pair(record: bytes) -> Example:
     words = array("i", record)
     chosen = 2 + words[0]
     rejected = chosen + words[1]
-    return Pair(words[2:chosen], words[chosen:rejected], words[rejected:])
+    return Example(words[2:chosen], (words[chosen:rejected], words[rejected:]))
 
 
 def prompt_record(prompt: Prompt) -> bytes:

@@ -12,14 +12,14 @@ from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.destination.identity import Origin
 
 
-def lottery(*key: object) -> bytes:
+def stable_hash(*key: object) -> bytes:
     """A random sort key that no library's version can change."""
     return hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
 
 
-def as_sortable(tickets: bytearray) -> NDArray[np.bytes_]:
+def as_sortable(sort_keys: bytearray) -> NDArray[np.bytes_]:
     """Lottery tickets that lie end to end, as an array that sorts as they do."""
-    return np.frombuffer(tickets, "S16")
+    return np.frombuffer(sort_keys, "S16")
 
 
 def in_chunks(rows: Sequence[int], size: int) -> list[list[int]]:
@@ -53,10 +53,10 @@ class Schedule:
         """The pairs of a step, counted from 1. An epoch's last step takes what is left."""
         epoch, index = divmod(step - 1 - self._epochs_start, self._steps_per_epoch)
         if epoch != self._epoch:
-            tickets = bytearray()
+            sort_keys = bytearray()
             for row in range(self._pairs):
-                tickets += lottery(self._seed, epoch, row)
-            self._epoch, self._order = epoch, as_sortable(tickets).argsort(kind="stable")
+                sort_keys += stable_hash(self._seed, epoch, row)
+            self._epoch, self._order = epoch, as_sortable(sort_keys).argsort(kind="stable")
         rows: list[int] = self._order[index * self.batch_size : (index + 1) * self.batch_size].tolist()
         return rows
 

@@ -8,7 +8,7 @@ from typing import Any
 from dpojob_api.schema import Json
 
 
-class Layout(StrEnum):
+class DatasetFormat(StrEnum):
     TEXT = "text"
     IMPLICIT_TEXT = "text, implicit prompt"
     CHAT = "chat"
@@ -25,14 +25,19 @@ class Layout(StrEnum):
     @property
     def is_trls(self) -> bool:
         """These are taken as TRL takes them: the prompt is complete, and an answer may be empty."""
-        return self in (Layout.TEXT, Layout.IMPLICIT_TEXT, Layout.CHAT, Layout.IMPLICIT_CHAT)
+        return self in (
+            DatasetFormat.TEXT,
+            DatasetFormat.IMPLICIT_TEXT,
+            DatasetFormat.CHAT,
+            DatasetFormat.IMPLICIT_CHAT,
+        )
 
 
 @dataclass(frozen=True)
-class Example:
+class TextExample:
     """The three parts are all text, or all lists of messages. For online training there are no answers."""
 
-    layout: Layout
+    layout: DatasetFormat
     prompt: Any
     chosen: Any = None
     rejected: Any = None

@@ -9,9 +9,9 @@ from transformers import PreTrainedTokenizerBase
 from dpojob_api.schema import Json
 from dpojob_trainer.data.budget import OverBudget, within_budget
 from dpojob_trainer.data.errors import RowError
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.limits import max_text_bytes
-from dpojob_trainer.data.text_example import Example, shared_start
+from dpojob_trainer.data.text_example import TextExample, shared_start
 
 Ids = list[int]
 
@@ -29,11 +29,11 @@ _MEND_TEMPLATE = "Shorten the row or, if the template loops, set model.chatTempl
 _TOO_MUCH_FROM_TEMPLATE = ("the chat template gives", _MEND_TEMPLATE)
 
 
-def _answers(example: Example) -> tuple[Any, ...]:
+def _answers(example: TextExample) -> tuple[Any, ...]:
     return () if example.chosen is None else (example.chosen, example.rejected)
 
 
-def _plain_texts(examples: list[Example], tokenizer: Any) -> list[str]:
+def _plain_texts(examples: list[TextExample], tokenizer: Any) -> list[str]:
     texts = []
     for example in examples:
         texts.append(example.prompt)
@@ -61,7 +61,7 @@ def _text_ids(texts: list[str], tokenizer: Any, *, add_special_tokens: bool) -> 
         raise RowError(f"the tokenizer refuses the row; look for a broken \\u escape. ({error})") from None
 
 
-def _through_template(examples: list[Example], tokenizer: Any, **options: Any) -> list[Any]:
+def _through_template(examples: list[TextExample], tokenizer: Any, **options: Any) -> list[Any]:
     """The texts or the ids, in the order of `_plain_texts`."""
 
     def render(conversations: list[Any], **more: Any) -> list[Any]:
@@ -85,7 +85,7 @@ def _through_template(examples: list[Example], tokenizer: Any, **options: Any) -
         raise RowError(f"the chat template refuses the row: {str(error)[:_ERROR_CHARACTERS]}") from None
 
 
-def _chat_texts(examples: list[Example], tokenizer: Any) -> list[str]:
+def _chat_texts(examples: list[TextExample], tokenizer: Any) -> list[str]:
     if not tokenizer.chat_template:
         raise RowError("the row is a conversation, and the model has no chat template. Set model.chatTemplate.")
     try:
@@ -101,7 +101,7 @@ def _text_is_all_it_needs(tokenizer: Any, arguments: Json) -> bool:
     return is_stock and not tokenizer.sanitize_control_tokens and not arguments.keys() & _TOKENIZER_ARGUMENTS
 
 
-def encode(examples: Sequence[Example], tokenizer: Any, max_length: int = 0) -> list[list[Ids]]:
+def encode(examples: Sequence[TextExample], tokenizer: Any, max_length: int = 0) -> list[list[Ids]]:
     """For each, the prompt alone and then with each answer. Those that take the same options go in one call.
 
     Several examples can be too much together, so after a RowError, try them one at a time.
@@ -130,7 +130,7 @@ def encode(examples: Sequence[Example], tokenizer: Any, max_length: int = 0) -> 
     return results
 
 
-class Marks:
+class SpecialTokens:
     """A tokenizer's start and end, of which a sequence has one each, wherever they come from."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -142,7 +142,7 @@ class Marks:
         # An answer's first token needs something to follow.
         self._start = self._eos if self.bos is None else self.bos
 
-    def _opened(self, ids: Ids, example: Example) -> Ids:
+    def _opened(self, ids: Ids, example: TextExample) -> Ids:
         if not ids and not isinstance(example.prompt, str):
             raise RowError("the chat template gives no text for the row.")
         return ids[1:] if ids[:2] == [self.bos] * 2 and self.bos != self._eos else ids
@@ -156,16 +156,16 @@ class Marks:
                     return ids[:at] + ids[at + 1 :]
         return ids
 
-    def pair(self, example: Example, encoded: list[Ids]) -> Pair:
+    def pair(self, example: TextExample, encoded: list[Ids]) -> Example:
         prompt, chosen, rejected = (self._opened(it, example) for it in encoded)
         chosen, rejected = self._closed(chosen, example.chosen), self._closed(rejected, example.rejected)
         # Tokens can merge across the prompt's end, and a generation prompt can add some that no answer has.
         split = min(shared_start(prompt, chosen), shared_start(prompt, rejected), len(chosen) - 1, len(rejected) - 1)
-        return Pair(
-            array("i", prompt[:split] or [self._start]), array("i", chosen[split:]), array("i", rejected[split:])
+        return Example(
+            array("i", prompt[:split] or [self._start]), (array("i", chosen[split:]), array("i", rejected[split:]))
         )
 
-    def prompt(self, example: Example, encoded: list[Ids]) -> Ids:
+    def prompt(self, example: TextExample, encoded: list[Ids]) -> Ids:
         ids, bos_text = self._opened(encoded[0], example), self._bos_text
         if (
             self._appends_eos
@@ -183,9 +183,9 @@ def keep_end(prompt: Sequence[int], keep: int, bos_id: int | None) -> Sequence[i
     return kept
 
 
-def truncate(pair: Pair, max_length: int, max_prompt_length: int | None, bos_id: int | None) -> Pair:
+def truncate(pair: Example, max_length: int, max_prompt_length: int | None, bos_id: int | None) -> Example:
     """The prompt loses its start, and then the answers their ends. Each can count on half of `max_length`."""
     room = max(max_length - (pair.length - len(pair.prompt)), max_length // 2)
     keep = min(len(pair.prompt), room, max_prompt_length or room)
     prompt = keep_end(pair.prompt, keep, bos_id)
-    return Pair(prompt, pair.chosen[: max_length - keep], pair.rejected[: max_length - keep])
+    return Example(prompt, (pair.chosen[: max_length - keep], pair.rejected[: max_length - keep]))

@@ -5,7 +5,7 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Record
 from dpojob_api.spec.locations import bucket_and_key, is_s3
 from dpojob_api.status.failures import JobError, Reason
@@ -24,12 +24,12 @@ class Claim(Record):
     attempt: int
 
     @classmethod
-    def of(cls, job: Handoff) -> "Claim":
+    def of(cls, job: JobConfig) -> "Claim":
         name = f"{job.namespace}/{job.name}" if job.namespace else job.name
         return cls(job=name, uid=job.history.uid, attempt=job.attempt)
 
 
-def destination(job: Handoff) -> Folder:
+def destination(job: JobConfig) -> Folder:
     """It can be changed only while `.lock` names this attempt."""
     location, fence = job.spec.output.destination, partial(check, job)
     if not is_s3(location):
@@ -45,24 +45,24 @@ def parse(content: bytes) -> Claim | None:
         return None
 
 
-def holder(job: Handoff) -> Claim | None:
+def holder(job: JobConfig) -> Claim | None:
     try:
         return parse(destination(job).read(LOCK))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def is_ours(job: Handoff) -> bool:
+def is_ours(job: JobConfig) -> bool:
     return holder(job) == Claim.of(job)
 
 
-def check(job: Handoff) -> None:
+def check(job: JobConfig) -> None:
     """Call it before each write that others would see."""
     if not is_ours(job):
         message = f"output.destination: {job.spec.output.destination} is no longer this attempt's: its .lock changed."
         raise JobError(Reason.DESTINATION_IN_USE, f"{message} Keep other jobs and programs away from it.")
 
 
-def draft_name(job: Handoff, name: str) -> str:
+def draft_name(job: JobConfig, name: str) -> str:
     """Under which to build `name`. No two attempts share one."""
     return f".{name}.{hashlib.sha256(Claim.of(job).model_dump_json().encode()).hexdigest()[:8]}.partial"

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.outbox import outbox
@@ -18,7 +18,7 @@ from dpojob_trainer.storage.volume import VolumeFolder
 class VolumeDraft:
     """It lies beside its folder, under a name of this attempt's own."""
 
-    def __init__(self, job: Handoff, folder: VolumeFolder, marker: str) -> None:
+    def __init__(self, job: JobConfig, folder: VolumeFolder, marker: str) -> None:
         self._folder, self._marker = folder, marker
         self.checksums: dict[str, int] = {}
         """Of the files that were read back."""
@@ -115,7 +115,7 @@ class BucketDraft:
 Draft = VolumeDraft | BucketDraft
 
 
-def begin(job: Handoff, folder: Folder, marker: str) -> Draft:
+def begin(job: JobConfig, folder: Folder, marker: str) -> Draft:
     """Write a file under its `path`, and then `add` it. One rank may `clear`, `publish` and `close`; others `leave`."""
     if isinstance(folder, BucketFolder):
         return BucketDraft(folder, marker)
@@ -123,10 +123,10 @@ def begin(job: Handoff, folder: Folder, marker: str) -> Draft:
     return VolumeDraft(job, folder, marker)
 
 
-def begin_trial(job: Handoff, parent: Folder, name: str) -> Draft:
+def begin_trial(job: JobConfig, parent: Folder, name: str) -> Draft:
     """One that is never published. `end_trial` removes it or, after a crash, the next attempt."""
     return begin(job, parent / (claim.draft_name(job, name) if isinstance(parent, BucketFolder) else name), "")
 
 
-def end_trial(job: Handoff, parent: Folder, name: str) -> None:
+def end_trial(job: JobConfig, parent: Folder, name: str) -> None:
     parent.remove(claim.draft_name(job, name))

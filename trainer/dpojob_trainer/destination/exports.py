@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.identity import Export, Run
 from dpojob_trainer.storage.folder import Folder, crc32
@@ -58,7 +58,7 @@ def _damage(folder: Folder, export: Export) -> Iterator[str]:
             yield f"{folder.name}/{name} is cut short"
 
 
-def why_export_again(job: Handoff, run: Run) -> str | None:
+def why_export_again(job: JobConfig, run: Run) -> str | None:
     """Of a finished run. None if its export is whole, and is what the job asks for."""
     assert run.export
     if run.export.dtype != job.spec.output.dtype:
@@ -69,7 +69,7 @@ def why_export_again(job: Handoff, run: Run) -> str | None:
     return next((damage for folder in parts for damage in _damage(folder, run.export)), None)
 
 
-def keep_edits(job: Handoff, export: Export) -> list[str]:
+def keep_edits(job: JobConfig, export: Export) -> list[str]:
     """Copies each file that was edited since the last export, for the next one replaces it. Returns the copies."""
     copies = []
     for part in job.resolved.exports:

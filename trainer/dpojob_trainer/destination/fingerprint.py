@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dpojob_api.lifecycle.changes import WHILE_SUSPENDED
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec.locations import hub_id_of, is_s3
 from dpojob_trainer.runtime.diagnosis import is_about_the_file
@@ -46,7 +46,7 @@ def _by_field(section: Json, prefix: str, left_out: set[str]) -> Iterator[tuple[
             yield field, value
 
 
-def settings_of(job: Handoff) -> Json:
+def settings_of(job: JobConfig) -> Json:
     """With their defaults, so that a run can keep its own when a release changes one. Unset fields are left out."""
     spec = job.spec
     # Locations count by what they hold, so that a run can move.
@@ -74,7 +74,7 @@ def _sampled(file: Path) -> str:
     return samples.hexdigest()
 
 
-def content_of(job: Handoff, field: str, location: str) -> str:
+def content_of(job: JobConfig, field: str, location: str) -> str:
     try:
         if field == RESUME_FROM:
             return hashlib.sha256(read_only_folder(job, location).read("checkpoint.json")).hexdigest()[:32]
@@ -94,7 +94,7 @@ def content_of(job: Handoff, field: str, location: str) -> str:
         return (field != RESUME_FROM and hub_id_of(location)) or UNREADABLE
 
 
-def held_out_of(job: Handoff, content: str | None) -> str | None:
+def held_out_of(job: JobConfig, content: str | None) -> str | None:
     """A digest of `data.eval`, given that of its files."""
     file = job.spec.data.eval
     return digest([file.model_dump(exclude={"source"}, exclude_none=True), content]) if file else None

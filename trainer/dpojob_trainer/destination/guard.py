@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_api.status.status import Status
 from dpojob_trainer.destination import claim
@@ -29,7 +29,7 @@ from dpojob_trainer.storage.bucket import BucketFolder
 _FILES = ["metrics.jsonl", "completions.jsonl", "status.json", RUN_FILE]
 
 
-def write_status(job: Handoff, status: Status) -> None:
+def write_status(job: JobConfig, status: Status) -> None:
     if claim.is_ours(job):
         claim.destination(job).write("status.json", (json.dumps(status.to_json(), indent=2) + "\n").encode())
 
@@ -52,7 +52,7 @@ def _abort_our_uploads(folder: BucketFolder) -> None:
 class Guard:
     """Holds the lock until it is closed, or the process ends."""
 
-    def __init__(self, job: Handoff, stop: threading.Event) -> None:
+    def __init__(self, job: JobConfig, stop: threading.Event) -> None:
         self._job, self._folder, self._stop = job, claim.destination(job), stop
         self._lock = lock_of(job)
         ours = identify(job)

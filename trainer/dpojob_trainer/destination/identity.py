@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json, Record
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_api.status.status import TrainingStatus
@@ -118,11 +118,11 @@ def refuse_newer(path: str, version: Any, known: int) -> None:
         raise JobError(Reason.DESTINATION_IN_USE, message)
 
 
-def parse_run(stored: Json, job: Handoff) -> Run:
+def parse_run(stored: Json, job: JobConfig) -> Run:
     return Run.model_validate(version1.migrate(stored, job) if stored["version"] == 1 else stored)
 
 
-def read_run(job: Handoff, destination: Folder) -> Run | None:
+def read_run(job: JobConfig, destination: Folder) -> Run | None:
     try:
         stored = json.loads(destination.read(RUN_FILE))
         refuse_newer(f"{destination}/{RUN_FILE}", stored["version"], FORMAT_VERSION)
@@ -131,18 +131,18 @@ def read_run(job: Handoff, destination: Folder) -> Run | None:
         return None
 
 
-def current_run(job: Handoff) -> Run:
+def current_run(job: JobConfig) -> Run:
     """Once the supervisor has found the destination to be this run's."""
     if (found := read_run(job, claim.destination(job))) is None:
         raise RuntimeError("run.json has gone from the destination")
     return found
 
 
-def write_run(job: Handoff, run: Run) -> None:
+def write_run(job: JobConfig, run: Run) -> None:
     claim.destination(job).write(RUN_FILE, (json.dumps(run.to_json(), indent=2) + "\n").encode(), durable=True)
 
 
-def identify(job: Handoff, only: Iterable[str] | None = None) -> Run:
+def identify(job: JobConfig, only: Iterable[str] | None = None) -> Run:
     """The run that the job describes. `only` names the locations to read, in place of all."""
     fields = job.spec.locations().keys() - {"output.destination"}
     fields = fields if only is None else fields & set(only)
@@ -152,7 +152,7 @@ def identify(job: Handoff, only: Iterable[str] | None = None) -> Run:
     return Run(settings=settings_of(job), contents=contents, held_out=held_out)
 
 
-def check_models_unchanged(job: Handoff, run: Run) -> None:
+def check_models_unchanged(job: JobConfig, run: Run) -> None:
     """Once the weights are in memory, they must be those that the run is known by."""
     models = {field: it for field, it in job.spec.locations().items() if field in (*MODEL_FIELDS, REWARD_MODEL)}
     for field, location in with_reward_base(job, models).items():

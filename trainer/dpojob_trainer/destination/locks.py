@@ -6,7 +6,7 @@ import threading
 import time
 from enum import Enum, auto
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.destination import claim
@@ -29,7 +29,7 @@ class State(Enum):
 class Lease:
     """No two machines' clocks are ever compared: a lease runs out by the server's clock, or by the watcher's own."""
 
-    def __init__(self, job: Handoff, file: LockFile) -> None:
+    def __init__(self, job: JobConfig, file: LockFile) -> None:
         self._job, self._file, self._id = job, file, secrets.token_hex(8)
         self._seen: Reading | None = None
         self._unchanged_since = time.monotonic()
@@ -79,7 +79,7 @@ class Lease:
         if_storage_allows(self._job, release)
 
 
-def lock_of(job: Handoff) -> Lease:
+def lock_of(job: JobConfig) -> Lease:
     folder = claim.destination(job)
     if isinstance(folder, BucketFolder):
         return Lease(job, BucketLockFile(folder))

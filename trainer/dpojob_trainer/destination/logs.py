@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.destination import claim
 from dpojob_trainer.runtime.output import sanitize
@@ -13,7 +13,7 @@ LOGS = "logs"
 _PATIENCE_SECONDS = 3
 
 
-def if_storage_allows(job: Handoff, write: Callable[[], None], *, in_a_hurry: bool = True) -> None:
+def if_storage_allows(job: JobConfig, write: Callable[[], None], *, in_a_hurry: bool = True) -> None:
     """The failure may be that the storage is full or hangs, and the pod must end all the same."""
 
     def attempt() -> None:
@@ -27,6 +27,6 @@ def if_storage_allows(job: Handoff, write: Callable[[], None], *, in_a_hurry: bo
     thread.join(_PATIENCE_SECONDS if in_a_hurry else max(_PATIENCE_SECONDS, job.spec.timeouts.stall_seconds / 2))
 
 
-def keep_log(job: Handoff, name: str, text: str) -> None:
+def keep_log(job: JobConfig, name: str, text: str) -> None:
     content = sanitize(text).encode(errors="replace")
     if_storage_allows(job, lambda: (claim.destination(job) / LOGS).write(f"attempt-{job.attempt}-{name}", content))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Record
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.destination.identity import Run, parse_run, refuse_newer
@@ -13,8 +13,8 @@ from dpojob_trainer.storage.folder import Folder, crc32, file_chunks
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
-SCORES = "reference.safetensors"
-FIRST_SCORES = ".first-scores.safetensors"
+REF_LOGPS = "reference.safetensors"
+REF_LOGPS_CACHE = ".first-scores.safetensors"
 FORMAT_VERSION = 2
 
 
@@ -22,7 +22,7 @@ class Damaged(Exception):
     """What is wrong with a checkpoint."""
 
 
-class Progressed(Record):
+class CheckpointMetadata(Record):
     """What a checkpoint holds besides tensors. Data order, learning rate and random state follow from the step."""
 
     step: int
@@ -37,7 +37,7 @@ class Progressed(Record):
 class Manifest(Record):
     version: int = FORMAT_VERSION
     run: Run
-    state: Progressed
+    state: CheckpointMetadata
     ranks: int
     parts: list[list[str]]
     """The tensors in each of a rank's files. A file holds that rank's slice of each."""
@@ -63,12 +63,12 @@ def stored_checkpoints(destination: Folder) -> list[Folder]:
     return [it for it in step_folders(destination) if it.is_complete(MANIFEST)]
 
 
-def location_of(job: Handoff, checkpoint: Folder) -> str:
+def location_of(job: JobConfig, checkpoint: Folder) -> str:
     """Of one of the job's own checkpoints, as `training.resumeFrom` takes it."""
     return f"{job.spec.output.destination.rstrip('/')}/{CHECKPOINTS}/{checkpoint.name}"
 
 
-def read_manifest(job: Handoff, folder: Folder) -> Manifest:
+def read_manifest(job: JobConfig, folder: Folder) -> Manifest:
     try:
         stored = json.loads(folder.read(MANIFEST))
         refuse_newer(str(folder), stored["version"], FORMAT_VERSION)

@@ -3,14 +3,14 @@
 import shutil
 from collections.abc import Callable
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.locations import is_s3
 from dpojob_api.status.failures import STORAGE_FULL_REMEDY, JobError, Reason
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.manifest import stored_checkpoints
 
 
-def check_free_space(job: Handoff, export: int, checkpoint: int, warn: Callable[[str], None]) -> None:
+def check_free_space(job: JobConfig, export: int, checkpoint: int, warn: Callable[[str], None]) -> None:
     """A new checkpoint is written before an old one goes. A bucket does not say how much room it has."""
     if is_s3(job.spec.output.destination):
         return

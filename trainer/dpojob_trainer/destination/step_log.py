@@ -3,7 +3,7 @@
 import json
 import time
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.outbox import Tail, outbox
@@ -16,7 +16,7 @@ UPLOAD_SECONDS = 30
 class StepLog:
     """`rewind` comes first. In a bucket, lines arrive twice a minute and with `flush`, so that must come last."""
 
-    def __init__(self, job: Handoff, name: str) -> None:
+    def __init__(self, job: JobConfig, name: str) -> None:
         self._job, self._name, self._folder = job, name, claim.destination(job)
         self._flushed_at = time.monotonic()
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_trainer.destination.fingerprint import digest, held_out_of, settings_of
 
@@ -38,7 +38,7 @@ _GUESSES: dict[str, dict[str, list[Any]]] = {
 }
 
 
-def _sections(job: Handoff) -> Json:
+def _sections(job: JobConfig) -> Json:
     sections = job.spec.model_dump(mode="json", by_alias=True, exclude=_LEFT_OUT, exclude_defaults=True)
     resolved = {"learningRate": job.resolved.learning_rate, "epochs": job.resolved.epochs}
     sections["training"] = sections.get("training", {}) | resolved
@@ -56,7 +56,7 @@ def _digests(name: str, section: Json | None) -> Iterator[str | None]:
             yield digest(rest | {field: it for field, it in zip(guesses, values, strict=True) if it is not None})
 
 
-def migrate(stored: Json, job: Handoff) -> Json:
+def migrate(stored: Json, job: JobConfig) -> Json:
     """To version 2. The sections that differ from the job's are listed as `unknown`."""
     fingerprint, sections = stored["fingerprint"], _sections(job)
     unknown = [name for name in _SECTIONS if fingerprint.get(f"spec.{name}") not in _digests(name, sections.get(name))]

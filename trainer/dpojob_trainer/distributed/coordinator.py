@@ -29,7 +29,7 @@ _CUT_OFF = Failure(
 )
 
 
-class Gang:
+class Coordinator:
     def __init__(self, workdir: Workdir, startup_seconds: int) -> None:
         self.rank = int(os.environ["RANK"])
         self.size = int(os.environ["WORLD_SIZE"])
@@ -45,7 +45,7 @@ class Gang:
         self.store = self._connect()
         # A connection serves one call at a time, and failures must get through while the other one waits.
         self._alarm = self._connect()
-        threading.Thread(target=self._watch, daemon=True, name="gang").start()
+        threading.Thread(target=self._watch, daemon=True, name="coordinator").start()
 
     def _connect(self) -> dist.Store:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -56,7 +56,7 @@ class Gang:
         """From here on, the stall watch bounds every wait."""
         if not self._meet(self._startup_seconds):
             raise JobError(Reason.STARTUP_TIMEOUT, "Not every rank joined in time. Raise timeouts.startupSeconds.")
-        heartbeat.start(self._collectives, self._workdir.write_pulse)
+        heartbeat.start(self._collectives, self._workdir.write_heartbeat)
 
     def _collectives(self) -> int:
         # torch has no public list of its process groups, nor of their sequence numbers.
@@ -67,28 +67,28 @@ class Gang:
                 count += group._get_sequence_number_for_group()
         return count
 
-    def wait_for_all(self) -> None:
+    def barrier(self) -> None:
         """A barrier with no time limit of its own, for after work such as a download or a save."""
         self._meet(float("inf"))
 
-    def announce(self, produce: Callable[[], Any], *, group: int | None = None) -> Any:
+    def run_on_leader(self, produce: Callable[[], Any], *, group: int | None = None) -> Any:
         """Runs `produce` on rank 0 or, given a pod's index, on its first rank. All there get the result, as JSON."""
         key = f"announced/{self._meetings}/{group}"
         if (self.rank if group is None else self.local_rank) == 0:
             self.store.set(key, json.dumps(produce()))
-        self.wait_for_all()
+        self.barrier()
         return json.loads(self.store.get(key))
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, as JSON, on rank 0. The others get nothing."""
         keys = [f"gathered/{self._meetings}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
-        self.wait_for_all()
+        self.barrier()
         return [json.loads(it) for it in self.store.multi_get(keys)] if self.rank == 0 else []
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank. The store would keep each for ever, so only the wait goes through it."""
-        self.wait_for_all()
+        self.barrier()
         values = [None] * self.size
         dist.all_gather_object(values, value)
         return values

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import CARRY_ON, JobError, Reason
 from dpojob_trainer.distributed import gpu_support
 from dpojob_trainer.distributed.allocator import configure_allocators
-from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.distributed.threads import keep_openmp_for_this_thread
 from dpojob_trainer.runtime import heartbeat
 
@@ -66,12 +66,12 @@ class Device:
         return f"{torch.cuda.get_device_name(self.where) if self.is_gpu else 'CPU'} in {self.precision}"
 
 
-def precision_of(job: Handoff, *, has_bf16_gpu: bool) -> str:
+def precision_of(job: JobConfig, *, has_bf16_gpu: bool) -> str:
     asked = job.spec.training.precision
     return asked if asked != "auto" else "bf16" if has_bf16_gpu else "fp32"
 
 
-def _claim_gpu(job: Handoff, local_rank: int) -> Device:
+def _claim_gpu(job: JobConfig, local_rank: int) -> Device:
     configure_allocators()
     # Outside Kubernetes, the node is this machine. Whatever fails from here on names it, and the GPU.
     heartbeat.note(node=heartbeat.current().node or socket.gethostname())
@@ -92,7 +92,7 @@ def _claim_gpu(job: Handoff, local_rank: int) -> Device:
     return Device(torch.device("cuda", local_rank), precision_of(job, has_bf16_gpu=has_bf16))
 
 
-def _use_cpu(job: Handoff) -> Device:
+def _use_cpu(job: JobConfig) -> Device:
     precision = job.spec.training.precision
     if precision == "fp16" and not get_accelerator().is_fp16_supported():
         message = "training.precision is fp16, which this CPU does not have. Use bf16 or fp32."
@@ -101,19 +101,19 @@ def _use_cpu(job: Handoff) -> Device:
     return Device(torch.device("cpu"), precision_of(job, has_bf16_gpu=False))
 
 
-def claim_device(job: Handoff, local_rank: int) -> Device:
+def claim_device(job: JobConfig, local_rank: int) -> Device:
     return _claim_gpu(job, local_rank) if job.on_gpus else _use_cpu(job)
 
 
-def join_process_group(job: Handoff, gang: Gang) -> Device:
-    device = claim_device(job, gang.local_rank)
+def join_process_group(job: JobConfig, coordinator: Coordinator) -> Device:
+    device = claim_device(job, coordinator.local_rank)
     backend = "nccl" if device.is_gpu else "gloo"
     timeout = timedelta(seconds=job.spec.timeouts.collective_seconds)
     dist.init_process_group(
         backend,
-        store=dist.PrefixStore("groups", gang.store),
-        rank=gang.rank,
-        world_size=gang.size,
+        store=dist.PrefixStore("groups", coordinator.store),
+        rank=coordinator.rank,
+        world_size=coordinator.size,
         timeout=timeout,
         device_id=device.where if device.is_gpu else None,
     )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.distributed.device import Device
@@ -26,7 +26,7 @@ from dpojob_trainer.zero.slices import is_sharded, on_host, slice_size, whole_sh
 from dpojob_trainer.zero.units import mark_units
 from dpojob_trainer.zero.weights import Weights, rounded_slice
 
-Cohorts = Sequence[Sequence[torch.Tensor]]
+ParamGroups = Sequence[Sequence[torch.Tensor]]
 
 
 def _copy_out_of_the_files(model: torch.nn.Module) -> None:
@@ -37,13 +37,13 @@ def _copy_out_of_the_files(model: torch.nn.Module) -> None:
 
 
 class Engine:
-    def __init__(self, job: Handoff, model: Any, weights: Weights, config: Json, device: Device) -> None:
+    def __init__(self, job: JobConfig, model: Any, weights: Weights, config: Json, device: Device) -> None:
         self.model, self.device, self.weights = model, device, weights
         self.job, self._config, self._stage = job, config, job.spec.zero.stage
         self.scale = LossScale() if device.precision == "fp16" else None
         self._deepspeed: Any = None
         self._attention = model.config._attn_implementation
-        self._bypassed = False
+        self._skips_grad_sync = False
         self._inputs_need_gradients = False
         self._resident: Resident | None = None
         if not device.is_gpu:
@@ -52,9 +52,9 @@ class Engine:
         if self._stage == 3:
             self._config = mark_units(model, self.kernels.layers[Kernel.LORA], config)
 
-    def start(self, cohorts: Cohorts) -> None:
+    def start(self, param_groups: ParamGroups) -> None:
         """Exactly these parameters train, each from a fresh optimizer state. With none, the engine only scores."""
-        self._trained = [it for cohort in cohorts for it in cohort]
+        self._trained = [it for params in param_groups for it in params]
         self.model.requires_grad_(False)
         for parameter in self._trained:
             parameter.requires_grad_(True)
@@ -62,7 +62,7 @@ class Engine:
             self.model.to(self.device.where)
             return
         if self._trained:
-            self.optimizer = Optimizer(self.job, cohorts)
+            self.optimizer = Optimizer(self.job, param_groups)
         with blaming_overrides(self.job.spec):
             inner = self.optimizer.inner if self._trained else None
             self._deepspeed = start_deepspeed(self.model, inner, self._trained, self._config)
@@ -131,7 +131,7 @@ class Engine:
 
     def __call__(self, **inputs: Any) -> Any:
         heartbeat.tick("a forward pass")
-        return (self.model if self._bypassed or self._deepspeed is None else self._deepspeed)(**inputs)
+        return (self.model if self._skips_grad_sync or self._deepspeed is None else self._deepspeed)(**inputs)
 
     def backward(self, loss: torch.Tensor) -> None:
         """Adds this rank's share of the step's loss. DeepSpeed averages over ranks, and the step needs the sum."""
@@ -167,9 +167,9 @@ class Engine:
         return gathered({it: rounded_slice(it) for it in parameters})
 
     @contextmanager
-    def passing(self) -> Iterator[None]:
+    def resident_weights(self) -> Iterator[None]:
         """Around forward and backward passes between which no weight changes. Collective."""
-        if self._resident is None or self._bypassed:
+        if self._resident is None or self._skips_grad_sync:
             yield
             return
         # The engine's own hooks keep its timers and profiler.
@@ -185,25 +185,25 @@ class Engine:
         self.model.train()
 
     @contextmanager
-    def bypassed(self) -> Iterator[None]:
+    def no_grad_sync(self) -> Iterator[None]:
         """For a pass that is no part of a step: DeepSpeed gathers the weights, and does not see the gradients."""
-        self._bypassed = True
+        self._skips_grad_sync = True
         try:
             with patches.leaf_gradients_unseen(self.model), patches.surviving_errors(self.model):
                 yield
         finally:
-            self._bypassed = False
+            self._skips_grad_sync = False
             self.release()
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def no_hooks(self) -> Iterator[None]:
         """For passes without gradients while the weights are whole: none is collective, and DeepSpeed sees none."""
-        self._bypassed = True
+        self._skips_grad_sync = True
         try:
             with patches.forward_unseen(self.model):
                 yield
         finally:
-            self._bypassed = False
+            self._skips_grad_sync = False
 
     @contextmanager
     def generating(self) -> Iterator[None]:

@@ -11,14 +11,14 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.ops.op_builder import CPUAdamBuilder
 from transformers import get_scheduler
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_trainer.zero.masters import Master
 from dpojob_trainer.zero.slices import whole_shape
 
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg",)}
 
 
-def learning_rates(job: Handoff, steps: int) -> Callable[[int], float]:
+def learning_rates(job: JobConfig, steps: int) -> Callable[[int], float]:
     """The rate of each step, counted from 1. It has no state, so it outlives any one optimizer."""
     training = job.spec.training
     schedule = get_scheduler(
@@ -30,11 +30,11 @@ def learning_rates(job: Handoff, steps: int) -> Callable[[int], float]:
     return lambda step: float(job.resolved.learning_rate * schedule.lr_lambdas[0](step - 1))
 
 
-def _needs_compiling(job: Handoff) -> bool:
+def _needs_compiling(job: JobConfig) -> bool:
     return job.on_gpus and job.spec.zero.offload_optimizer and job.spec.training.optimizer == "adamw"
 
 
-def compile_optimizer(job: Handoff) -> None:
+def compile_optimizer(job: JobConfig) -> None:
     """It takes a minute, which ranks should not spend waiting for each other in a collective."""
     if _needs_compiling(job):
         CPUAdamBuilder().load(verbose=False)
@@ -49,14 +49,14 @@ class State:
 
 
 class Optimizer:
-    def __init__(self, job: Handoff, cohorts: Sequence[Sequence[torch.Tensor]]) -> None:
+    def __init__(self, job: JobConfig, param_groups: Sequence[Sequence[torch.Tensor]]) -> None:
         """A cohort is parameters that began to train together: ZeRO counts steps for a whole group at once."""
         training = job.spec.training
         groups = [
             {"params": members, "weight_decay": training.weight_decay if matrices else 0.0}
-            for cohort in cohorts
+            for params in param_groups
             for matrices in (True, False)
-            if (members := [it for it in cohort if (len(whole_shape(it)) > 1) == matrices])
+            if (members := [it for it in params if (len(whole_shape(it)) > 1) == matrices])
         ]
         adam = DeepSpeedCPUAdam if _needs_compiling(job) else functools.partial(torch.optim.AdamW, fused=True)
         # In bf16 and fp16, stage 0 takes a step of its own as it starts. At a rate of zero that changes no weight.

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from dpojob_api.status.failures import JobError, Reason
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import DTYPES
 from dpojob_trainer.export.exporter import Exporter
-from dpojob_trainer.logprobs.runner import Passes
+from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.policy import Policy
 from dpojob_trainer.objectives.dpo import gap
 from dpojob_trainer.reporting.progress import Progress
@@ -32,23 +32,23 @@ def _rms(values: torch.Tensor) -> float:
 class ExportCheck:
     """Make it while the model has its starting weights. Every method is collective."""
 
-    def __init__(self, policy: Policy, exporter: Exporter, passes: Passes, pairs: Sequence[Pair]) -> None:
-        self._policy, self._exporter, self._passes, self._pairs = policy, exporter, passes, pairs
+    def __init__(self, policy: Policy, exporter: Exporter, runner: ModelRunner, pairs: Sequence[Example]) -> None:
+        self._policy, self._exporter, self._runner, self._pairs = policy, exporter, runner, pairs
         self._first_checksums = self._checksums()
         # Otherwise the export has the very weights that compute, or finer ones than this model can hold.
         is_converted = policy.adapter is not None or exporter.dtype != policy.dtype
         is_finer = exporter.dtype.itemsize > policy.dtype.itemsize
-        self._first_scores = self._scores() if is_converted and not is_finer else None
+        self._first_logps = self._logps() if is_converted and not is_finer else None
 
     def _checksums(self) -> list[int]:
         weights = self._policy.weights
         parts = (weights.read(it).to("cpu", self._exporter.read_as(it)) for it in self._policy.trainable.values())
         return [zlib.crc32(part.view(torch.uint8).numpy().data) for part in parts]
 
-    def _scores(self) -> torch.Tensor:
-        return self._passes.score(self._pairs, [list(range(len(self._pairs)))])
+    def _logps(self) -> torch.Tensor:
+        return self._runner.get_logprobs(self._pairs, [list(range(len(self._pairs)))])
 
-    def _noise(self, scores: torch.Tensor) -> float:
+    def _noise(self, logps: torch.Tensor) -> float:
         """How far the pairs' margins move when the embeddings move by one rounding step, and nothing else does."""
         step = max(torch.finfo(dtype).eps for dtype in (self._policy.dtype, self._exporter.dtype))
 
@@ -57,29 +57,29 @@ class ExportCheck:
             return (output * (1 + step * signs)).to(output.dtype)
 
         with self._policy.base.get_input_embeddings().register_forward_hook(nudge):
-            return _rms(gap(self._scores() - scores)) + step
+            return _rms(gap(self._logps() - logps)) + step
 
     def before_export(self) -> None:
-        if not self._passes.engine.device.on_any_rank(self._checksums() != self._first_checksums)[0]:
+        if not self._runner.engine.device.on_any_rank(self._checksums() != self._first_checksums)[0]:
             raise JobError(
                 Reason.NOTHING_LEARNED,
                 "Training changed no weight, so the export would be the starting model. Raise training.learningRate "
                 "or train for more steps, in a new output.destination.",
             )
-        self._last_scores = self._scores()
-        if not self._last_scores.isfinite().all():
+        self._last_logps = self._logps()
+        if not self._last_logps.isfinite().all():
             message = "After the last step, the model's log-probabilities are not finite. Lower training.learningRate."
             raise JobError(Reason.NON_FINITE_LOSS, message)
-        self._passes.engine.release()
+        self._runner.engine.release()
 
     def before_publishing(self, progress: Progress, beta: float) -> None:
         """The model takes the exported values, and cannot train afterwards."""
-        if (first := self._first_scores) is None:
+        if (first := self._first_logps) is None:
             return
-        noise = self._noise(last := self._last_scores)
-        self._passes.engine.release()
+        noise = self._noise(last := self._last_logps)
+        self._runner.engine.release()
         self._exporter.put_in_the_model()
-        exported = self._scores()
+        exported = self._logps()
 
         learned, kept = gap(last - first), gap(exported - first)
         name = next(name for name, dtype in DTYPES.items() if dtype == self._exporter.dtype)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_trainer.destination import claim, drafts
 from dpojob_trainer.destination.drafts import Draft
 from dpojob_trainer.destination.exports import EXPORT_MARKERS, holds_weights
@@ -41,11 +41,16 @@ def _one_of_each_kind(layers: list[Layer]) -> list[Layer]:
 
 class Exporter:
     def __init__(
-        self, job: Handoff, policy: Policy, tokenizer: Any, gang: Ranks, card: Callable[[str], str] | None = None
+        self,
+        job: JobConfig,
+        policy: Policy,
+        tokenizer: Any,
+        coordinator: Ranks,
+        card: Callable[[str], str] | None = None,
     ) -> None:
         """`card` gives the model card of a part."""
-        self._job, self._policy, self._tokenizer, self._gang = job, policy, tokenizer, gang
-        self._writes, self._card = gang.rank == 0, card
+        self._job, self._policy, self._tokenizer, self._coordinator = job, policy, tokenizer, coordinator
+        self._writes, self._card = coordinator.rank == 0, card
         self.dtype = DTYPES.get(job.spec.output.dtype, policy.dtype)
         self._skeleton = skeleton_of(policy.base)
         everything = entries(policy.base)
@@ -147,7 +152,7 @@ class Exporter:
         files = draft and ModelFiles(draft, self._skeleton, [self._bytes(it) for it in layers])
         for layer in layers:
             # The others wait for the disk here, and not in the next gather, which has a time limit.
-            self._gang.wait_for_all()
+            self._coordinator.barrier()
             tensors = self._gather(layer)
             if files:
                 files.add(tensors)
@@ -155,7 +160,7 @@ class Exporter:
             files.close()
 
     def _write_adapter(self, draft: Draft | None) -> None:
-        self._gang.wait_for_all()
+        self._coordinator.barrier()
         tensors = self._gather(self._contents["adapter"])
         if draft:
             write_checked(draft.path / "adapter_model.safetensors", tensors)
@@ -181,7 +186,7 @@ class Exporter:
         finally:
             for draft in begun:
                 draft.close()
-        self._gang.wait_for_all()
+        self._coordinator.barrier()
 
     def rehearse(self) -> None:
         """All that `export` does, for one layer of each kind, and nothing stays."""
@@ -194,7 +199,7 @@ class Exporter:
         """No part appears unless the collective `check` passes. The rank that writes gets the files' checksums."""
         job = self._job
         with self._drafts(lambda it: drafts.begin(job, destination / it, EXPORT_MARKERS[it]), sample=False) as begun:
-            self._gang.wait_for_all()
+            self._coordinator.barrier()
             check()
             for draft in begun:
                 draft.publish_over(holds_weights)

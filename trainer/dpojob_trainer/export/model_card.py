@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import yaml
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec.locations import hub_id_of
 from dpojob_api.status.status import TrainingStatus
@@ -29,13 +29,13 @@ def _fenced(value: Json) -> str:
     return f"{fence}yaml\n{text}{fence}"
 
 
-def _hub_ids(job: Handoff, commits: Mapping[str, str]) -> dict[str, str]:
+def _hub_ids(job: JobConfig, commits: Mapping[str, str]) -> dict[str, str]:
     """By field. A relative path can look like a Hub id, but has no commit."""
     locations = job.spec.locations().items()
     return {field: name for field, location in locations if field in commits and (name := hub_id_of(location))}
 
 
-def _front_matter(job: Handoff, on_hub: Mapping[str, str], part: str) -> Json:
+def _front_matter(job: JobConfig, on_hub: Mapping[str, str], part: str) -> Json:
     """The Hub refuses a card that names anything but its own repositories here."""
     methods = {"lora": job.spec.lora, "lisa": job.spec.lisa, "tr-dpo": job.spec.sync, "online-dpo": job.spec.online}
     matter = {
@@ -58,7 +58,7 @@ def _metrics(status: TrainingStatus) -> Iterator[str]:
         yield f"| {name} | {' | '.join(f'{it[name]:.4g}' if name in it else '' for it in values.values())} |"
 
 
-def model_card(job: Handoff, commits: Mapping[str, str], status: TrainingStatus, part: str) -> str:
+def model_card(job: JobConfig, commits: Mapping[str, str], status: TrainingStatus, part: str) -> str:
     on_hub = _hub_ids(job, commits)
     what = "A LoRA adapter for" if part == "adapter" else "A tuned version of"
     base = f"`{on_hub['model.source']}`" if "model.source" in on_hub else "a private model"

@@ -15,13 +15,13 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from dpojob_trainer.kernels import Kernel, lm_head, lora, rms_norm, rotary, swiglu
 from dpojob_trainer.kernels.attention import Window, packed_attention
-from dpojob_trainer.kernels.attention.layout import Layout
+from dpojob_trainer.kernels.attention.layout import PackedLayout
 from dpojob_trainer.model.transformers_patches import unsharded
 from dpojob_trainer.runtime.redaction import redact
 
 # The relative error that rounding explains, with TF32 too.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-_LAYOUT = Layout(2, ((9, 4, 6), (0, 1, 1), (3, 8, 2)))
+_LAYOUT = PackedLayout(2, ((9, 4, 6), (0, 1, 1), (3, 8, 2)))
 _TOKENS = sum(_LAYOUT.lengths())
 _HEAD_SIZE = 128
 TRLS_HEAD = "TRL's output head"

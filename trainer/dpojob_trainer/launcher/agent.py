@@ -9,7 +9,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff, read_handoff
+from dpojob_api.lifecycle.job_config import JobConfig, read_job_config
 from dpojob_api.status.failures import HOST_MEMORY_REMEDY, Failure, Reason
 from dpojob_trainer.launcher import torchrun
 from dpojob_trainer.launcher.rendezvous import private_listener
@@ -30,13 +30,13 @@ def _out_of_memory_kills() -> int:
     return 0
 
 
-def _death(job: Handoff, workdir: Workdir, rank: int, code: int, kills_before: int) -> Failure:
-    pulse = workdir.pulse(rank)
+def _death(job: JobConfig, workdir: Workdir, rank: int, code: int, kills_before: int) -> Failure:
+    beat = workdir.beat(rank)
     failure = diagnose_exit(f"Rank {rank}", code, uses_nccl=job.on_gpus and job.spec.workers.replicas > 1)
     if code == -signal.SIGKILL and _out_of_memory_kills() > kills_before:
         message = f"The kernel killed rank {rank} for lack of memory. {HOST_MEMORY_REMEDY}"
-        failure = Failure(reason=Reason.OUT_OF_MEMORY, message=message, tokens=pulse.tokens)
-    return pulse.locating(failure).model_copy(update={"rank": rank, "pod": os.environ.get("DPOJOB_POD_NAME")})
+        failure = Failure(reason=Reason.OUT_OF_MEMORY, message=message, tokens=beat.tokens)
+    return beat.locating(failure).model_copy(update={"rank": rank, "pod": os.environ.get("DPOJOB_POD_NAME")})
 
 
 def main(config: Path, workdir: Workdir, index: int) -> int:
@@ -47,13 +47,13 @@ def main(config: Path, workdir: Workdir, index: int) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from dpojob_trainer.launcher.watchdog import Watch
+    from dpojob_trainer.launcher.watchdog import Watchdog
 
     if quiet:
         del os.environ["TORCH_CPP_LOG_LEVEL"]
     logging.disable(logging.ERROR)
 
-    job, kills = read_handoff(config), _out_of_memory_kills()
+    job, kills = read_job_config(config), _out_of_memory_kills()
     if index == 0 and (listener := private_listener(job.master_host, job.master_port)):
         # torchrun takes no address to listen on, but it shares a server that this process already has on that port.
         _server = TCPStore(
@@ -64,7 +64,7 @@ def main(config: Path, workdir: Workdir, index: int) -> int:
             multi_tenant=True,
             master_listen_fd=listener,
         )
-    watch = Watch(job, workdir, index)
+    watchdog = Watchdog(job, workdir, index)
     try:
         run.run(run.parse_args(torchrun.arguments(job, config, workdir, index)))
     except SignalException:
@@ -73,7 +73,9 @@ def main(config: Path, workdir: Workdir, index: int) -> int:
         rank, first = error.get_first_failure()
         known = workdir.failure()
         # A rank that exits with 1 has left its own account. torchrun then ends the rest, which says nothing new.
-        if watch.verdict is None and (known is None or (known.is_echo and first.exitcode not in (1, -signal.SIGTERM))):
+        if watchdog.verdict is None and (
+            known is None or (known.is_echo and first.exitcode not in (1, -signal.SIGTERM))
+        ):
             workdir.write_failure(_death(job, workdir, rank, first.exitcode, kills))
     except (DistNetworkError, DistStoreError) as error:
         if "time" not in str(error).lower():

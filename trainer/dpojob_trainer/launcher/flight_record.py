@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.logs import LOGS, if_storage_allows
 from dpojob_trainer.runtime.workdir import Workdir
@@ -31,11 +31,11 @@ def variables(workdir: Workdir) -> dict[str, str]:
     return files | {PIPE_VARIABLE: str(pipe)}
 
 
-def _prefix(job: Handoff) -> str:
+def _prefix(job: JobConfig) -> str:
     return f"attempt-{job.attempt}-nccl-rank-"
 
 
-def how_to_read(job: Handoff) -> str:
+def how_to_read(job: JobConfig) -> str:
     return (
         f"NCCL's flight records are in {LOGS}/ at the destination, from every rank that could still write one. "
         f"To find the collective that hung, run there: torchfrtrace {LOGS} -p {_prefix(job)} --allow-incomplete-ranks"
@@ -68,7 +68,7 @@ class FlightRecords:
     def are_written(self, ranks: Iterable[int]) -> bool:
         return all(map(self._read, ranks))
 
-    def keep(self, job: Handoff, ranks: Iterable[int]) -> None:
+    def keep(self, job: JobConfig, ranks: Iterable[int]) -> None:
         def write() -> None:
             for rank in ranks:
                 if record := self._read(rank):

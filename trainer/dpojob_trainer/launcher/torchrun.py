@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_trainer.launcher.openmp import spin_unless_chosen
 from dpojob_trainer.runtime.workdir import Workdir
 
@@ -21,7 +21,7 @@ ON_CPUS = {
 }
 
 
-def arguments(job: Handoff, config: Path, workdir: Workdir, index: int) -> list[str]:
+def arguments(job: JobConfig, config: Path, workdir: Workdir, index: int) -> list[str]:
     timeouts = job.spec.timeouts
     options = {
         "nnodes": job.spec.workers.replicas,
@@ -40,7 +40,7 @@ def arguments(job: Handoff, config: Path, workdir: Workdir, index: int) -> list[
     ]
 
 
-def environment(job: Handoff, inherited: Mapping[str, str]) -> dict[str, str]:
+def environment(job: JobConfig, inherited: Mapping[str, str]) -> dict[str, str]:
     """What is already set wins, so `workers.env` can change any of these."""
     cores = int(inherited.get("DPOJOB_CPUS", 0))
     defaults = {

@@ -14,15 +14,15 @@ import psutil
 import torch.distributed as dist
 from pydantic import TypeAdapter
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import Failure, Reason
 from dpojob_trainer.destination.logs import keep_log
 from dpojob_trainer.launcher.flight_record import FlightRecords
-from dpojob_trainer.launcher.stall import StallJudge
-from dpojob_trainer.runtime.heartbeat import BEAT_SECONDS, Pulse
+from dpojob_trainer.launcher.stall import StallDetector
+from dpojob_trainer.runtime.heartbeat import BEAT_SECONDS, Heartbeat
 from dpojob_trainer.runtime.workdir import Workdir
 
-_PULSES = TypeAdapter(list[Pulse])
+_HEARTBEATS = TypeAdapter(list[Heartbeat])
 _STACK_SECONDS, _FAREWELL_SECONDS, _RECORD_SECONDS = 2, 4, 6
 
 
@@ -33,8 +33,8 @@ def _nap() -> float:
     return min(time.monotonic() - start, 4 * BEAT_SECONDS)
 
 
-class Watch:
-    def __init__(self, job: Handoff, workdir: Workdir, index: int) -> None:
+class Watchdog:
+    def __init__(self, job: JobConfig, workdir: Workdir, index: int) -> None:
         self._job, self._workdir, self._index = job, workdir, index
         self._parent = os.getppid()
         self._unheard = 0.0
@@ -45,11 +45,11 @@ class Watch:
     def _exchange(self) -> None:
         """With pod 0 frozen, any call to the store may never return."""
         job = self._job
-        while not self._workdir.pulses():
+        while not self._workdir.beats():
             self._unheard = 0
             _nap()
         keys = [str(it) for it in range(job.spec.workers.replicas)]
-        judge = StallJudge(len(keys) * job.resolved.processes_per_replica, job.spec.timeouts.stall_seconds)
+        judge = StallDetector(len(keys) * job.resolved.processes_per_replica, job.spec.timeouts.stall_seconds)
         # A store that has closed is the ranks' to report.
         with contextlib.suppress(dist.DistError):
             patience = timedelta(seconds=job.spec.timeouts.collective_seconds)
@@ -60,16 +60,16 @@ class Watch:
                 store.compare_set(key, "", "[]")
             while not store.check(["verdict"]):
                 self._unheard, seconds = 0, _nap()
-                store.set(str(self._index), _PULSES.dump_json(self._workdir.pulses()).decode())
+                store.set(str(self._index), _HEARTBEATS.dump_json(self._workdir.beats()).decode())
                 if self._index == 0:
-                    pulses = [it for text in store.multi_get(keys) for it in _PULSES.validate_json(text)]
-                    if verdict := judge.see(pulses, seconds):
+                    beats = [it for text in store.multi_get(keys) for it in _HEARTBEATS.validate_json(text)]
+                    if verdict := judge.see(beats, seconds):
                         store.set("verdict", verdict.model_dump_json())
             self.verdict = Failure.model_validate_json(store.get("verdict"))
 
     def _ranks(self) -> dict[int, psutil.Process]:
         children = {it.pid: it for it in psutil.Process().children()}
-        return {it.rank: children[it.pid] for it in self._workdir.pulses() if it.pid in children}
+        return {it.rank: children[it.pid] for it in self._workdir.beats() if it.pid in children}
 
     def _signal(self, number: signal.Signals) -> None:
         for process in self._ranks().values():

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.kernels import Kernel
 from dpojob_trainer.kernels.compare import TRLS_HEAD, compare
 from dpojob_trainer.kernels.switch import FOR_PACKED_PAIRS
-from dpojob_trainer.logprobs.base import Scorer
+from dpojob_trainer.logprobs.base import LogprobsComputer
 from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.logprobs.padded import PlainRows
 from dpojob_trainer.logprobs.probe import Probe, shared
@@ -45,7 +45,7 @@ def _head_obstacle(engine: Engine, left_out: Container[Kernel]) -> str | None:
     return problem and f"they need {TRLS_HEAD}, and {problem}"
 
 
-def choose_scorer(engine: Engine, data: Sequence[Pair], *, packing: bool) -> tuple[Scorer, str]:
+def choose_computer(engine: Engine, data: Sequence[Example], *, packing: bool) -> tuple[LogprobsComputer, str]:
     """Sets the engine's kernels, and returns the scorer with a line for the log. All ranks come to one choice."""
     obstacle = known_obstacle(engine.model) if packing else "training.packing is false"
     kernels = _usable(engine.kernels.suitable, packed=obstacle is None)
@@ -68,8 +68,8 @@ def choose_scorer(engine: Engine, data: Sequence[Pair], *, packing: bool) -> tup
 
     notes = "".join(f"; no fast kernel for {kernel}, because {why}" for kernel, why in left_out.items())
     if packed:
-        scorer = PackedPairs(RopeScaling.of(engine.model))
-        return scorer, f"packed pairs, checked against plain rows through the model's own code{notes}"
+        computer = PackedPairs(RopeScaling.of(engine.model))
+        return computer, f"packed pairs, checked against plain rows through the model's own code{notes}"
     if packing:
         return PlainRows(), f"plain rows in place of packed pairs, because {obstacle}{notes}"
     return PlainRows(), f"plain rows, as {obstacle}{notes}"

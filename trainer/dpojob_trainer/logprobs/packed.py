@@ -13,42 +13,45 @@ from typing import Any
 
 import torch
 
-from dpojob_trainer.data.example import FILLER, Pair
+from dpojob_trainer.data.example import FILLER, Example
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.kernels import Kernel, lm_head
 from dpojob_trainer.kernels.attention import cpu_short
 from dpojob_trainer.kernels.attention.blocks import Blocks
-from dpojob_trainer.kernels.attention.layout import Layout
-from dpojob_trainer.logprobs.base import Scored, router_arguments
+from dpojob_trainer.kernels.attention.layout import PackedLayout
+from dpojob_trainer.logprobs.base import Logprobs, router_arguments
 from dpojob_trainer.logprobs.rope import RopeScaling, scaled_for
 
 
-def layout_of(pairs: Sequence[Pair], *, may_share: bool = True) -> Layout:
+def layout_of(pairs: Sequence[Example], *, may_share: bool = True) -> PackedLayout:
     columns = zip(*(it.prompt[:-1] for it in pairs), strict=False) if may_share and len(pairs) > 1 else ()
     lead = len(list(itertools.takewhile(lambda it: len(set(it)) == 1, columns)))
-    return Layout(lead, tuple((len(it.prompt) - 1 - lead, len(it.chosen), len(it.rejected)) for it in pairs))
+    return PackedLayout(lead, tuple((len(it.prompt) - 1 - lead, len(it.chosen), len(it.rejected)) for it in pairs))
 
 
 @dataclass(frozen=True)
 class PackedPairs:
     scaling: RopeScaling = field(default_factory=RopeScaling)
 
-    def _parts(self, pair: Pair) -> list[Pair]:
+    def _parts(self, pair: Example) -> list[Example]:
         """The pair itself or, if its answers cannot share the prompt, one for each with a stand-in for the other."""
         chosen, rejected = (self.scaling.scale(len(pair.prompt) + len(it)) for it in (pair.chosen, pair.rejected))
         if chosen == rejected:
             return [pair]
-        return [Pair(pair.prompt, pair.chosen, FILLER.rejected), Pair(pair.prompt, FILLER.chosen, pair.rejected)]
+        return [
+            Example(pair.prompt, (pair.chosen, FILLER.rejected)),
+            Example(pair.prompt, (FILLER.chosen, pair.rejected)),
+        ]
 
-    def layout(self, pairs: Sequence[Pair]) -> Layout:
+    def layout(self, pairs: Sequence[Example]) -> PackedLayout:
         parts = [part for pair in pairs for part in self._parts(pair)]
         return layout_of(parts, may_share=len({self.scaling.scale(it.length) for it in parts}) == 1)
 
-    def cost(self, pairs: Sequence[Pair]) -> int:
+    def cost(self, pairs: Sequence[Example]) -> int:
         """As if the prompts shared nothing, because attention may hold a copy of the lead for each answer."""
         return sum(part.tokens - 1 for pair in pairs for part in self._parts(pair))
 
-    def score(self, engine: Engine, pairs: Sequence[Pair], *, routed: bool = False) -> Scored:
+    def get_logprobs(self, engine: Engine, pairs: Sequence[Example], *, routed: bool = False) -> Logprobs:
         layout, parts = self.layout(pairs), [self._parts(pair) for pair in pairs]
         ids, positions = list(pairs[0].prompt[: layout.lead]), list(range(layout.lead))
         labels: list[int] = []
@@ -89,4 +92,4 @@ class PackedPairs:
         # A pair's chosen answer is the first of its parts' answers, and its rejected answer is the last.
         bounds = itertools.pairwise(itertools.accumulate((2 * len(it) for it in parts), initial=0))
         sums = torch.stack([answers[it].sum() for start, end in bounds for it in (start, end - 1)])
-        return Scored(sums.view(-1, 2), output.aux_loss if routed else None)
+        return Logprobs(sums.view(-1, 2), output.aux_loss if routed else None)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from dpojob_api.status.failures import Reason
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.kernels import Kernel, attention
 from dpojob_trainer.logprobs.packed import PackedPairs
@@ -24,10 +24,10 @@ _log = logging.getLogger(__name__)
 _TOLERANCE = {"fp32": (1e-3, 1e-3), "fp16": (0.02, 0.1), "bf16": (0.1, 0.4)}
 
 
-def _shortened(pair: Pair, lead: Sequence[int]) -> Pair:
+def _shortened(pair: Example, lead: Sequence[int]) -> Example:
     """Its prompt begins as `lead` does. It is no longer than it was, for a model may have no more positions."""
     start = lead[: min(3, len(pair.prompt) - 1)]
-    return Pair([*start, *pair.prompt[len(start) :][-9:]], pair.chosen[:8], pair.rejected[:10])
+    return Example([*start, *pair.prompt[len(start) :][-9:]], (pair.chosen[:8], pair.rejected[:10]))
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def _without_dropout(model: Any) -> Iterator[None]:
 class Probe:
     """Every method is collective. No weight receives a gradient."""
 
-    def __init__(self, engine: Engine, data: Sequence[Pair]) -> None:
+    def __init__(self, engine: Engine, data: Sequence[Example]) -> None:
         self._engine, self._own_attention = engine, engine.model.config._attn_implementation
         self._pairs = [_shortened(it, data[0].prompt) for it in (data[0], data[-1])]
         self._packed = PackedPairs(RopeScaling.of(engine.model))
@@ -65,15 +65,15 @@ class Probe:
 
         self.set_up(kernels, packed=packed)
         hook = engine.model.get_input_embeddings().register_forward_hook(capture)
-        with hook, engine.bypassed(), _without_dropout(engine.model):
-            scores = (self._packed if packed else PlainRows()).score(engine, self._pairs).scores
-            (gradient,) = torch.autograd.grad(scores[-1, 1], embedded[0])
-        return scores.detach(), gradient.float()
+        with hook, engine.no_grad_sync(), _without_dropout(engine.model):
+            logps = (self._packed if packed else PlainRows()).get_logprobs(engine, self._pairs).logps
+            (gradient,) = torch.autograd.grad(logps[-1, 1], embedded[0])
+        return logps.detach(), gradient.float()
 
     def _problem_here(self, kernels: Sequence[Kernel], *, packed: bool) -> str | None:
         try:
             self._expected = expected = self._expected or self._run([], packed=False)
-            scores, gradient = self._run(kernels, packed=packed)
+            logps, gradient = self._run(kernels, packed=packed)
         except Exception as error:
             if diagnose(error).reason != Reason.CRASHED:
                 raise
@@ -89,7 +89,7 @@ class Probe:
             if any(it.any() for it in (*earlier, chosen)):
                 return "one answer would see another"
             own = torch.cat((lead, prompt, rejected))
-        both = (scores, expected[0]), (own, expected[1][-1, : len(own)])
+        both = (logps, expected[0]), (own, expected[1][-1, : len(own)])
         for (ours, theirs), tolerance in zip(both, _TOLERANCE[self._engine.device.precision], strict=True):
             if not (ours - theirs).norm() <= tolerance * theirs.norm():
                 return "the model's result would change"

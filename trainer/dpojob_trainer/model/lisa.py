@@ -6,7 +6,7 @@ import torch
 
 from dpojob_api.spec.spec import Lisa
 from dpojob_api.status.failures import JobError, Reason
-from dpojob_trainer.data.schedule import lottery
+from dpojob_trainer.data.schedule import stable_hash
 from dpojob_trainer.model.policy import Policy
 from dpojob_trainer.zero.slices import whole_shape
 
@@ -14,7 +14,7 @@ from dpojob_trainer.zero.slices import whole_shape
 def drawn_layers(lisa: Lisa, seed: int, layers: int, step: int) -> list[int]:
     """The layers that train in a step. They follow from the seed, so every rank and every attempt draws the same."""
     period = (step - 1) // lisa.every_steps
-    return sorted(sorted(range(layers), key=lambda it: lottery(seed, "lisa", period, it))[: lisa.active_layers])
+    return sorted(sorted(range(layers), key=lambda it: stable_hash(seed, "lisa", period, it))[: lisa.active_layers])
 
 
 def find_layers(model: Any) -> torch.nn.ModuleList | None:

@@ -121,7 +121,7 @@ def _load(kind: Any, noun: str, source: Source, config: Any, deepspeed_config: J
         )
     if missing := sorted(report["missing_keys"]):
         raise source.error(f"lacks {len(missing)} weights of {noun}, such as {missing[0]}.")
-    source.wait_for_all()
+    source.barrier()
     model._dpojob_sharding = sharding
     for block in model.modules():
         # Ranks route to different experts, and would wait for each other's gathers for ever.
@@ -141,7 +141,7 @@ def load_model(source: Source, config: Any, deepspeed_config: Json | None, dtype
     source.fetch_weights()
     with loading(source, "weights"):
         _untie_if_stored_apart(source, config)
-    source.wait_for_all()
+    source.barrier()
     model = _load(AutoModelForCausalLM, "a causal language model", source, config, deepspeed_config, dtype)
     with loading(source, "weights"):
         _mend_generation_config(model)

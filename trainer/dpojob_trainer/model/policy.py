@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.status.failures import Reason
 from dpojob_trainer.model.adapter import check_all_linear, load_adapter, load_adapter_config
@@ -34,10 +34,10 @@ class Policy:
     """The parameters that a 16-bit model holds in fp32 on purpose."""
 
 
-class Start:
+class ModelLoader:
     """All that can be read and checked of the starting model before any weight is fetched."""
 
-    def __init__(self, job: Handoff, sources: Sources) -> None:
+    def __init__(self, job: JobConfig, sources: Sources) -> None:
         self._spec = spec = job.spec
         self.source = Source(sources, "model.source")
         self.config = load_config(self.source)

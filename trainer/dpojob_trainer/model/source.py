@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.locations import claim_of, hub_id_of, is_s3
 from dpojob_api.status.failures import DOWNLOAD_REMEDY, JobError, Reason
 from dpojob_trainer.runtime.diagnosis import diagnose
@@ -47,15 +47,22 @@ class _Base:
 class Sources:
     """`commits` holds, by field, the Hub commits that the run has taken. Every pod and attempt takes the same."""
 
-    def __init__(self, job: Handoff, gang: Ranks, commits: dict[str, str], *, only_configs: bool = False) -> None:
-        self.job, self.gang, self.commits, self.only_configs = job, gang, dict(commits), only_configs
+    def __init__(
+        self, job: JobConfig, coordinator: Ranks, commits: dict[str, str], *, only_configs: bool = False
+    ) -> None:
+        self.job, self.coordinator, self.commits, self.only_configs = job, coordinator, dict(commits), only_configs
 
 
 class Source:
     """The model or adapter that a field of the spec names. Making one fetches all but its weights, on every rank."""
 
     def __init__(self, sources: Sources, field: str, base: _Base | None = None) -> None:
-        job, self._sources, self._gang, self._commits = sources.job, sources, sources.gang, sources.commits
+        job, self._sources, self._coordinator, self._commits = (
+            sources.job,
+            sources,
+            sources.coordinator,
+            sources.commits,
+        )
         self._field, self._location = field, base.location if base else job.spec.locations()[field]
         self._kinds, self._is_base = _KINDS.get(field, (_MODEL,)), base is not None
         self._kind = self._kinds[0]
@@ -65,7 +72,9 @@ class Source:
         self._listing: Listing | None = None
         if is_s3(self._location):
             self.name = self._location
-            self.folder: Path = self._checked(Path(self._gang.announce(self._copy_small_files, group=self._gang.node)))
+            self.folder: Path = self._checked(
+                Path(self._coordinator.run_on_leader(self._copy_small_files, group=self._coordinator.node))
+            )
             return
         path = job.path(self._location)
         self._hub_id = hub_id_of(self._location) if self._location.startswith("hf://") or not path.exists() else None
@@ -110,11 +119,11 @@ class Source:
             self._download(self._hub_id, weights=True)
         elif self._listing:
             self._copy_weights(self._listing)
-        self.wait_for_all()
+        self.barrier()
 
-    def wait_for_all(self) -> None:
+    def barrier(self) -> None:
         """Ranks read at their own pace, and the next collective has a time limit."""
-        self._gang.wait_for_all()
+        self._coordinator.barrier()
 
     def _note_kind(self, folder: Path) -> None:
         if not (folder / _ADAPTER.config).exists():
@@ -166,7 +175,7 @@ class Source:
                 return
 
     def _download(self, name: str, *, weights: bool) -> Path:
-        gang = self._gang
+        coordinator = self._coordinator
 
         def pin() -> str:
             *earlier, last = self._kinds
@@ -183,8 +192,8 @@ class Source:
             return str(folder)
 
         try:
-            commit = self._commits[self._field] = self._commits.get(self._field) or gang.announce(pin)
-            return Path(gang.announce(download, group=gang.node))
+            commit = self._commits[self._field] = self._commits.get(self._field) or coordinator.run_on_leader(pin)
+            return Path(coordinator.run_on_leader(download, group=coordinator.node))
         except Exception as error:
             raise self._explain(error) from None
 

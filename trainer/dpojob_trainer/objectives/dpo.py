@@ -12,14 +12,14 @@ from torch.nn.functional import softplus
 
 from dpojob_api.spec.loss import Loss, LossType
 from dpojob_api.status.status import Metrics
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 
 NOTHING_MEASURED = Metrics(loss=None, reward_accuracy=None, reward_margin=None, likelihood_accuracy=None)
 _DISCOPOP_TEMPERATURE = 0.05
 
 
 @dataclass(frozen=True)
-class Batch:
+class LossInputs:
     """All the pairs of a step, or of an evaluation."""
 
     policy: torch.Tensor
@@ -29,13 +29,13 @@ class Batch:
     smoothing: float
 
     @classmethod
-    def of(cls, pairs: Sequence[Pair], policy: torch.Tensor, reference: torch.Tensor, loss: Loss) -> "Batch":
+    def of(cls, pairs: Sequence[Example], policy: torch.Tensor, reference: torch.Tensor, loss: Loss) -> "LossInputs":
         lengths = policy.new_tensor([(len(it.chosen), len(it.rejected)) for it in pairs])
         return cls(policy, reference.to(policy.device), lengths, loss.beta, loss.label_smoothing)
 
-    def with_scores(self, rows: list[int], scores: torch.Tensor) -> "Batch":
+    def with_logprobs(self, rows: list[int], logps: torch.Tensor) -> "LossInputs":
         policy = self.policy.clone()
-        policy[rows] = scores
+        policy[rows] = logps
         return replace(self, policy=policy)
 
     @property
@@ -55,24 +55,24 @@ def _logistic(margins: torch.Tensor, smoothing: float = 0) -> torch.Tensor:
     return (1 - smoothing) * softplus(-margins) + smoothing * softplus(margins)
 
 
-def _ipo(it: Batch) -> torch.Tensor:
+def _ipo(it: LossInputs) -> torch.Tensor:
     """Azar et al. (2023), with log-ratios per token."""
     return ((gap(it.rewards / it.lengths) - 0.5) / it.beta).square()
 
 
-def _exo(it: Batch) -> torch.Tensor:
+def _exo(it: LossInputs) -> torch.Tensor:
     """Ji et al. (2024): the KL divergence from the model's preference to the smoothed label."""
     log_preference = it.rewards.log_softmax(1)
     log_label = log_preference.new_tensor([1 - it.smoothing, it.smoothing]).log()
     return (log_preference.exp() * (log_preference - log_label)).sum(1)
 
 
-def _robust(it: Batch) -> torch.Tensor:
+def _robust(it: LossInputs) -> torch.Tensor:
     """Chowdhury et al. (2024): unbiased when a share of the labels is flipped."""
     return ((1 - it.smoothing) * softplus(-it.margins) - it.smoothing * softplus(it.margins)) / (1 - 2 * it.smoothing)
 
 
-def _udpo(it: Batch) -> torch.Tensor:
+def _udpo(it: LossInputs) -> torch.Tensor:
     """Levels off for pairs that look mislabelled, and is scaled so that its steepest slope is 1."""
     if not it.smoothing:
         return softplus(-it.margins)
@@ -81,29 +81,29 @@ def _udpo(it: Batch) -> torch.Tensor:
     return scale * (softplus(-it.margins) - softplus(math.log(odds) - it.margins))
 
 
-def _sppo(it: Batch) -> torch.Tensor:
+def _sppo(it: LossInputs) -> torch.Tensor:
     """Wu et al. (2024), with hard labels: the rewards go to a half and to minus a half."""
     return ((it.rewards - it.rewards.new_tensor([0.5, -0.5])) / it.beta).square().sum(1)
 
 
-def _aot(it: Batch) -> torch.Tensor:
+def _aot(it: LossInputs) -> torch.Tensor:
     """Melnyk et al. (2024): compares the policy's and the reference's preferences quantile by quantile."""
     return _logistic(it.beta * (gap(it.policy).sort().values - gap(it.reference).sort().values), it.smoothing)
 
 
-def _discopop(it: Batch) -> torch.Tensor:
+def _discopop(it: LossInputs) -> torch.Tensor:
     """Lu et al. (2024): logistic for a negative margin, and exponential for a positive one."""
     gate = (it.margins / _DISCOPOP_TEMPERATURE).sigmoid()
     # Far below zero the gate is shut, and an infinite exponential would make that NaN.
     return (1 - gate) * softplus(-it.margins) + gate * (-it.margins.clamp(min=-50)).exp()
 
 
-def _likelihood(it: Batch) -> torch.Tensor:
+def _likelihood(it: LossInputs) -> torch.Tensor:
     """Its mean over the pairs is the chosen answers' negative log-likelihood per token."""
     return -it.policy[:, 0] / it.lengths[:, 0].mean()
 
 
-_LOSSES: dict[LossType, Callable[[Batch], torch.Tensor]] = {
+_LOSSES: dict[LossType, Callable[[LossInputs], torch.Tensor]] = {
     # Rafailov et al. (2023).
     "sigmoid": lambda it: softplus(-it.margins),
     "sigmoid_norm": lambda it: softplus(-gap(it.rewards / it.lengths)),
@@ -132,7 +132,7 @@ def couples_pairs(loss: Loss) -> bool:
     return loss.type in ("aot", "aot_unpaired")
 
 
-def mean_loss(batch: Batch, loss: Loss) -> torch.Tensor:
+def mean_loss(batch: LossInputs, loss: Loss) -> torch.Tensor:
     return (_LOSSES[loss.type](batch) + loss.sft_weight * _likelihood(batch)).mean()
 
 
@@ -140,7 +140,7 @@ def finite(value: float | torch.Tensor) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def measure(batch: Batch, loss: Loss) -> Metrics:
+def measure(batch: LossInputs, loss: Loss) -> Metrics:
     pairs = len(batch.policy)
     return Metrics(
         loss=finite(mean_loss(batch, loss)),

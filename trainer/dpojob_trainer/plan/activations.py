@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.zero import Zero
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.kernels import attention
-from dpojob_trainer.logprobs.base import Scorer
+from dpojob_trainer.logprobs.base import LogprobsComputer
 from dpojob_trainer.logprobs.choice import known_obstacle
 from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.logprobs.padded import PlainRows
@@ -27,7 +27,7 @@ from dpojob_trainer.plan.rough import Rough
 from dpojob_trainer.plan.tracing import Tally, Tracer
 from dpojob_trainer.zero.weights import Weights
 
-_PROBE = [Pair([0] * 4, [0] * 4, [0] * 4)]
+_PROBE = [Example([0] * 4, ([0] * 4, [0] * 4))]
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def _quietly() -> Iterator[None]:
 class Activations:
     """It spends the model. Layers of one kind keep equally much, so it runs only up to the last new kind."""
 
-    def __init__(self, job: Handoff, model: Any, device: Device, *, recomputes: bool = False) -> None:
+    def __init__(self, job: JobConfig, model: Any, device: Device, *, recomputes: bool = False) -> None:
         self._job, self._model, self._device = job, model, Device(torch.device("cpu"), device.precision)
         self._gpu = device.where if device.is_gpu else None
         self._recomputes = recomputes
@@ -83,18 +83,18 @@ class Activations:
         return engine
 
     @cached_property
-    def scorer(self) -> Scorer:
+    def computer(self) -> LogprobsComputer:
         """The one that the trainer will choose, as far as that shows without weights."""
         with contextlib.suppress(Exception):
             if self._packs:
                 packed = PackedPairs(RopeScaling.of(self._model))
-                self._trace(lambda: self._scores(packed, _PROBE), self._engine, backward=False)
+                self._trace(lambda: self._logps(packed, _PROBE), self._engine, backward=False)
                 return packed
         return PlainRows()
 
-    def _scores(self, scorer: Scorer, pairs: Sequence[Pair]) -> torch.Tensor:
-        self._model.set_attn_implementation(attention.NAME if isinstance(scorer, PackedPairs) else self._attention)
-        return scorer.score(self._engine, pairs).scores
+    def _logps(self, computer: LogprobsComputer, pairs: Sequence[Example]) -> torch.Tensor:
+        self._model.set_attn_implementation(attention.NAME if isinstance(computer, PackedPairs) else self._attention)
+        return computer.get_logprobs(self._engine, pairs).logps
 
     def _trace(self, forward: Callable[[], Any], engine: Engine, *, backward: bool) -> Pass:
         tracer, marks = self._tracer, list[int]()
@@ -129,12 +129,12 @@ class Activations:
                 self._known[key], self.is_rough = self.rough.of_tokens(tokens, backward=backward), True
         return self._known[key]
 
-    def of_pairs(self, pairs: Sequence[Pair], *, backward: bool) -> Pass:
-        scorer, lengths = self.scorer, tuple((len(it.prompt), len(it.chosen), len(it.rejected)) for it in pairs)
+    def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass:
+        computer, lengths = self.computer, tuple((len(it.prompt), len(it.chosen), len(it.rejected)) for it in pairs)
         # Prompts that begin alike take less, and a step's may not.
-        unlike = [Pair(*([number % 2] * it for it in sizes)) for number, sizes in enumerate(lengths)]
+        unlike = [Example.of(*([number % 2] * it for it in sizes)) for number, sizes in enumerate(lengths)]
         key = backward, lengths
-        return self._measured(key, lambda: self._scores(scorer, unlike), scorer.cost(pairs), backward=backward)
+        return self._measured(key, lambda: self._logps(computer, unlike), computer.cost(pairs), backward=backward)
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         def forward() -> Any:

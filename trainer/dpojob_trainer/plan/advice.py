@@ -4,11 +4,11 @@ import bisect
 import math
 from dataclasses import replace
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.quantities import bytes_of
 from dpojob_api.spec.zero import Zero
 from dpojob_trainer.checkpoints.parts import PART_BYTES
-from dpojob_trainer.plan.estimate import Estimate, Estimator, Layout, memory_for
+from dpojob_trainer.plan.estimate import Estimate, Estimator, ParallelConfig, memory_for
 
 MOST_RANKS = 4096
 # By what they cost in speed: the stage, and whether the optimizer and the weights are offloaded.
@@ -31,7 +31,7 @@ def as_quantity(size: float) -> str:
     return f"{math.ceil(size / 2**30)}Gi"
 
 
-def memory_limit(job: Handoff) -> int | None:
+def memory_limit(job: JobConfig) -> int | None:
     """Of a pod."""
     resources = job.spec.workers.resources
     limit = (resources.limits or {}).get("memory") if resources else None
@@ -39,7 +39,7 @@ def memory_limit(job: Handoff) -> int | None:
 
 
 class Advisor:
-    def __init__(self, job: Handoff, estimator: Estimator) -> None:
+    def __init__(self, job: JobConfig, estimator: Estimator) -> None:
         self._job, self._estimator = job, estimator
         self.is_given = job.spec.training.micro_batch_tokens is not None
         self.may_recompute = job.spec.training.gradient_checkpointing is None and estimator.can_recompute
@@ -49,7 +49,7 @@ class Advisor:
         """Of a pod."""
         return estimate.host.total * min(self._job.resolved.processes_per_replica, estimate.layout.ranks)
 
-    def least_memory(self, layout: Layout) -> int:
+    def least_memory(self, layout: ParallelConfig) -> int:
         """What a rank's device must have for the job to fit."""
         memory = 0
         # With more memory a model may stay gathered, which takes more.
@@ -75,15 +75,15 @@ class Advisor:
     def fits(self, estimate: Estimate) -> bool:
         return self.fits_on_device(estimate) and self.fits_on_host(estimate)
 
-    def _smallest(self, layout: Layout) -> Estimate:
+    def _smallest(self, layout: ParallelConfig) -> Estimate:
         return self._estimator.at(replace(layout, budget=min(layout.budget, self._estimator.least_budget())))
 
-    def least(self, layout: Layout) -> Estimate:
+    def least(self, layout: ParallelConfig) -> Estimate:
         """With the smallest micro-batch that the spec allows, and recomputation if it allows that."""
         layout = replace(layout, recomputes=layout.recomputes or self.may_recompute)
         return self._estimator.at(layout) if self.is_given else self._smallest(layout)
 
-    def largest_that_fits(self, layout: Layout) -> Estimate | None:
+    def largest_that_fits(self, layout: ParallelConfig) -> Estimate | None:
         """Halves the budget until it fits. Such coarse steps keep a small difference in memory from changing it."""
         if not self.fits_on_device(smallest := self._smallest(layout)):
             return None
@@ -93,12 +93,12 @@ class Advisor:
             layout = replace(layout, budget=layout.budget // 2)
         return smallest
 
-    def _fitting(self, layout: Layout) -> Estimate | None:
+    def _fitting(self, layout: ParallelConfig) -> Estimate | None:
         if not self.is_given:
             return self.largest_that_fits(layout)
         return estimate if self.fits_on_device(estimate := self._estimator.at(layout)) else None
 
-    def _worthwhile_budget(self, layout: Layout) -> int:
+    def _worthwhile_budget(self, layout: ParallelConfig) -> int:
         """Micro-batches below it are taken to cost more time than recomputation does."""
         zero = layout.zero
         if not self._estimator.device.is_gpu:
@@ -108,7 +108,7 @@ class Advisor:
             return layout.budget
         return _HIDES_COMMUNICATION if zero.stage >= 2 and layout.ranks > 1 else _KEEPS_A_GPU_BUSY
 
-    def best(self, layout: Layout) -> Estimate:
+    def best(self, layout: ParallelConfig) -> Estimate:
         """What the trainer will run, whether it fits or not.
 
         Recomputation costs a forward pass, so it is chosen only where the micro-batch would be too small without it.
@@ -121,7 +121,7 @@ class Advisor:
                 return recomputed
         return kept or self.least(layout)
 
-    def choices(self, layout: Layout) -> list[Layout]:
+    def choices(self, layout: ParallelConfig) -> list[ParallelConfig]:
         """The lightest first."""
         online, own = self._job.spec.online, layout.zero
         settings = [it for it in _LIGHTEST_FIRST if it[0] == 3 or not online or online.gather_weights is None]
@@ -132,10 +132,10 @@ class Advisor:
         layouts = [replace(layout, zero=it) for it in zeros + [own] * (own not in zeros)]
         return list(filter(self._estimator.allows, layouts))
 
-    def lightest(self, layout: Layout) -> Estimate | None:
+    def lightest(self, layout: ParallelConfig) -> Estimate | None:
         return next((self.best(it) for it in self.choices(layout) if self.fits(self.least(it))), None)
 
-    def fewest_ranks(self, layout: Layout) -> int | None:
+    def fewest_ranks(self, layout: ParallelConfig) -> int | None:
         """With as many in each pod as now."""
 
         def enough(ranks: int) -> bool:

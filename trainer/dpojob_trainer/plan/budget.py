@@ -5,39 +5,39 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.lifecycle.restart import has_run_short, unmeasured_shortages
 from dpojob_api.spec.quantities import in_units
 from dpojob_api.spec.resolved import resolve
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import Dataset
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.advice import Advisor, as_quantity, memory_limit
-from dpojob_trainer.plan.estimate import Estimator, Layout
+from dpojob_trainer.plan.estimate import Estimator, ParallelConfig
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.reporting.progress import Progress
 
 _MOST_ON_GPUS = 16384
 
 
-def _ceiling(job: Handoff) -> int:
+def _ceiling(job: JobConfig) -> int:
     """Where the choice starts. The operator's own default is lower, for trainers that make no estimate."""
     if job.spec.training.micro_batch_tokens is not None:
         return job.resolved.micro_batch_tokens
     return _MOST_ON_GPUS if job.on_gpus else resolve(job.spec).micro_batch_tokens
 
 
-def first_layout(job: Handoff, estimator: Estimator, ranks: int, memory: int | None) -> Layout:
+def first_layout(job: JobConfig, estimator: Estimator, ranks: int, memory: int | None) -> ParallelConfig:
     """Where the choices start. After a shortage the estimate has proved too low, and activations are recomputed."""
     recomputes = job.spec.training.gradient_checkpointing
     if recomputes is None:
         recomputes = estimator.can_recompute and has_run_short(job.history, job.spec)
-    return Layout(job.spec.zero, ranks, _ceiling(job), memory, recomputes)
+    return ParallelConfig(job.spec.zero, ranks, _ceiling(job), memory, recomputes)
 
 
-def after_shortages(job: Handoff, chosen: int) -> int:
+def after_shortages(job: JobConfig, chosen: int) -> int:
     """The choice is the same in each attempt. Where nobody saw what ran out, the operator's half may be above it."""
     limit = job.resolved.micro_batch_tokens
     if job.spec.training.micro_batch_tokens is not None or limit >= resolve(job.spec).micro_batch_tokens:
@@ -45,15 +45,15 @@ def after_shortages(job: Handoff, chosen: int) -> int:
     return max(1, min(limit, chosen >> unmeasured_shortages(job.history)))
 
 
-def longest_pairs(job: Handoff, data: Dataset[Any]) -> Sequence[Pair]:
+def longest_pairs(job: JobConfig, data: Dataset[Any]) -> Sequence[Example]:
     count, online = job.spec.training.global_batch_size, job.spec.online
     if online is None:
         return heapq.nlargest(count, data.train, key=lambda it: it.tokens)
     prompts, answer = heapq.nlargest(count, data.train, key=lambda it: len(it.ids)), [0] * online.max_new_tokens
-    return [Pair(it.ids, answer, answer) for it in prompts]
+    return [Example(it.ids, (answer, answer)) for it in prompts]
 
 
-def _remedy(job: Handoff, advisor: Advisor, layout: Layout, device: Device) -> str:
+def _remedy(job: JobConfig, advisor: Advisor, layout: ParallelConfig, device: Device) -> str:
     """The least change that makes the job fit on the device."""
     if advisor.is_given and (smaller := advisor.largest_that_fits(advisor.least(layout).layout)):
         return f"Lower training.microBatchTokens to {smaller.layout.budget}, or leave it out."
@@ -72,7 +72,9 @@ def _remedy(job: Handoff, advisor: Advisor, layout: Layout, device: Device) -> s
     return f"Use {more}GPUs of {as_quantity(memory)} or more. dpojob plan shows the choices."
 
 
-def _choose(job: Handoff, estimator: Estimator, layout: Layout, device: Device, progress: Progress) -> Layout:
+def _choose(
+    job: JobConfig, estimator: Estimator, layout: ParallelConfig, device: Device, progress: Progress
+) -> ParallelConfig:
     advisor = Advisor(job, estimator)
     if advisor.fits(estimator.bound(layout)):
         return layout
@@ -92,17 +94,19 @@ def _choose(job: Handoff, estimator: Estimator, layout: Layout, device: Device, 
     return estimate.layout
 
 
-def with_budget(job: Handoff, sources: Sources, data: Dataset[Any], device: Device, progress: Progress) -> Handoff:
+def with_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: Device, progress: Progress) -> JobConfig:
     """The job with its budget and recomputation chosen. They follow from total memory, so a restart gets the same."""
-    gang, configs, training = sources.gang, Configs(sources), job.spec.training
-    totals = gang.gather(device.total_bytes(job.resolved.processes_per_replica))
+    coordinator, configs, training = sources.coordinator, Configs(sources), job.spec.training
+    totals = coordinator.gather(device.total_bytes(job.resolved.processes_per_replica))
     is_given, is_unset = training.micro_batch_tokens is not None, training.gradient_checkpointing is None
     ran_short = has_run_short(job.history, job.spec)
 
     def choose() -> tuple[int, bool]:
         try:
             estimator = Estimator(job, configs, device, longest_pairs(job, data))
-            layout = _choose(job, estimator, first_layout(job, estimator, gang.size, min(totals)), device, progress)
+            layout = _choose(
+                job, estimator, first_layout(job, estimator, coordinator.size, min(totals)), device, progress
+            )
             return layout.budget, layout.recomputes
         except Exception as error:  # If the model or the spec is wrong, loading it says so better.
             if not isinstance(error, JobError):
@@ -110,7 +114,7 @@ def with_budget(job: Handoff, sources: Sources, data: Dataset[Any], device: Devi
             cautious = job.resolved.gradient_checkpointing or (is_unset and ran_short)
             return (job.resolved if is_given else resolve(job.spec)).micro_batch_tokens, cautious
 
-    chosen, recomputes = gang.announce(choose)
+    chosen, recomputes = coordinator.run_on_leader(choose)
     budget = after_shortages(job, chosen)
     progress.budgeted(budget, recomputes=recomputes, after_shortage=ran_short)
     resolved = job.resolved.model_copy(update={"micro_batch_tokens": budget, "gradient_checkpointing": recomputes})

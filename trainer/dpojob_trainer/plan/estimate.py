@@ -5,19 +5,19 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.zero import Zero, deepspeed_config
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.algorithms.online.generator import CACHED_FOR_EACH_TRAINED
 from dpojob_trainer.checkpoints.parts import PART_BYTES
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.microbatches import largest_micro_batch
 from dpojob_trainer.distributed.device import DTYPES, Device
 from dpojob_trainer.engine.config import complete_config
 from dpojob_trainer.engine.optimizer import MOMENTS
 from dpojob_trainer.plan.activations import Activations
 from dpojob_trainer.plan.memory import Memory, Pass
-from dpojob_trainer.plan.rough import Bound, Passes
+from dpojob_trainer.plan.rough import Bound, PassMemory
 from dpojob_trainer.plan.sharding import Sharding
 from dpojob_trainer.plan.skeleton import Configs, Counts
 from dpojob_trainer.storage.reward_base import REWARD_MODEL
@@ -32,7 +32,7 @@ _RUNTIME = {True: 2**31, False: 2**29}
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelConfig:
     zero: Zero
     ranks: int
     budget: int
@@ -55,7 +55,7 @@ def memory_for(peak: int, device: Device) -> int:
 class Estimate:
     """For one rank."""
 
-    layout: Layout
+    layout: ParallelConfig
     tokens: int
     """In the largest micro-batch."""
     moments: dict[str, Memory]
@@ -69,7 +69,12 @@ class Estimate:
 
 class Estimator:
     def __init__(
-        self, job: Handoff, configs: Configs, device: Device, longest: Sequence[Pair], all_prompt: Pair | None = None
+        self,
+        job: JobConfig,
+        configs: Configs,
+        device: Device,
+        longest: Sequence[Example],
+        all_prompt: Example | None = None,
     ) -> None:
         """`longest` holds a step's worth of the longest pairs, the longest first.
 
@@ -82,7 +87,7 @@ class Estimator:
         skeletons = {"policy": configs.policy(device.dtype)} | {name: it for name, it in others.items() if it}
         self._counts = {name: it.counts for name, it in skeletons.items()}
         self._traces = {name: Activations(job, it.model, device) for name, it in skeletons.items()}
-        self._passes: Mapping[str, Passes] = self._traces
+        self._passes: Mapping[str, PassMemory] = self._traces
         self.counts: Counts = self._counts["policy"]
         self.can_recompute: bool = skeletons["policy"].model.supports_gradient_checkpointing
 
@@ -90,20 +95,20 @@ class Estimator:
     def is_rough(self) -> bool:
         return any(it.is_rough for it in self._traces.values())
 
-    def _training(self, layout: Layout) -> Passes:
+    def _training(self, layout: ParallelConfig) -> PassMemory:
         """Tracing spends a model, so recomputation takes a second one, which is built only when it is asked for."""
         if layout.recomputes and _RECOMPUTING not in self._passes:
             model = self._configs.policy(self.device.dtype).model
             self._traces[_RECOMPUTING] = Activations(self._job, model, self.device, recomputes=True)
         return self._passes[_RECOMPUTING if layout.recomputes else "policy"]
 
-    def _training_pass(self, layout: Layout, batch: Sequence[Pair]) -> Pass:
+    def _training_pass(self, layout: ParallelConfig, batch: Sequence[Example]) -> Pass:
         """The head needs most for answers, and the layers for prompts, whose keys are kept once for each answer."""
         passes = self._training(layout)
         traced = passes.of_pairs(batch, backward=True)
         if self._all_prompt is None:
             return traced
-        count, cost = len(self._longest), passes.scorer.cost
+        count, cost = len(self._longest), passes.computer.cost
         prompts = largest_micro_batch([self._all_prompt] * count, count, layout.ranks, cost(batch), cost)
         other = passes.of_pairs(prompts, backward=True)
         # A mixture can need the whole of the head's memory together with nearly all those keys.
@@ -112,16 +117,16 @@ class Estimator:
 
     def least_budget(self) -> int:
         """Below it nothing is saved, because a longer pair runs alone."""
-        alone = self._passes["policy"].scorer.cost(self._longest[:1])
+        alone = self._passes["policy"].computer.cost(self._longest[:1])
         return max(1, alone // CACHED_FOR_EACH_TRAINED) if self._job.spec.online else alone
 
-    def bound(self, layout: Layout) -> Estimate:
+    def bound(self, layout: ParallelConfig) -> Estimate:
         """Far above `at`, and far quicker."""
         cautious = copy.copy(self)
         cautious._passes = {name: Bound(it.rough) for name, it in self._traces.items()}
         return replace(cautious.at(replace(layout, recomputes=False)), layout=layout)
 
-    def _sharding(self, name: str, layout: Layout) -> Sharding:
+    def _sharding(self, name: str, layout: ParallelConfig) -> Sharding:
         spec = self._job.spec.model_copy(update={"zero": layout.zero})
         config = deepspeed_config(spec.zero, max_grad_norm=spec.training.max_grad_norm, on_gpus=self.device.is_gpu)
         config = complete_config(config, spec, self.device)
@@ -129,7 +134,7 @@ class Estimator:
         room = (layout.memory or 0) * stays
         return Sharding(self._counts[name], config, self.device, layout.ranks, spec.training.optimizer, room)
 
-    def allows(self, layout: Layout) -> bool:
+    def allows(self, layout: ParallelConfig) -> bool:
         """zero.overrides that suit one stage may be refused on another."""
         try:
             config = self._sharding("policy", layout).config
@@ -138,11 +143,11 @@ class Estimator:
         # DeepSpeed refuses this one only as the engine starts.
         return layout.zero.stage >= 2 or not config["zero_optimization"]["overlap_comm"]
 
-    def _batch(self, name: str, layout: Layout) -> list[Pair]:
-        cost = self._passes[name].scorer.cost
+    def _batch(self, name: str, layout: ParallelConfig) -> list[Example]:
+        cost = self._passes[name].computer.cost
         return largest_micro_batch(self._longest, len(self._longest), layout.ranks, layout.budget, cost)
 
-    def _scoring(self, name: str, layout: Layout) -> Memory:
+    def _scoring(self, name: str, layout: ParallelConfig) -> Memory:
         """What a pass without gradients adds."""
         passes, length = self._passes[name], max(it.length for it in self._longest)
         if name == REWARD_MODEL:
@@ -152,7 +157,7 @@ class Estimator:
             traced = passes.of_pairs(self._batch(name, layout), backward=False)
         return self._sharding(name, layout).gathered() + Memory(activations=traced.peak)
 
-    def _generating(self, policy: Sharding, layout: Layout, most: int) -> Memory:
+    def _generating(self, policy: Sharding, layout: ParallelConfig, most: int) -> Memory:
         """Each prompt is read once, and its cache is then copied for the second answer."""
         prompt = max(len(it.prompt) for it in self._longest)
         room = CACHED_FOR_EACH_TRAINED * layout.budget // (2 * (prompt + most))
@@ -165,18 +170,18 @@ class Estimator:
             return held + Memory(buffers=sum(self.counts.sizes) * self.device.dtype.itemsize)
         return held + policy.gathered()
 
-    def _in_host_memory(self, layout: Layout) -> Memory:
+    def _in_host_memory(self, layout: ParallelConfig) -> Memory:
         """TR-DPO's average, and the masters of LISA's resting layers."""
         spec, counts = self._job.spec, self.counts
         resting = (counts.changing - sum(counts.trained)) * (self.device.precision != "fp32")
         averaged = counts.changing if spec.sync else 0
         return Memory(optimizer=resting * _FP32 / layout.ranks, reference=averaged * _FP32 / layout.ranks)
 
-    def at(self, layout: Layout) -> Estimate:
+    def at(self, layout: ParallelConfig) -> Estimate:
         spec, policy, batch = self._job.spec, self._sharding("policy", layout), self._batch("policy", layout)
         traced = self._training_pass(layout, batch)
         host = policy.on_host() + self._in_host_memory(layout)
-        moments = {"pass": policy.passing(traced), "reduction": policy.reducing(traced), "step": policy.stepping()}
+        moments = {"pass": policy.transient(traced), "reduction": policy.reducing(traced), "step": policy.stepping()}
         # A file of the checkpoint waits in host memory.
         waiting = min(PART_BYTES, self.checkpoint_bytes() / layout.ranks) * (not self.device.is_gpu)
         moments["saving"] = policy.saving() + Memory(buffers=waiting)
@@ -201,7 +206,7 @@ class Estimator:
             alone = self._sharding(others[0], layout)
             weights = alone.at_rest().weights + alone.on_host().weights * (not self.device.is_gpu)
             moments["scoring"] = Memory(reference=weights) + self._scoring(others[0], layout)
-        return Estimate(layout, self._passes["policy"].scorer.cost(batch), moments, host)
+        return Estimate(layout, self._passes["policy"].computer.cost(batch), moments, host)
 
     def checkpoint_bytes(self) -> int:
         """With LISA, once every layer has been drawn."""

@@ -4,10 +4,10 @@ from dataclasses import asdict, replace
 
 import torch
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec.spec import Spec
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device, precision_of
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.advice import Advisor, memory_limit, name_of
@@ -22,18 +22,18 @@ from dpojob_trainer.runtime.ranks import Alone
 _MOST_PAIRS = 2**16
 
 
-def _longest_pairs(spec: Spec, positions: int | None) -> tuple[Pair, Pair]:
+def _longest_pairs(spec: Spec, positions: int | None) -> tuple[Example, Example]:
     """The two extremes that maxLength allows: the one with the longest answers, and the one with the longest prompt."""
     length = min(spec.data.max_length, positions or spec.data.max_length)
 
-    def with_answers(answer: int) -> Pair:
+    def with_answers(answer: int) -> Example:
         prompt = max(1, min(length - answer, spec.data.max_prompt_length or length))
-        return Pair(range(prompt), range(answer), range(answer))
+        return Example(range(prompt), (range(answer), range(answer)))
 
     return with_answers(spec.online.max_new_tokens if spec.online else max(1, length - 1)), with_answers(1)
 
 
-def hardware(job: Handoff, gpu_memory: int | None) -> tuple[Device, int | None, str | None]:
+def hardware(job: JobConfig, gpu_memory: int | None) -> tuple[Device, int | None, str | None]:
     """The device, a rank's memory, and where that figure is from."""
     here = job.resolved.processes_per_replica
     if not job.on_gpus:
@@ -69,7 +69,7 @@ def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Json:
     }
 
 
-def report(job: Handoff, gpu_memory: int | None) -> Json:
+def report(job: JobConfig, gpu_memory: int | None) -> Json:
     spec, (device, memory, origin) = job.spec, hardware(job, gpu_memory)
     configs = Configs(Sources(job, Alone(), {}, only_configs=True))
     pair, all_prompt = _longest_pairs(spec, configs.most_positions())

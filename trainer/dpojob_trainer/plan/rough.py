@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from dpojob_trainer.data.example import Pair
-from dpojob_trainer.logprobs.base import Scorer
+from dpojob_trainer.data.example import Example
+from dpojob_trainer.logprobs.base import LogprobsComputer
 from dpojob_trainer.logprobs.padded import PlainRows
 from dpojob_trainer.model.lisa import find_layers
 from dpojob_trainer.plan.memory import Pass
@@ -14,11 +14,11 @@ _MARGIN = 16
 _THREE_FP32_COPIES = 12
 
 
-class Passes(Protocol):
+class PassMemory(Protocol):
     @property
-    def scorer(self) -> Scorer: ...
+    def computer(self) -> LogprobsComputer: ...
 
-    def of_pairs(self, pairs: Sequence[Pair], *, backward: bool) -> Pass: ...
+    def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass: ...
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         """Reading prompts into a cache, or texts for a reward."""
@@ -50,10 +50,10 @@ class Bound:
     rough: Rough
 
     @property
-    def scorer(self) -> Scorer:
+    def computer(self) -> LogprobsComputer:
         return PlainRows()
 
-    def of_pairs(self, pairs: Sequence[Pair], *, backward: bool) -> Pass:
+    def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass:
         return self.of_rows(2 * len(pairs), max(it.length for it in pairs), cached=False)
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:

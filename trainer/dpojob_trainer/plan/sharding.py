@@ -161,7 +161,7 @@ class Sharding:
         kept = zero.stage < 2 or zero.offload_optimizer is None or self._widens
         return self.at_rest() + Memory(gradients=self._summed() * kept, buffers=self._bucket)
 
-    def passing(self, traced: Pass) -> Memory:
+    def transient(self, traced: Pass) -> Memory:
         """Where the backward pass starts."""
         return self._accumulating() + Memory(activations=traced.peak)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.quantities import in_units
 from dpojob_trainer.plan.advice import Advisor, as_quantity, memory_limit
 from dpojob_trainer.plan.estimate import Estimate, Estimator
@@ -12,7 +12,7 @@ _BYTES_PER_SECOND = 200 * 10**6
 _MINUTE = 60
 
 
-def _slow_checkpoint(job: Handoff, size: int) -> str | None:
+def _slow_checkpoint(job: JobConfig, size: int) -> str | None:
     limit, pods = job.spec.timeouts.shutdown_seconds, job.spec.workers.replicas
     seconds = size / (pods * _BYTES_PER_SECOND)
     if seconds <= limit:
@@ -26,7 +26,7 @@ def _slow_checkpoint(job: Handoff, size: int) -> str | None:
     )
 
 
-def _idle_ranks(job: Handoff, ranks: int) -> str | None:
+def _idle_ranks(job: JobConfig, ranks: int) -> str | None:
     batch = job.spec.training.global_batch_size
     if batch >= ranks:
         return None
@@ -36,7 +36,7 @@ def _idle_ranks(job: Handoff, ranks: int) -> str | None:
     )
 
 
-def _small_memory_limit(job: Handoff, advisor: Advisor, estimate: Estimate) -> str | None:
+def _small_memory_limit(job: JobConfig, advisor: Advisor, estimate: Estimate) -> str | None:
     limit = memory_limit(job)
     if limit is None or limit >= (need := advisor.pod_need(estimate)):
         return None
@@ -46,7 +46,7 @@ def _small_memory_limit(job: Handoff, advisor: Advisor, estimate: Estimate) -> s
     )
 
 
-def warnings(job: Handoff, estimator: Estimator, advisor: Advisor, estimate: Estimate) -> list[str]:
+def warnings(job: JobConfig, estimator: Estimator, advisor: Advisor, estimate: Estimate) -> list[str]:
     found = (
         _slow_checkpoint(job, estimator.checkpoint_bytes()),
         _idle_ranks(job, estimate.layout.ranks),

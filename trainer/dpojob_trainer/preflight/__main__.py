@@ -16,7 +16,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff, read_handoff
+from dpojob_api.lifecycle.job_config import JobConfig, read_job_config
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.launcher import torchrun
 from dpojob_trainer.preflight import nccl_log
@@ -73,7 +73,7 @@ class _Pod:
             process.kill()
 
 
-def _environment(job: Handoff, index: int, local_rank: int, folder: Path) -> dict[str, str]:
+def _environment(job: JobConfig, index: int, local_rank: int, folder: Path) -> dict[str, str]:
     """A training rank's, with NCCL's log and flight record in the private folder."""
     each = job.resolved.processes_per_replica
     rank = index * each + local_rank
@@ -101,7 +101,7 @@ def main() -> int:
     if options.health_port:
         serve_health(options.health_port)
     try:
-        job = read_handoff(options.config)
+        job = read_job_config(options.config)
     except JobError as error:
         sys.exit(str(error))
     each, processes, relays = job.resolved.processes_per_replica, [], []

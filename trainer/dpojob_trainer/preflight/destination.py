@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.locations import bucket_and_key, is_s3
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.preflight.report import Storage
@@ -102,7 +102,7 @@ def _time_bucket(location: str, stall_seconds: int) -> Storage:
         return _time_object(objects, key, min(_MOST_BYTES, max(PIECE_BYTES + 1, int(rate * _SECONDS))))
 
 
-def time_destination(job: Handoff) -> Storage:
+def time_destination(job: JobConfig) -> Storage:
     location = job.spec.output.destination
     if is_s3(location):
         # The client gives up after half of this, and again as it cleans up: in time to name the outage.

@@ -6,14 +6,14 @@ import traceback
 import warnings
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import read_handoff
+from dpojob_api.lifecycle.job_config import read_job_config
 from dpojob_trainer.preflight.reporter import Reporter
 from dpojob_trainer.runtime.output import guard_standard_streams
 
 
 def main(config: Path) -> None:
     guard_standard_streams()
-    job = read_handoff(config)
+    job = read_job_config(config)
     reporter = Reporter(job)
     warnings.simplefilter("ignore", FutureWarning)
     try:

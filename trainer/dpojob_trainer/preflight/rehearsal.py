@@ -9,11 +9,11 @@ import torch.distributed as dist
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.checkpoints.store import Store
 from dpojob_trainer.data.dataset import Dataset
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.microbatches import largest_micro_batch
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.export.exporter import Exporter
-from dpojob_trainer.logprobs.runner import Passes
+from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.runtime import heartbeat
 
 
@@ -25,31 +25,31 @@ def _next_attempt_needs_less(engine: Engine, *, backward: bool) -> bool:
     return would_recompute or (engine.stays_gathered and dist.get_world_size() > 1)
 
 
-def _largest_pass(passes: Passes, pairs: Sequence[Pair], batch_size: int, *, backward: bool) -> int:
-    batch = largest_micro_batch(pairs, batch_size, dist.get_world_size(), passes.budget, passes.scorer.cost)
+def _largest_pass(runner: ModelRunner, pairs: Sequence[Example], batch_size: int, *, backward: bool) -> int:
+    batch = largest_micro_batch(pairs, batch_size, dist.get_world_size(), runner.budget, runner.computer.cost)
     if len(batch) > 1:
         # Prompts that begin alike take less, and a step's may not.
         batch[-1] = replace(batch[-1], prompt=[int(batch[0].prompt[0] == 0), *batch[-1].prompt[1:]])
-    tokens = passes.scorer.cost(batch)
-    heartbeat.note(tokens=tokens if len(batch) > 1 or _next_attempt_needs_less(passes.engine, backward=backward) else 0)
-    with passes.engine.passing():
-        scores = passes.run_one(batch, list(range(len(batch))), (lambda _, it: it.sum() * 0) if backward else None)
-    if not scores.isfinite().all():
-        remedy = "Use bf16 or fp32." if passes.engine.device.precision == "fp16" else "Check its weights."
+    tokens = runner.computer.cost(batch)
+    heartbeat.note(tokens=tokens if len(batch) > 1 or _next_attempt_needs_less(runner.engine, backward=backward) else 0)
+    with runner.engine.resident_weights():
+        logps = runner.run_one(batch, list(range(len(batch))), (lambda _, it: it.sum() * 0) if backward else None)
+    if not logps.isfinite().all():
+        remedy = "Use bf16 or fp32." if runner.engine.device.precision == "fp16" else "Check its weights."
         raise JobError(Reason.BAD_MODEL, f"Before any training, the model gives scores that are not finite. {remedy}")
     return tokens
 
 
-def rehearse(passes: Passes, exporter: Exporter, store: Store, data: Dataset[Pair], batch_size: int) -> None:
-    engine = passes.engine
+def rehearse(runner: ModelRunner, exporter: Exporter, store: Store, data: Dataset[Example], batch_size: int) -> None:
+    engine = runner.engine
     store.rehearse()
     exporter.rehearse()
     with torch.random.fork_rng([engine.device.where] if engine.device.is_gpu else []):
-        tokens = _largest_pass(passes, data.train, batch_size, backward=True)
+        tokens = _largest_pass(runner, data.train, batch_size, backward=True)
     engine.step(rate=0)
     engine.optimizer.clear(engine.weights.masters)
     if data.eval:
         with engine.evaluating():
-            _largest_pass(passes, data.eval, batch_size, backward=False)
+            _largest_pass(runner, data.eval, batch_size, backward=False)
     # What has fitted once may fit again, so from here on even a single pair is worth another attempt.
     heartbeat.note(tokens=tokens)

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.preflight.report import BEAT_SECONDS, Stage, line_of
 from dpojob_trainer.runtime.diagnosis import diagnose
@@ -31,7 +31,7 @@ def _explain(error: Exception) -> str:
 
 
 class Reporter:
-    def __init__(self, job: Handoff) -> None:
+    def __init__(self, job: JobConfig) -> None:
         self._rank, self._timeouts = int(os.environ["RANK"]), job.spec.timeouts
         self._stage, self._steps = Stage.START, itertools.count(1)
         self._errors: dict[Stage, str] = {}

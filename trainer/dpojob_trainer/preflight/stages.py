@@ -9,7 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_trainer.distributed.device import Device, claim_device
 from dpojob_trainer.kernels.compare import compare_kernels
 from dpojob_trainer.preflight import host, nccl_log, report
@@ -35,7 +35,7 @@ def _describe(device: Device) -> report.Device:
     return report.Device(name=name, precision=device.precision, memory_bytes=memory)
 
 
-def _run_alone(job: Handoff, reporter: Reporter) -> Device:
+def _run_alone(job: JobConfig, reporter: Reporter) -> Device:
     local_rank = int(os.environ["LOCAL_RANK"])
     reporter.begin(Stage.DEVICE)
     reporter.note(versions=_versions(job.on_gpus))
@@ -52,7 +52,7 @@ def _run_alone(job: Handoff, reporter: Reporter) -> Device:
     return device
 
 
-def _run_collectives(job: Handoff, reporter: Reporter, peers: Peers, device: Device) -> None:
+def _run_collectives(job: JobConfig, reporter: Reporter, peers: Peers, device: Device) -> None:
     reporter.begin(Stage.COLLECTIVES)
     dist.init_process_group(
         "nccl" if device.is_gpu else "gloo",
@@ -67,7 +67,7 @@ def _run_collectives(job: Handoff, reporter: Reporter, peers: Peers, device: Dev
     reporter.note(link=time_link(peers, device.where, collectives[0].bytes) if collectives else None)
 
 
-def run_stages(job: Handoff, reporter: Reporter) -> None:
+def run_stages(job: JobConfig, reporter: Reporter) -> None:
     device = _run_alone(job, reporter)
     reporter.begin(Stage.JOIN)
     peers = Peers(job.master_host, job.spec.timeouts.join_seconds + job.spec.timeouts.collective_seconds, reporter.step)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec.locations import claim_of, is_s3
 from dpojob_api.status.failures import JobError, Reason
@@ -24,7 +24,7 @@ from dpojob_trainer.data.schedule import Schedule
 from dpojob_trainer.data.sources.origin import data_files, locate
 from dpojob_trainer.destination.identity import Origin, identify
 from dpojob_trainer.model.load import check_tokens
-from dpojob_trainer.model.policy import Start
+from dpojob_trainer.model.policy import ModelLoader
 from dpojob_trainer.model.reward import RewardSource
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.runtime.diagnosis import diagnose
@@ -63,14 +63,14 @@ def _sample(item: Any, tokenizer: Any) -> Json:
     return {it: shown(getattr(item, it), scored=it != "prompt") for it in ("prompt", "chosen", "rejected")}
 
 
-def _origin(job: Handoff) -> Origin | None:
+def _origin(job: JobConfig) -> Origin | None:
     run = identify(job)
     if (parent := open_parent(job, run)) is None:
         return None
     return parent.carried_on_by(run.model_copy(update={"commits": parent.manifest.run.commits})).origin
 
 
-def _describe(job: Handoff, data: Dataset[Any], tokenizer: Any, schedule: Schedule) -> Json:
+def _describe(job: JobConfig, data: Dataset[Any], tokenizer: Any, schedule: Schedule) -> Json:
     spec, summary = job.spec, data.summary
     limit = prompt_room(spec) if spec.online else spec.data.max_length
     return {
@@ -85,7 +85,7 @@ def _describe(job: Handoff, data: Dataset[Any], tokenizer: Any, schedule: Schedu
     }
 
 
-def _read_only(job: Handoff, fields: list[str], template: Template) -> Json:
+def _read_only(job: JobConfig, fields: list[str], template: Template) -> Json:
     """What the rows tell without a tokenizer."""
     tally, origins = Tally(), [locate(job, it) for it in fields]
     for origin in origins:
@@ -99,7 +99,7 @@ def _read_only(job: Handoff, fields: list[str], template: Template) -> Json:
     }
 
 
-def examine(job: Handoff, report: Json) -> None:
+def examine(job: JobConfig, report: Json) -> None:
     """Adds to the report what it finds, and to its "notChecked" what is out of reach. What is wrong raises JobError."""
     refuse_answer_columns(job.spec)
     locations, workers = job.spec.locations(), job.spec.workers
@@ -127,14 +127,14 @@ def examine(job: Handoff, report: Json) -> None:
                 raise
             report["notChecked"].append(failure.message)
 
-    start, gang = None, Alone()
+    start, coordinator = None, Alone()
     if all([is_mounted("model.source"), is_mounted("model.adapter")]):
         with if_in_reach():
-            start = Start(job, Sources(job, gang, {}))
+            start = ModelLoader(job, Sources(job, coordinator, {}))
             report["checked"].append("tokenizer")
     if REWARD_MODEL in locations and is_mounted(REWARD_MODEL):
         with if_in_reach():
-            reward = RewardSource(Sources(job, gang, {}))
+            reward = RewardSource(Sources(job, coordinator, {}))
             reward.tokenizer()
             # An adapter's modules must be in its base.
             reward.skeleton(torch.float32)

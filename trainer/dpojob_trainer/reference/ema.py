@@ -9,13 +9,13 @@ from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.zero.slices import on_host
 
 
-class Average:
+class EmaReference:
     def __init__(self, engine: Engine, parameters: dict[str, torch.Tensor], start: dict[str, torch.Tensor]) -> None:
         """It starts at `start`, if that is not empty, and else at the parameters themselves."""
         self._engine, self._weights, self._parameters = engine, engine.weights, parameters
         self.slices = start or {name: on_host(engine.weights.read(it)) for name, it in parameters.items()}
 
-    def move(self, alpha: float) -> None:
+    def update(self, alpha: float) -> None:
         for name, parameter in self._parameters.items():
             self.slices[name].lerp_(self._weights.read(parameter).to("cpu", torch.float32), alpha)
 

@@ -6,12 +6,12 @@ import torch
 
 
 @dataclass(frozen=True)
-class Scores:
+class RefLogps:
     """[rows, 2] on the host. A row that has not been scored is zero."""
 
     train: torch.Tensor
     eval: torch.Tensor
 
     @classmethod
-    def none(cls, train: int, held_out: int) -> "Scores":
+    def none(cls, train: int, held_out: int) -> "RefLogps":
         return cls(torch.zeros(train, 2), torch.zeros(held_out, 2))

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_trainer.data.dataset import Dataset
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.engine.engine import Engine
-from dpojob_trainer.logprobs.choice import choose_scorer
-from dpojob_trainer.logprobs.runner import Passes
+from dpojob_trainer.logprobs.choice import choose_computer
+from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.load import check_tokens, load_config, load_model, load_tokenizer
-from dpojob_trainer.model.policy import Policy, Start
+from dpojob_trainer.model.policy import ModelLoader, Policy
 from dpojob_trainer.model.source import Source, Sources
 from dpojob_trainer.zero.slices import on_host, whole_shape
 from dpojob_trainer.zero.weights import Weights, rounded_slice
@@ -25,9 +25,15 @@ from dpojob_trainer.zero.weights import Weights, rounded_slice
 _log = logging.getLogger(__name__)
 
 
-class Separate:
+class ReferenceModel:
     def __init__(
-        self, job: Handoff, sources: Sources, start: Start, data: Dataset[Any], zero_config: Json, device: Device
+        self,
+        job: JobConfig,
+        sources: Sources,
+        start: ModelLoader,
+        data: Dataset[Any],
+        zero_config: Json,
+        device: Device,
     ) -> None:
         self._job, self._source = job, Source(sources, "reference.source")
         self._zero_config, self._device = zero_config, device
@@ -45,23 +51,23 @@ class Separate:
     def _load(self) -> Any:
         return load_model(self._source, self._config, self._zero_config, self._device.dtype)
 
-    def passes(self, probe: Sequence[Pair]) -> Passes:
+    def runner(self, probe: Sequence[Example]) -> ModelRunner:
         job = self._job
         engine = Engine(job, self._load(), Weights(), self._zero_config, self._device)
         engine.start([])
-        scorer, why = choose_scorer(engine, probe, packing=job.spec.training.packing)
+        computer, why = choose_computer(engine, probe, packing=job.spec.training.packing)
         if not engine.kernels.active.issuperset(engine.kernels.suitable) and job.spec.training.packing:
             _log.warning("The reference is scored on %s", why)
-        return Passes(engine, scorer, job.resolved.micro_batch_tokens)
+        return ModelRunner(engine, computer, job.resolved.micro_batch_tokens)
 
     @contextmanager
-    def for_a_while(self, probe: Sequence[Pair]) -> Iterator[Passes]:
+    def for_a_while(self, probe: Sequence[Example]) -> Iterator[ModelRunner]:
         """So that it never shares memory with the policy."""
-        passes = self.passes(probe)
-        passes.engine.stay_gathered_if_there_is_room()
-        yield passes
-        passes.engine.stop()
-        del passes.engine.model, passes.engine.kernels
+        runner = self.runner(probe)
+        runner.engine.stay_gathered_if_there_is_room()
+        yield runner
+        runner.engine.stop()
+        del runner.engine.model, runner.engine.kernels
         gc.collect()
 
     def keep_weights(self) -> None:

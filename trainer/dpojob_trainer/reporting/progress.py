@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.status.failures import CARRY_ON
 from dpojob_api.status.status import Activity, DataCounts, Judgements, Metrics, StepMetrics, TrainingStatus, now
@@ -19,7 +19,7 @@ _QUIET_SECONDS = 15
 
 
 class Progress:
-    def __init__(self, job: Handoff, workdir: Workdir, *, speaks: bool) -> None:
+    def __init__(self, job: JobConfig, workdir: Workdir, *, speaks: bool) -> None:
         self._job, self._workdir, self._speaks = job, workdir, speaks
         self._status = TrainingStatus(attempt=job.attempt)
         self._metrics = StepLog(job, "metrics.jsonl") if speaks else None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_trainer.runtime.redaction import redact
 
@@ -26,7 +26,7 @@ def _cleaned(value: Any) -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
-def public_spec(job: Handoff) -> Json:
+def public_spec(job: JobConfig) -> Json:
     """For a tracker. It has the defaults that decide the result."""
     spec = job.spec.model_dump(mode="json", by_alias=True, exclude=_PRIVATE, exclude_none=True)
     if job.spec.lora and job.spec.model.adapter:
@@ -53,7 +53,7 @@ def _withholding(value: Any, locations: Collection[str], field: str = "") -> Any
     return _WITHHELD if isinstance(value, str) and (field in locations or _is_private(field, value)) else value
 
 
-def publishable_spec(job: Handoff, on_hub: Collection[str]) -> Json:
+def publishable_spec(job: JobConfig, on_hub: Collection[str]) -> Json:
     """For a model card, which anyone may come to read. Of the locations, it keeps only the fields in `on_hub`."""
     spec = public_spec(job)
     spec["workers"] = {name: count for name, count in spec["workers"].items() if name in _LAYOUT}

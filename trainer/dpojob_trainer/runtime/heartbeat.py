@@ -22,7 +22,7 @@ _IN_LIBRARIES = (Activity.LOADING, Activity.REHEARSING, Activity.CHECKPOINTING, 
 _CHUNK_BYTES = 256 * 1024
 
 
-class Pulse(Record):
+class Heartbeat(Record):
     rank: int = 0
     pid: int = 0
     pod: str | None = None
@@ -48,7 +48,7 @@ class Pulse(Record):
         return failure.model_copy(update={"message": message})
 
 
-_state: dict[str, Any] = Pulse().model_dump()
+_state: dict[str, Any] = Heartbeat().model_dump()
 
 
 def tick(task: str | None = None) -> None:
@@ -61,8 +61,8 @@ def note(**facts: Any) -> None:
     _state.update(facts)
 
 
-def current() -> Pulse:
-    return Pulse(**_state)
+def current() -> Heartbeat:
+    return Heartbeat(**_state)
 
 
 def _bytes_moved() -> int:
@@ -86,7 +86,7 @@ def identify(rank: int) -> None:
     note(rank=rank, pid=os.getpid(), pod=os.environ.get("DPOJOB_POD_NAME"), node=os.environ.get("DPOJOB_NODE_NAME"))
 
 
-def start(collectives: Callable[[], int], write: Callable[[Pulse], None]) -> None:
+def start(collectives: Callable[[], int], write: Callable[[Heartbeat], None]) -> None:
     write(current())
 
     def beat() -> None:
@@ -101,4 +101,4 @@ def start(collectives: Callable[[], int], write: Callable[[Pulse], None]) -> Non
             with contextlib.suppress(OSError):
                 write(current())
 
-    threading.Thread(target=beat, daemon=True, name="pulse").start()
+    threading.Thread(target=beat, daemon=True, name="heartbeat").start()

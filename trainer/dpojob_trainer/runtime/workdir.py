@@ -7,7 +7,7 @@ from pathlib import Path
 from dpojob_api.status.failures import Failure, root_cause
 from dpojob_api.status.status import TrainingStatus
 from dpojob_trainer.runtime.atomic import replace_text
-from dpojob_trainer.runtime.heartbeat import Pulse
+from dpojob_trainer.runtime.heartbeat import Heartbeat
 from dpojob_trainer.runtime.output import sanitize
 
 
@@ -45,15 +45,15 @@ class Workdir:
         files = sorted(self.path.glob("failure-*.json"), key=lambda it: it.stat().st_mtime_ns)
         return root_cause(Failure.model_validate_json(it.read_bytes()) for it in files)
 
-    def write_pulse(self, pulse: Pulse) -> None:
-        replace_text(self.path / f"pulse-{pulse.rank}.json", pulse.model_dump_json())
+    def write_heartbeat(self, beat: Heartbeat) -> None:
+        replace_text(self.path / f"pulse-{beat.rank}.json", beat.model_dump_json())
 
-    def pulses(self) -> list[Pulse]:
-        return [Pulse.model_validate_json(it.read_bytes()) for it in sorted(self.path.glob("pulse-*.json"))]
+    def beats(self) -> list[Heartbeat]:
+        return [Heartbeat.model_validate_json(it.read_bytes()) for it in sorted(self.path.glob("pulse-*.json"))]
 
-    def pulse(self, rank: int) -> Pulse:
+    def beat(self, rank: int) -> Heartbeat:
         """An empty one, for a rank that has not joined."""
-        return next((pulse for pulse in self.pulses() if pulse.rank == rank), Pulse(rank=rank))
+        return next((beat for beat in self.beats() if beat.rank == rank), Heartbeat(rank=rank))
 
     def stack_file(self, rank: int) -> Path:
         return self.path / f"stack-{rank}.txt"

@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.locations import hub_id_of
 from dpojob_trainer.runtime.diagnosis import is_about_the_file
 from dpojob_trainer.storage.downloads import local_copy
@@ -16,7 +16,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
 
 
-def data_digest(job: Handoff, location: str) -> str:
+def data_digest(job: JobConfig, location: str) -> str:
     if location.startswith("hf://"):
         # The run keeps the commit beside its fingerprint.
         return location.removeprefix("hf://")

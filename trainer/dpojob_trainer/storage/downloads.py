@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.locations import is_s3
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.runtime import heartbeat
@@ -51,7 +51,7 @@ class Growth:
 
 
 @contextlib.contextmanager
-def _turn(job: Handoff, folder: Path, drafts: Path) -> Iterator[None]:
+def _turn(job: JobConfig, folder: Path, drafts: Path) -> Iterator[None]:
     """The lock only saves downloading twice, so one whose holder has stopped is passed over."""
     lock = FileLock(folder / "lock")
     with Growth(drafts) as growth:
@@ -78,12 +78,12 @@ def _download(listing: Listing, source: Object, file: Path, drafts: Path) -> Non
         draft.unlink(missing_ok=True)
 
 
-def _folder(job: Handoff, listing: Listing) -> Path:
+def _folder(job: JobConfig, listing: Listing) -> Path:
     """Other contents get another folder, so a file that has its name there is whole and never changes."""
     return job.cache / "s3" / hashlib.sha256(f"{listing.location} {listing.digest()}".encode()).hexdigest()[:32]
 
 
-def fetch(job: Handoff, listing: Listing, names: Iterable[str]) -> Path:
+def fetch(job: JobConfig, listing: Listing, names: Iterable[str]) -> Path:
     """Those of the listing's files. Returns where the location now lies."""
     folder, names = _folder(job, listing), list(names)
     files, drafts = folder / "files", folder / "drafts"
@@ -103,7 +103,7 @@ def fetch(job: Handoff, listing: Listing, names: Iterable[str]) -> Path:
     return files / listing.last
 
 
-def local_copy(job: Handoff, location: str) -> Path:
+def local_copy(job: JobConfig, location: str) -> Path:
     """The file, folder or glob on this machine, with the same last name. Unless it is s3://, it need not exist."""
     if not is_s3(location):
         return job.path(location)

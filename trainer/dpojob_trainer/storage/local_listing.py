@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.locations import claim_of
 
 CARD = "README.md"
@@ -55,7 +55,7 @@ def _walk(root: Path) -> list[Path]:
     return files
 
 
-def _without_output(job: Handoff, root: Path, files: list[Path]) -> list[Path]:
+def _without_output(job: JobConfig, root: Path, files: list[Path]) -> list[Path]:
     """A job that writes inside its data's folder must not read its own metrics back."""
     destination = job.spec.output.destination
     if "://" in destination and claim_of(destination) not in job.volumes:
@@ -65,7 +65,7 @@ def _without_output(job: Handoff, root: Path, files: list[Path]) -> list[Path]:
     return [it for it in files if not any(map(it.resolve().is_relative_to, own))]
 
 
-def list_files(job: Handoff, path: Path) -> Listing | None:
+def list_files(job: JobConfig, path: Path) -> Listing | None:
     """None for a single file, which need not exist."""
     if path.is_dir():
         root, files = path, _walk(path)

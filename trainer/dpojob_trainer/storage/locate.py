@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.locations import bucket_and_key, is_s3
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.storage.folder import Folder
@@ -10,7 +10,7 @@ from dpojob_trainer.storage.objects import connect
 from dpojob_trainer.storage.volume import VolumeFolder
 
 
-def read_only_folder(job: Handoff, location: str) -> Folder:
+def read_only_folder(job: JobConfig, location: str) -> Folder:
     def fence() -> NoReturn:
         raise RuntimeError(f"{location} is only to be read")
 

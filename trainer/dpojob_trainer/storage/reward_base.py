@@ -2,7 +2,7 @@
 
 import json
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.locations import claim_of, is_s3
 from dpojob_trainer.runtime.diagnosis import is_about_the_file
 from dpojob_trainer.storage.locate import read_only_folder
@@ -12,7 +12,7 @@ REWARD_BASE = f"{REWARD_MODEL}.base"
 """No spec has this field. `run.json` keeps the base's digest and Hub commit under it."""
 
 
-def locate_base(job: Handoff, adapter: str, name: str) -> str:
+def locate_base(job: JobConfig, adapter: str, name: str) -> str:
     """The location of the base `name`. A relative path may also start at the folder that holds the adapter's."""
     if "://" in name or is_s3(adapter) or job.path(name).exists():
         return name
@@ -20,7 +20,7 @@ def locate_base(job: Handoff, adapter: str, name: str) -> str:
     return str(beside) if beside.is_dir() else name
 
 
-def _named_base(job: Handoff, adapter: str) -> str | None:
+def _named_base(job: JobConfig, adapter: str) -> str | None:
     """None for a whole model, for an adapter on the Hub, and for a broken config, which the ranks will explain."""
     try:
         name = json.loads(read_only_folder(job, adapter).read("adapter_config.json"))["base_model_name_or_path"]
@@ -33,7 +33,7 @@ def _named_base(job: Handoff, adapter: str) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def with_reward_base(job: Handoff, locations: dict[str, str]) -> dict[str, str]:
+def with_reward_base(job: JobConfig, locations: dict[str, str]) -> dict[str, str]:
     """Those locations by field and, if one holds a reward adapter, that of its base."""
     adapter = locations.get(REWARD_MODEL)
     if not adapter or not (name := _named_base(job, adapter)):

@@ -24,7 +24,7 @@ from dpojob_trainer.runtime.redaction import redact
 from dpojob_trainer.storage.errors import Conflict, Unsupported
 
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in workers.env or workers.envFrom"
-_PASSING_ERRORS = (
+_RETRYABLE_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
@@ -35,7 +35,7 @@ _PASSING_ERRORS = (
     TimeoutError,
     *s3fs.core.S3_RETRYABLE_ERRORS,
 )
-_PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "BadDigest", "OperationAborted")
+_RETRYABLE_CODES = ("RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "BadDigest", "OperationAborted")
 _CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchUpload")
 _FULL = ("QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded")
 _warned_at = float("-inf")
@@ -101,9 +101,9 @@ def _may_pass(error: Exception) -> bool:
     if (answer := _answer(error)) is None:
         # A header that cannot be sent, or a certificate that is not trusted, comes wrapped as a connection's error.
         wrapped = getattr(error, "kwargs", {}).get("error")
-        return isinstance(error, _PASSING_ERRORS) and not isinstance(wrapped, ValueError)
+        return isinstance(error, _RETRYABLE_ERRORS) and not isinstance(wrapped, ValueError)
     status, code = answer
-    return code in _PASSING_CODES or status in (408, 429) or (status >= 500 and status not in (501, 507))
+    return code in _RETRYABLE_CODES or status in (408, 429) or (status >= 500 and status not in (501, 507))
 
 
 def _cause(error: Exception) -> str:

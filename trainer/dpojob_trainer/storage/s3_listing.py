@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import dataclass, replace
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.locations import bucket_and_key
 from dpojob_trainer.storage.local_listing import OUTPUT, is_data, is_hidden, plain_glob
 from dpojob_trainer.storage.objects import Object, Objects, connect
@@ -46,7 +46,7 @@ def _matches(objects: Objects, location: str, key: str, wildcard: int) -> Listin
     return Listing(objects, location, key[start:], {it.key[start:]: it for it in found if pattern.match(it.key)})
 
 
-def _without_strays(job: Handoff, listing: Listing) -> Listing:
+def _without_strays(job: JobConfig, listing: Listing) -> Listing:
     """As on a volume, hidden files are no data, and nor is what the job itself writes."""
     output = f"{job.spec.output.destination.rstrip('/')}/"
     own = [output + it for it in OUTPUT] if f"{listing.location}/".startswith(output) else [output.rstrip("/")]
@@ -59,7 +59,7 @@ def _without_strays(job: Handoff, listing: Listing) -> Listing:
     return replace(listing, files=files)
 
 
-def list_location(job: Handoff, location: str) -> Listing:
+def list_location(job: JobConfig, location: str) -> Listing:
     bucket, key = bucket_and_key(location)
     objects, last = connect(bucket, job.spec.timeouts.stall_seconds), key.rpartition("/")[2]
     exact = objects.find(key) if key and not location.endswith("/") else None
@@ -71,7 +71,7 @@ def list_location(job: Handoff, location: str) -> Listing:
     return Listing(objects, location, last, {last: exact} if exact else {})
 
 
-def list_model(job: Handoff, location: str) -> Listing:
+def list_model(job: JobConfig, location: str) -> Listing:
     """Only the top of its folder, which may also hold another trainer's checkpoints."""
     objects = connect(bucket_and_key(location)[0], job.spec.timeouts.stall_seconds)
     found = _folder(objects, location, deep=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dpojob_api import API_VERSION, ATTEMPT_ANNOTATION, PLURAL
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.status import TrainingStatus
 
 
@@ -21,7 +21,7 @@ def _readable(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
-def patch_training_status(account: Path, job: Handoff, progress: TrainingStatus) -> None:
+def patch_training_status(account: Path, job: JobConfig, progress: TrainingStatus) -> None:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
     server = f"https://{f'[{host}]' if ':' in host else host}:{port}"
     # The tests keep a late pod from writing over a later attempt, or to a new DPOJob of the same name.

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff, read_handoff
+from dpojob_api.lifecycle.job_config import JobConfig, read_job_config
 from dpojob_api.lifecycle.restart import end_attempt, fail_job
 from dpojob_api.status.failures import Failure, JobError, Reason
 from dpojob_api.status.status import TrainingStatus, now
@@ -60,7 +60,7 @@ def _verdict(failure: Failure) -> str:
     return f"Attempt ended ({failure.reason}): {failure.message}"
 
 
-def _run_ranks(job: Handoff, config: Path, workdir: Workdir, index: int, stop: _Stop) -> Failure | None:
+def _run_ranks(job: JobConfig, config: Path, workdir: Workdir, index: int, stop: _Stop) -> Failure | None:
     ranks = Ranks(job, config, workdir, index)
     if failure := ranks.wait(stop):
         keep_log(job, f"pod-{index}.log", f"{b''.join(ranks.last_lines).decode()}{as_message(_verdict(failure))}\n")
@@ -69,7 +69,7 @@ def _run_ranks(job: Handoff, config: Path, workdir: Workdir, index: int, stop: _
     return failure
 
 
-def _guard(job: Handoff, stop: _Stop) -> Guard:
+def _guard(job: JobConfig, stop: _Stop) -> Guard:
     """Storage that does not answer must not hold a pod that has been told to stop."""
     pending = ThreadPoolExecutor(1).submit(Guard, job, stop)
     while not wait([pending], 0.1).done:
@@ -78,7 +78,7 @@ def _guard(job: Handoff, stop: _Stop) -> Guard:
     return pending.result()
 
 
-def _lead(job: Handoff, config: Path, account: Path, workdir: Workdir, stop: _Stop) -> Failure | None:
+def _lead(job: JobConfig, config: Path, account: Path, workdir: Workdir, stop: _Stop) -> Failure | None:
     """Pod 0 also guards the destination and publishes the status."""
     guard, history = _guard(job, stop), job.history.noting(running_time=now())
 
@@ -109,7 +109,7 @@ def _lead(job: Handoff, config: Path, account: Path, workdir: Workdir, stop: _St
     return failure
 
 
-def _let_the_cause_go_first(job: Handoff, failure: Failure, index: int, stop: _Stop) -> None:
+def _let_the_cause_go_first(job: JobConfig, failure: Failure, index: int, stop: _Stop) -> None:
     """Kubernetes keeps the pod that fails first, and deletes the rest. That should be the one with the cause."""
     elsewhere = failure.rank is not None and failure.rank // job.resolved.processes_per_replica != index
     if job.spec.workers.replicas > 1 and (failure.is_echo or elsewhere):
@@ -142,10 +142,10 @@ def _report(failure: Failure, options: argparse.Namespace) -> None:
         print(_verdict(failure), file=sys.stderr, flush=True)
 
 
-def _bound_the_start(job: Handoff, workdir: Workdir, options: argparse.Namespace) -> None:
+def _bound_the_start(job: JobConfig, workdir: Workdir, options: argparse.Namespace) -> None:
     """Until the ranks have joined, no stall watch runs, and a volume that hangs would hold this process for ever."""
     time.sleep(job.spec.timeouts.join_seconds)
-    if workdir.path.exists() and not workdir.pulses():
+    if workdir.path.exists() and not workdir.beats():
         message = "The ranks had not begun after timeouts.startupSeconds. Check that the pod's volumes answer."
         _report(Failure(reason=Reason.STARTUP_TIMEOUT, message=message), options)
         kill_children(os.getpid())
@@ -158,7 +158,7 @@ def main() -> int:
     try:
         if options.health_port:
             serve_health(options.health_port)
-        job = read_handoff(options.config)
+        job = read_job_config(options.config)
         with _workdir(options.workdir) as workdir:
             threading.Thread(target=_bound_the_start, args=(job, workdir, options), daemon=True).start()
             if options.index == 0:

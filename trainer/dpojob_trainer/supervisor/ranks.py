@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import Failure, Reason
 from dpojob_trainer.destination import outbox
 from dpojob_trainer.launcher import flight_record, torchrun
@@ -36,7 +36,7 @@ def kill_children(pid: int) -> None:
 
 
 class Ranks:
-    def __init__(self, job: Handoff, config: Path, workdir: Workdir, index: int) -> None:
+    def __init__(self, job: JobConfig, config: Path, workdir: Workdir, index: int) -> None:
         self._job, self._timeouts, self._workdir = job, job.spec.timeouts, workdir
         self.last_lines: deque[bytes] = deque(maxlen=_LINES_KEPT)
         self.outbox = workdir.path / "outbox"
@@ -65,7 +65,7 @@ class Ranks:
                 os.write(sys.stdout.fileno(), line)
 
     def _have_joined_and_run(self) -> bool:
-        return any(psutil.pid_exists(it.pid) for it in self._workdir.pulses())
+        return any(psutil.pid_exists(it.pid) for it in self._workdir.beats())
 
     def _end(self) -> None:
         self._agent.terminate()
@@ -78,15 +78,15 @@ class Ranks:
         """A rank that NCCL's watchdog aborted looks as if it had crashed, or had lost another."""
         for rank, error in list(self._device_errors.items()):
             if failure.reason == Reason.PEER_LOST or (failure.reason == Reason.CRASHED and failure.rank == rank):
-                pulse = self._workdir.pulse(rank)
-                tokens = pulse.tokens if error.reason == Reason.OUT_OF_MEMORY else None
-                return pulse.locating(error).model_copy(update={"pod": pulse.pod, "tokens": tokens})
+                beat = self._workdir.beat(rank)
+                tokens = beat.tokens if error.reason == Reason.OUT_OF_MEMORY else None
+                return beat.locating(error).model_copy(update={"pod": beat.pod, "tokens": tokens})
         return failure
 
     def _with_flight_records(self, failure: Failure) -> Failure:
         if not self._job.on_gpus:
             return failure
-        self._records.keep(self._job, [pulse.rank for pulse in self._workdir.pulses()])
+        self._records.keep(self._job, [beat.rank for beat in self._workdir.beats()])
         if failure.reason != Reason.STALLED:
             return failure
         return failure.model_copy(update={"message": f"{failure.message} {flight_record.how_to_read(self._job)}"})

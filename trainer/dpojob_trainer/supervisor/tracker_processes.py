@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import Failure, Reason
 from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.trackers.tracker import Outcome
@@ -118,7 +118,7 @@ class _Reporter(threading.Thread):
 
 
 class Reporting:
-    def __init__(self, job: Handoff, config: Path, workdir: Workdir, run: str, *, must_open: bool) -> None:
+    def __init__(self, job: JobConfig, config: Path, workdir: Workdir, run: str, *, must_open: bool) -> None:
         self._job, self._workdir, self._must_open = job, workdir, must_open
         workdir.metrics_file.touch()
         self._reporters = [

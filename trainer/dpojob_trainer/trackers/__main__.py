@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from dpojob_api.lifecycle.job_config import read_handoff
+from dpojob_api.lifecycle.job_config import read_job_config
 from dpojob_trainer.runtime.output import sanitize
 from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.trackers.tracker import Tracker
@@ -42,7 +42,7 @@ def main(name: str, run: str, config: str, workdir: str) -> int:
     os.dup2(2, 1)
     try:
         kind = getattr(importlib.import_module(f"dpojob_trainer.trackers.{name}"), _CLASSES[name])
-        _follow(kind(read_handoff(Path(config)), run), Workdir(Path(workdir)), channel)
+        _follow(kind(read_job_config(Path(config)), run), Workdir(Path(workdir)), channel)
     except Exception as error:
         _tell(channel, "error", str(error) or type(error).__name__)
         return 1

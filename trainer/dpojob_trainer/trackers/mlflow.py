@@ -8,7 +8,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec.locations import is_s3
 from dpojob_trainer.destination import claim
@@ -30,7 +30,7 @@ def _flat(section: Json, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 class MLflow(Tracker):
-    def __init__(self, job: Handoff, run: str) -> None:
+    def __init__(self, job: JobConfig, run: str) -> None:
         uri = os.environ.get("MLFLOW_TRACKING_URI")
         if not uri and is_s3(job.spec.output.destination):
             raise ValueError("MLflow keeps no runs in a bucket, and MLFLOW_TRACKING_URI names no server")

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.step_log import UPLOAD_SECONDS
@@ -34,7 +34,7 @@ def _event(line: Json) -> Any:
 
 
 class TensorBoard(Tracker):
-    def __init__(self, job: Handoff, run: str) -> None:
+    def __init__(self, job: JobConfig, run: str) -> None:
         self._folder, self.place = claim.destination(job) / "tensorboard" / run, job.place("tensorboard")
         earlier = sorted(it for it in self._folder.names() if it.startswith(_PREFIX))
         self._held = next((it for it in map(self._last_in, reversed(earlier)) if it), 0)

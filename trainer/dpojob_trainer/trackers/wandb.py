@@ -8,7 +8,7 @@ from pathlib import Path
 
 import wandb
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_trainer.destination import claim
 from dpojob_trainer.reporting.public_spec import public_spec
@@ -34,7 +34,7 @@ class _Messages(io.StringIO):
 
 
 class WandB(Tracker):
-    def __init__(self, job: Handoff, run: str) -> None:
+    def __init__(self, job: JobConfig, run: str) -> None:
         self._job, self._has_lines = job, False
         sys.stderr = self._messages = _Messages()
         self._probed_at = time.monotonic()

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dpojob_api.lifecycle.job_config import read_deepspeed_config, read_handoff
+from dpojob_api.lifecycle.job_config import read_deepspeed_config, read_job_config
 from dpojob_api.status.failures import JobError
-from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.runtime.diagnosis import diagnose
 from dpojob_trainer.runtime.output import guard_standard_streams
 from dpojob_trainer.runtime.workdir import Workdir
@@ -33,13 +33,13 @@ def _hidden(module: str) -> Iterator[None]:
 
 def main(config: Path, workdir: Workdir) -> NoReturn:
     guard_standard_streams()
-    job = read_handoff(config)
-    gang = Gang(workdir, job.spec.timeouts.startup_seconds)
+    job = read_job_config(config)
+    coordinator = Coordinator(workdir, job.spec.timeouts.startup_seconds)
     # This works without Python's lock, which a stuck rank may hold.
-    faulthandler.register(signal.SIGUSR1, workdir.stack_file(gang.rank).open("w"))
+    faulthandler.register(signal.SIGUSR1, workdir.stack_file(coordinator.rank).open("w"))
     # These are about how the libraries call each other, which no user can change.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
-    if gang.rank > 0:
+    if coordinator.rank > 0:
         # Every rank runs the same code, so rank 0's warnings stand for all.
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
@@ -50,9 +50,9 @@ def main(config: Path, workdir: Workdir) -> NoReturn:
 
         # DeepSpeed collects garbage often, and would walk the libraries' million objects each time.
         gc.freeze()
-        run(job, read_deepspeed_config(config), gang, workdir)
+        run(job, read_deepspeed_config(config), coordinator, workdir)
     except Exception as error:
-        gang.fail(diagnose(error), None if isinstance(error, JobError) else traceback.format_exc())
+        coordinator.fail(diagnose(error), None if isinstance(error, JobError) else traceback.format_exc())
     sys.stdout.flush()
     # Destructors of process groups can wait for ranks that have already gone.
     os._exit(0)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 import torch.distributed as dist
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.zero.gathered import wholes
 from dpojob_trainer.zero.patches import lend
@@ -24,7 +24,7 @@ _OWN_CHOICE = {
 }
 
 
-def may_stay_gathered(job: Handoff) -> bool:
+def may_stay_gathered(job: JobConfig) -> bool:
     zero = job.spec.zero
     return (
         zero.stage == 3
@@ -34,7 +34,7 @@ def may_stay_gathered(job: Handoff) -> bool:
     )
 
 
-def has_room(job: Handoff, parameters: Iterable[torch.Tensor], device: Device) -> bool:
+def has_room(job: JobConfig, parameters: Iterable[torch.Tensor], device: Device) -> bool:
     """Collective. A single rank's shards are the weights themselves, and need none."""
     size = whole_bytes(parameters) * (dist.get_world_size() > 1)
     free = device.free_bytes(job.resolved.processes_per_replica)

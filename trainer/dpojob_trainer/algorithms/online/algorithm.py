@@ -8,125 +8,125 @@ from typing import Any
 
 import torch
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_api.status.status import Activity, Judgements, Metrics
-from dpojob_trainer.algorithms.base import Lesson, Pace, Resumption
+from dpojob_trainer.algorithms.base import Pace, Resumption, TrainBatch
 from dpojob_trainer.algorithms.online.baseline import Baseline
-from dpojob_trainer.algorithms.online.distributed_judge import Panel
-from dpojob_trainer.algorithms.online.generation_weights import Holder
-from dpojob_trainer.algorithms.online.generator import Writer
-from dpojob_trainer.algorithms.online.rollout_batch import Round, mean
+from dpojob_trainer.algorithms.online.distributed_judge import DistributedJudge
+from dpojob_trainer.algorithms.online.generation_weights import GenerationWeights
+from dpojob_trainer.algorithms.online.generator import RolloutGenerator
+from dpojob_trainer.algorithms.online.rollout_batch import RolloutBatch, mean
 from dpojob_trainer.data.dataset import Dataset
-from dpojob_trainer.data.example import Pair, Prompt
+from dpojob_trainer.data.example import Example, Prompt
 from dpojob_trainer.data.schedule import Schedule, in_chunks
 from dpojob_trainer.logprobs.rope import RopeScaling
-from dpojob_trainer.logprobs.runner import Passes
+from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.policy import Policy
-from dpojob_trainer.objectives.dpo import NOTHING_MEASURED, Batch, measure
-from dpojob_trainer.reference.ema import Average
-from dpojob_trainer.reference.model import Separate
+from dpojob_trainer.objectives.dpo import NOTHING_MEASURED, LossInputs, measure
+from dpojob_trainer.reference.ema import EmaReference
+from dpojob_trainer.reference.model import ReferenceModel
 from dpojob_trainer.reference.snapshot import Snapshot
 from dpojob_trainer.reporting.progress import Progress
 
 _SAMPLES = {"train": 2, "eval": 8}
 
 
-def _with_full_answers(prompt: Prompt, length: int) -> Pair:
-    return Pair(prompt.ids, list(islice(cycle(prompt.ids), length)), list(islice(cycle(prompt.ids[::-1]), length)))
+def _with_full_answers(prompt: Prompt, length: int) -> Example:
+    return Example(prompt.ids, (list(islice(cycle(prompt.ids), length)), list(islice(cycle(prompt.ids[::-1]), length))))
 
 
-class OnlineFeed:
+class OnlineAlgorithm:
     def __init__(
         self,
-        job: Handoff,
+        job: JobConfig,
         data: Dataset[Prompt],
         schedule: Schedule,
-        writer: Writer,
-        panel: Panel,
-        separate: Separate | None,
+        generator: RolloutGenerator,
+        judge: DistributedJudge,
+        reference_model: ReferenceModel | None,
         progress: Progress,
     ) -> None:
         self._job, self._data, self._schedule, self._progress = job, data, schedule, progress
-        self._writer, self._panel, self._separate = writer, panel, separate
+        self._generator, self._judge, self._reference_model = generator, judge, reference_model
         self._longest = [
             heapq.nlargest(schedule.batch_size, it, lambda it: len(it.ids)) for it in (data.train, data.eval)
         ]
-        train, held_out = ([_with_full_answers(it, writer.most) for it in part] for part in self._longest)
+        train, held_out = ([_with_full_answers(it, generator.most) for it in part] for part in self._longest)
         untyped: Dataset[Any] = data
-        self.largest: Dataset[Pair] = replace(untyped, train=train, eval=held_out)
-        self._baseline = Baseline(len(data.eval), writer.most)
+        self.largest: Dataset[Example] = replace(untyped, train=train, eval=held_out)
+        self._baseline = Baseline(len(data.eval), generator.most)
         self._counts = torch.zeros(3, dtype=torch.int64)
         self._tokens = torch.tensor(list(data.summary.digest.encode()), dtype=torch.uint8)
-        self._other: Passes | None = None
+        self._other: ModelRunner | None = None
 
-    def prepare(self, resumption: Resumption | None) -> None:
+    def setup(self, resumption: Resumption | None) -> None:
         self._lacks_baseline = resumption is not None
         # Another run may have had another judge, so nothing that it judged is kept.
         if resumption and resumption.is_own:
-            kept = resumption.kept
-            self._counts = kept["judgements"]
-            if torch.equal(kept.get("tokens", self._tokens[:0]), self._tokens):
-                self._baseline.ids, self._baseline.scores = kept["start_ids"], kept["start_scores"]
+            state_dict = resumption.state_dict
+            self._counts = state_dict["judgements"]
+            if torch.equal(state_dict.get("tokens", self._tokens[:0]), self._tokens):
+                self._baseline.ids, self._baseline.scores = state_dict["start_ids"], state_dict["start_scores"]
                 self._lacks_baseline = False
-        if self._separate and not self._job.spec.sync:
-            self._other = self._separate.passes(self.largest.train)
+        if self._reference_model and not self._job.spec.sync:
+            self._other = self._reference_model.runner(self.largest.train)
 
-    def attach(self, passes: Passes, policy: Policy, average: Average | None) -> None:
-        self._passes, self._average = passes, average
-        self._holder = Holder(self._job, passes.engine, policy.trainable)
-        self._snapshot = Snapshot(passes.engine, {} if self._other else policy.trainable)
+    def bind(self, runner: ModelRunner, policy: Policy, ema: EmaReference | None) -> None:
+        self._runner, self._ema = runner, ema
+        self._weights = GenerationWeights(self._job, runner.engine, policy.trainable)
+        self._snapshot = Snapshot(runner.engine, {} if self._other else policy.trainable)
 
-    def rehearse(self, most: int) -> Sequence[Pair]:
-        self._progress.say(self._writer.start(self._holder))
+    def rehearse(self, most: int) -> Sequence[Example]:
+        self._progress.say(self._generator.start(self._weights))
         step, largest = self._schedule.first + 1, list(self.largest.train)
         rows = self._schedule.rows(step)[:most]
-        with self._holder.frozen():
+        with self._weights.frozen():
             for prompts in filter(None, self._longest):
-                self._writer.rehearse(prompts)
+                self._generator.rehearse(prompts)
             self._reference(largest, [])
-            matches = self._writer.write([self._data.train[it] for it in rows], rows, step)
-            first = Round(matches, self._panel.rehearse(matches, has_worked=bool(self._counts.any())))
+            rollouts = self._generator.generate([self._data.train[it] for it in rows], rows, step)
+            first = RolloutBatch(rollouts, self._judge.rehearse(rollouts, has_worked=bool(self._counts.any())))
             chunks = in_chunks(range(len(self._data.eval) if self._lacks_baseline else 0), self._schedule.batch_size)
             for rows in self._progress.scoring("held-out prompts with the starting model", chunks):
-                self._baseline.remember(rows, self._play(self._data.eval, rows, None, 0))
+                self._baseline.remember(rows, self._roll_out(self._data.eval, rows, None, 0))
         return first.pairs()
 
     def follow_reference(self, step: int, pace: Pace | None = None) -> None:
-        if self._average:
-            self._snapshot.write(self._average.slices)
+        if self._ema:
+            self._snapshot.write(self._ema.slices)
 
-    def _play(self, prompts: Sequence[Prompt], rows: list[int], step: int | None, done: int) -> Round:
-        matches = self._writer.write([prompts[it] for it in rows], rows, step)
-        return Round(matches, self._panel.judge(matches, done, shuffled=step is not None))
+    def _roll_out(self, prompts: Sequence[Prompt], rows: list[int], step: int | None, done: int) -> RolloutBatch:
+        rollouts = self._generator.generate([prompts[it] for it in rows], rows, step)
+        return RolloutBatch(rollouts, self._judge.judge(rollouts, done, shuffled=step is not None))
 
-    def _reference(self, pairs: list[Pair], decided: list[int]) -> torch.Tensor:
+    def _reference(self, pairs: list[Example], decided: list[int]) -> torch.Tensor:
         """The decided pairs go in the policy's own batches: against itself, it has margins of exactly zero."""
         chunks = filter(None, (decided, sorted(set(range(len(pairs))) - set(decided))))
         if self._other:
-            return self._other.score(pairs, chunks)
-        with self._holder.reference(self._snapshot):
-            return self._passes.score(pairs, chunks)
+            return self._other.get_logprobs(pairs, chunks)
+        with self._weights.reference(self._snapshot):
+            return self._runner.get_logprobs(pairs, chunks)
 
-    def _log_ratios(self, played: Round, reference: torch.Tensor) -> list[float]:
+    def _log_ratios(self, batch: RolloutBatch, reference: torch.Tensor) -> list[float]:
         """The policy's log-probabilities came with the draws, unless the rope scaling changed as an answer grew."""
-        pairs, scale = played.pairs(), RopeScaling.of(self._passes.engine.model).scale
-        policy = torch.tensor(played.log_probabilities(), dtype=torch.float64)
+        pairs, scale = batch.pairs(), RopeScaling.of(self._runner.engine.model).scale
+        policy = torch.tensor(batch.log_probabilities(), dtype=torch.float64)
         if any(scale(len(it.prompt)) != scale(len(it.prompt) + max(len(it.chosen), len(it.rejected))) for it in pairs):
-            with self._holder.policy():
-                policy = self._passes.score(pairs, [list(range(len(pairs)))])
+            with self._weights.policy():
+                policy = self._runner.get_logprobs(pairs, [list(range(len(pairs)))])
         return (policy.cpu().double() - reference.cpu()).flatten().tolist()
 
     def _judgements(self) -> Judgements:
         return Judgements(**dict(zip(Judgements.model_fields, self._counts.tolist(), strict=True)))
 
-    def _count(self, step: int, played: Round) -> None:
-        counts = self._counts + torch.tensor(list(played.counts().model_dump().values()))
+    def _count(self, step: int, batch: RolloutBatch) -> None:
+        counts = self._counts + torch.tensor(list(batch.counts().model_dump().values()))
         decided, tied, _ = counts.tolist()
         if step == self._schedule.steps and not decided:
             if not tied:
                 remedy = "No weight has changed. Mend the judge, and train in a new output.destination."
-                raise self._panel.down("on every prompt of the run", Reason.BAD_JUDGE, remedy)
+                raise self._judge.down("on every prompt of the run", Reason.BAD_JUDGE, remedy)
             raise JobError(
                 Reason.NOTHING_LEARNED,
                 "The judge never picked an answer, so no weight has changed. completions.jsonl shows the ties. Use a "
@@ -135,44 +135,44 @@ class OnlineFeed:
         self._counts = counts
         self._progress.judged(self._judgements())
 
-    def lesson(self, step: int) -> Lesson:
-        with self._holder.frozen():
-            played = self._play(self._data.train, self._schedule.rows(step), step, step - 1)
-            pairs, decided = played.pairs(), played.decided()
+    def get_batch(self, step: int) -> TrainBatch:
+        with self._weights.frozen():
+            batch = self._roll_out(self._data.train, self._schedule.rows(step), step, step - 1)
+            pairs, decided = batch.pairs(), batch.decided()
             reference = self._reference(pairs, decided)
-            metrics = played.metrics(self._log_ratios(played, reference))
-        self._count(step, played)
-        self._progress.sampled(step, "train", played.samples(_SAMPLES["train"]))
-        return Lesson([pairs[it] for it in decided], reference[decided], sum(it.tokens for it in pairs), metrics)
+            metrics = batch.metrics(self._log_ratios(batch, reference))
+        self._count(step, batch)
+        self._progress.sampled(step, "train", batch.samples(_SAMPLES["train"]))
+        return TrainBatch([pairs[it] for it in decided], reference[decided], sum(it.tokens for it in pairs), metrics)
 
     def evaluate(self, step: int, pace: Pace) -> Metrics | None:
         if not self._data.eval:
             return None
         self._progress.doing(Activity.EVALUATING)
-        whole, points, policy, reference, log_ratios = Round([], []), [], [], [], []
+        whole, points, policy, reference, log_ratios = RolloutBatch([], []), [], [], [], []
         for rows in pace("held-out prompts", in_chunks(range(len(self._data.eval)), self._schedule.batch_size)):
-            with self._holder.frozen():
-                played = self._play(self._data.eval, rows, None, step)
-                pairs, decided = played.pairs(), played.decided()
+            with self._weights.frozen():
+                batch = self._roll_out(self._data.eval, rows, None, step)
+                pairs, decided = batch.pairs(), batch.decided()
                 reference.append(self._reference(pairs, decided))
-                log_ratios += self._log_ratios(played, reference[-1])
-                with self._holder.policy():
-                    policy.append(self._passes.score(pairs, filter(None, [decided])))
+                log_ratios += self._log_ratios(batch, reference[-1])
+                with self._weights.policy():
+                    policy.append(self._runner.get_logprobs(pairs, filter(None, [decided])))
             if step == 0:
-                self._baseline.remember(rows, played)
+                self._baseline.remember(rows, batch)
             points += self._baseline.points(
-                rows, played, self._writer.answer, lambda it: self._panel.verdicts(it, step)
+                rows, batch, self._generator.answer, lambda it: self._judge.verdicts(it, step)
             )
-            whole += played
+            whole += batch
         self._progress.sampled(step, "eval", whole.samples(_SAMPLES["eval"]))
         loss, pairs, decided, learned = self._job.spec.loss, whole.pairs(), whole.decided(), NOTHING_MEASURED
         if decided:
             scores = (torch.cat(it)[decided] for it in (policy, reference))
-            learned = measure(Batch.of([pairs[it] for it in decided], next(scores), next(scores), loss), loss)
+            learned = measure(LossInputs.of([pairs[it] for it in decided], next(scores), next(scores), loss), loss)
         judged = whole.metrics(log_ratios)
         return learned.model_copy(update=judged.model_dump(exclude_unset=True) | {"win_rate": mean(points)})
 
-    def kept(self) -> dict[str, torch.Tensor]:
+    def state_dict(self) -> dict[str, torch.Tensor]:
         baseline = {"start_ids": self._baseline.ids, "start_scores": self._baseline.scores, "tokens": self._tokens}
         return baseline | {"judgements": self._counts}
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from dpojob_trainer.algorithms.online.rollout import Answer, Match, Verdict
-from dpojob_trainer.algorithms.online.rollout_batch import Round
+from dpojob_trainer.algorithms.online.rollout import Completion, Rollout, Verdict
+from dpojob_trainer.algorithms.online.rollout_batch import RolloutBatch
 
 _PADDING = -1
 
@@ -16,9 +16,9 @@ class Baseline:
         self.ids = torch.full((rows, 2, most), _PADDING, dtype=torch.int32)
         self.scores = torch.full((rows, 2), math.nan, dtype=torch.float64)
 
-    def remember(self, rows: list[int], first: Round) -> None:
-        for row, match, verdict in zip(rows, first.matches, first.verdicts, strict=True):
-            for side, answer in enumerate(match.answers):
+    def remember(self, rows: list[int], first: RolloutBatch) -> None:
+        for row, rollout, verdict in zip(rows, first.rollouts, first.verdicts, strict=True):
+            for side, answer in enumerate(rollout.answers):
                 self.ids[row, side, : len(answer.ids)] = torch.tensor(answer.ids)
             if verdict.scores:
                 self.scores[row] = torch.tensor(verdict.scores, dtype=torch.float64)
@@ -26,14 +26,14 @@ class Baseline:
     def points(
         self,
         rows: list[int],
-        now: Round,
-        read: Callable[[list[int]], Answer],
-        judge: Callable[[list[Match]], list[Verdict]],
+        now: RolloutBatch,
+        read: Callable[[list[int]], Completion],
+        judge: Callable[[list[Rollout]], list[Verdict]],
     ) -> list[float]:
         """1 for each answer that beats the start's from the same random draws, a half for a tie, and 0 for a loss."""
         verdicts, open_matches = [], []
-        for row, match, verdict in zip(rows, now.matches, now.verdicts, strict=True):
-            for side, answer in enumerate(match.answers):
+        for row, rollout, verdict in zip(rows, now.rollouts, now.verdicts, strict=True):
+            for side, answer in enumerate(rollout.answers):
                 ids, score = (
                     [it for it in self.ids[row, side].tolist() if it != _PADDING],
                     float(self.scores[row, side]),
@@ -45,6 +45,6 @@ class Baseline:
                 elif verdict.scores and not math.isnan(score):
                     verdicts.append(Verdict.of(verdict.scores[side], score))
                 else:
-                    open_matches.append(Match(match.prompt, (answer, read(ids))))
+                    open_matches.append(Rollout(rollout.prompt, (answer, read(ids))))
         verdicts += judge(open_matches) if open_matches else []
         return [0.5 if it.winner is None else 1.0 - it.winner for it in verdicts if not it.failure]

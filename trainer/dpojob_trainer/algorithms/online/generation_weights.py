@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.reference.snapshot import Snapshot
@@ -18,13 +18,13 @@ _SHARE_FOR_WEIGHTS = 0.6
 _WHILE_GATHERED = "While the weights were gathered for generation:"
 
 
-def ran_out_while_gathered(job: Handoff) -> bool:
+def ran_out_while_gathered(job: JobConfig) -> bool:
     """A rank that the kernel killed has not said where it was."""
     return any(it.tokens is None or it.message.startswith(_WHILE_GATHERED) for it in job.history.shortages)
 
 
-class Holder:
-    def __init__(self, job: Handoff, engine: Engine, trainable: dict[str, torch.Tensor]) -> None:
+class GenerationWeights:
+    def __init__(self, job: JobConfig, engine: Engine, trainable: dict[str, torch.Tensor]) -> None:
         self._job, self.engine, self._trainable = job, engine, dict.fromkeys(trainable.values())
         self.in_step = job.spec.zero.stage == 3
         """Whether the weights stay sharded, so that every pass is collective."""
@@ -60,7 +60,7 @@ class Holder:
     def frozen(self) -> Iterator[None]:
         """Around the other two, so that what the policy and the reference share is gathered once."""
         try:
-            with nullcontext() if self.in_step else self.engine.alone(), self._gather(trainable=False):
+            with nullcontext() if self.in_step else self.engine.no_hooks(), self._gather(trainable=False):
                 yield
         except Exception as error:
             if self._gathers and (failure := diagnose(error)).reason == Reason.OUT_OF_MEMORY:

@@ -5,38 +5,38 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.online import Online
 from dpojob_api.status.failures import JobError, Reason
-from dpojob_trainer.algorithms.online.generation_weights import Holder
-from dpojob_trainer.algorithms.online.rollout import Answer, Match
+from dpojob_trainer.algorithms.online.generation_weights import GenerationWeights
+from dpojob_trainer.algorithms.online.rollout import Completion, Rollout
 from dpojob_trainer.algorithms.online.sampling import Draw, Sampler
 from dpojob_trainer.algorithms.online.text import Decoder
-from dpojob_trainer.data.example import Pair, Prompt
+from dpojob_trainer.data.example import Example, Prompt
 from dpojob_trainer.data.microbatches import micro_batches
-from dpojob_trainer.data.schedule import lottery
-from dpojob_trainer.distributed.coordinator import Gang
+from dpojob_trainer.data.schedule import stable_hash
+from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.logprobs.rope import RopeScaling, can_share_a_pass
 
 # A token in the cache takes far less memory than one in a training pass.
 CACHED_FOR_EACH_TRAINED = 8
 
 
-class Writer:
-    def __init__(self, job: Handoff, online: Online, tokenizer: Any, gang: Gang) -> None:
-        self._job, self._online, self._tokenizer, self._gang = job, online, tokenizer, gang
+class RolloutGenerator:
+    def __init__(self, job: JobConfig, online: Online, tokenizer: Any, coordinator: Coordinator) -> None:
+        self._job, self._online, self._tokenizer, self._coordinator = job, online, tokenizer, coordinator
         self.most, self._decoder = online.max_new_tokens, Decoder(tokenizer)
 
-    def start(self, holder: Holder) -> str:
+    def start(self, weights: GenerationWeights) -> str:
         """Returns a line for the log."""
-        self._holder, declared = holder, holder.engine.model.generation_config.eos_token_id
+        self._weights, declared = weights, weights.engine.model.generation_config.eos_token_id
         self._stops = {self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
-        how = holder.choose(self._online.gather_weights)
-        anyone = holder.anywhere if holder.in_step else bool
-        self._sampler = Sampler(holder.engine, self._online.temperature, len(self._tokenizer), self._stops, anyone)
+        how = weights.choose(self._online.gather_weights)
+        anyone = weights.anywhere if weights.in_step else bool
+        self._sampler = Sampler(weights.engine, self._online.temperature, len(self._tokenizer), self._stops, anyone)
         return how
 
-    def _cost(self, prompts: Sequence[Pair]) -> int:
+    def _cost(self, prompts: Sequence[Example]) -> int:
         return 2 * len(prompts) * (max(len(it.prompt) for it in prompts) + self.most)
 
     def _longest(self, prompts: Sequence[Prompt]) -> int:
@@ -45,36 +45,38 @@ class Writer:
     def _draws(
         self, sampler: Sampler, prompts: Sequence[Prompt], seeds: Sequence[int], most: int, lead: int = 0
     ) -> list[Draw]:
-        is_batched = can_share_a_pass(self._holder.engine.model, self._longest(prompts))
+        is_batched = can_share_a_pass(self._weights.engine.model, self._longest(prompts))
         budget = CACHED_FOR_EACH_TRAINED * self._job.resolved.micro_batch_tokens if is_batched else 0
-        plan = micro_batches([Pair(it.ids, (0,), (0,)) for it in prompts], self._gang.size, budget, self._cost)
+        plan = micro_batches(
+            [Example(it.ids, ((0,), (0,))) for it in prompts], self._coordinator.size, budget, self._cost
+        )
         mine: dict[int, Draw] = {}
-        with self._holder.policy(), self._holder.engine.generating():
-            for members in plan[self._gang.rank]:
-                if members or self._holder.in_step:
+        with self._weights.policy(), self._weights.engine.generating():
+            for members in plan[self._coordinator.rank]:
+                if members or self._weights.in_step:
                     ids = [[prompts[it].ids[-1]] * lead + [*prompts[it].ids] for it in members]
                     places = [2 * it + side for it in members for side in (0, 1)]
                     mine |= zip(places, sampler.sample(ids, [seeds[it] for it in places], most), strict=True)
-        draws = {place: it for share in self._gang.share(mine) for place, it in share.items()}
+        draws = {place: it for share in self._coordinator.all_gather(mine) for place, it in share.items()}
         return [draws[it] for it in range(len(seeds))]
 
     def rehearse(self, longest: Sequence[Prompt]) -> None:
         """Fills the cache as far as any step can, by lengthening the prompts in place of writing whole answers."""
-        switches = RopeScaling.of(self._holder.engine.model).switches
+        switches = RopeScaling.of(self._weights.engine.model).switches
         sampler = replace(self._sampler, rereads=any(it < self._longest(longest) for it in switches))
         self._draws(sampler, longest, range(2 * len(longest)), min(2, self.most), lead=max(0, self.most - 2))
 
-    def answer(self, ids: list[int], log_probability: float = 0) -> Answer:
+    def answer(self, ids: list[int], log_probability: float = 0) -> Completion:
         ended = ids[-1] in self._stops
         text = self._decoder.text(ids[: len(ids) - ended])
-        return Answer(ids, text, ended, log_probability, self._decoder.separator)
+        return Completion(ids, text, ended, log_probability, self._decoder.separator)
 
-    def write(self, prompts: Sequence[Prompt], rows: Sequence[int], step: int | None) -> list[Match]:
+    def generate(self, prompts: Sequence[Prompt], rows: Sequence[int], step: int | None) -> list[Rollout]:
         """On every rank. The random draws follow from the row and the step, which is None for a held-out row."""
-        keys = (lottery(self._job.spec.training.seed, "answer", step, row, side) for row in rows for side in (0, 1))
+        keys = (stable_hash(self._job.spec.training.seed, "answer", step, row, side) for row in rows for side in (0, 1))
         draws = self._draws(self._sampler, prompts, [int.from_bytes(it[:7]) for it in keys], self.most)
         if not all(math.isfinite(it.log_probability) for it in draws):
             message = "The model's probabilities are not finite while it writes. Lower training.learningRate."
             raise JobError(Reason.NON_FINITE_LOSS, message)
         answers = [self.answer(it.ids, it.log_probability) for it in draws]
-        return [Match(prompt, (answers[2 * it], answers[2 * it + 1])) for it, prompt in enumerate(prompts)]
+        return [Rollout(prompt, (answers[2 * it], answers[2 * it + 1])) for it, prompt in enumerate(prompts)]

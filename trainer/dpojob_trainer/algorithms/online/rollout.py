@@ -8,7 +8,7 @@ from dpojob_trainer.data.example import Prompt
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     ids: list[int]
     text: str
     """All that the model wrote, but for the token that ended it."""
@@ -19,9 +19,9 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Match:
+class Rollout:
     prompt: Prompt
-    answers: tuple[Answer, Answer]
+    answers: tuple[Completion, Completion]
 
     @property
     def is_open(self) -> bool:
@@ -42,7 +42,7 @@ class Verdict:
     """Why there is no judgement."""
     declined: bool = False
     """The failure is the judge's own choice."""
-    passing: bool = False
+    retryable: bool = False
     """The failure is of a kind that time may mend."""
 
     @classmethod
@@ -62,5 +62,5 @@ class Judge(Protocol):
     field: str
     """Its place in the spec."""
 
-    def __call__(self, matches: Sequence[Match], moment: Moment) -> list[Verdict]:
+    def __call__(self, rollouts: Sequence[Rollout], moment: Moment) -> list[Verdict]:
         """Every rank calls it, with its own share, which can be empty."""

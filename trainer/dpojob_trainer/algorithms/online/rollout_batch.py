@@ -6,8 +6,8 @@ from statistics import fmean
 
 from dpojob_api.schema import Json
 from dpojob_api.status.status import Judgements, Metrics
-from dpojob_trainer.algorithms.online.rollout import Match, Verdict
-from dpojob_trainer.data.example import Pair
+from dpojob_trainer.algorithms.online.rollout import Rollout, Verdict
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.objectives.dpo import finite
 
 
@@ -17,25 +17,28 @@ def mean(values: Iterable[float]) -> float | None:
 
 
 @dataclass(frozen=True)
-class Round:
-    matches: list[Match]
+class RolloutBatch:
+    rollouts: list[Rollout]
     verdicts: list[Verdict]
 
-    def __add__(self, other: "Round") -> "Round":
-        return Round(self.matches + other.matches, self.verdicts + other.verdicts)
+    def __add__(self, other: "RolloutBatch") -> "RolloutBatch":
+        return RolloutBatch(self.rollouts + other.rollouts, self.verdicts + other.verdicts)
 
-    def pairs(self) -> list[Pair]:
+    def pairs(self) -> list[Example]:
         """One for each match, with its winner first if it has one."""
         return [
-            Pair(match.prompt.ids, match.answers[verdict.winner or 0].ids, match.answers[1 - (verdict.winner or 0)].ids)
-            for match, verdict in zip(self.matches, self.verdicts, strict=True)
+            Example(
+                rollout.prompt.ids,
+                (rollout.answers[verdict.winner or 0].ids, rollout.answers[1 - (verdict.winner or 0)].ids),
+            )
+            for rollout, verdict in zip(self.rollouts, self.verdicts, strict=True)
         ]
 
     def log_probabilities(self) -> list[list[float]]:
         """Of each pair's answers, as they were drawn."""
         return [
-            [match.answers[side].log_probability for side in ((1, 0) if verdict.winner else (0, 1))]
-            for match, verdict in zip(self.matches, self.verdicts, strict=True)
+            [rollout.answers[side].log_probability for side in ((1, 0) if verdict.winner else (0, 1))]
+            for rollout, verdict in zip(self.rollouts, self.verdicts, strict=True)
         ]
 
     def decided(self) -> list[int]:
@@ -47,12 +50,12 @@ class Round:
 
     def metrics(self, log_ratios: Iterable[float]) -> Metrics:
         """`log_ratios` has, for each answer, the policy's log-probability less the reference's."""
-        answers, counts = [answer for it in self.matches for answer in it.answers], self.counts()
+        answers, counts = [answer for it in self.rollouts for answer in it.answers], self.counts()
         return Metrics(
             score=mean(score for it in self.verdicts for score in it.scores or ()),
             kl=mean(log_ratios),
-            tie_rate=counts.tied / len(self.matches),
-            failure_rate=counts.failed / len(self.matches),
+            tie_rate=counts.tied / len(self.rollouts),
+            failure_rate=counts.failed / len(self.rollouts),
             answer_length=fmean(len(it.ids) for it in answers),
             end_rate=fmean(it.ended for it in answers),
         )
@@ -60,11 +63,11 @@ class Round:
     def samples(self, most: int) -> list[Json]:
         return [
             {
-                "prompt": match.prompt.given,
-                "answers": [it.text for it in match.answers],
+                "prompt": rollout.prompt.given,
+                "answers": [it.text for it in rollout.answers],
                 "scores": verdict.scores and [finite(it) for it in verdict.scores],
                 "winner": verdict.winner,
                 "failure": verdict.failure,
             }
-            for match, verdict in zip(self.matches[:most], self.verdicts, strict=False)
+            for rollout, verdict in zip(self.rollouts[:most], self.verdicts, strict=False)
         ]

@@ -3,19 +3,19 @@
 from dpojob_api.spec.data import Columns, Data
 from dpojob_trainer.data.formats import labels
 from dpojob_trainer.data.row import Row, folded
-from dpojob_trainer.data.text_example import Layout
+from dpojob_trainer.data.text_example import DatasetFormat
 
 # The first of these that a row has is its prompt.
 PROMPTS = {
-    "prompt": Layout.TEXT,
-    "conversations": Layout.SHAREGPT,
-    "messages": Layout.MESSAGES,
-    "instruction": Layout.ALPACA,
-    "question": Layout.ORCA,
-    "query": Layout.ORCA,
-    "input": Layout.ORCA,
-    "context": Layout.ORCA,
-    "history": Layout.ORCA,
+    "prompt": DatasetFormat.TEXT,
+    "conversations": DatasetFormat.SHAREGPT,
+    "messages": DatasetFormat.MESSAGES,
+    "instruction": DatasetFormat.ALPACA,
+    "question": DatasetFormat.ORCA,
+    "query": DatasetFormat.ORCA,
+    "input": DatasetFormat.ORCA,
+    "context": DatasetFormat.ORCA,
+    "history": DatasetFormat.ORCA,
 }
 _ANSWERS = (
     ("chosen", "rejected"),

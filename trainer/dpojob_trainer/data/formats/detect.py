@@ -14,7 +14,7 @@ from dpojob_trainer.data.formats.labels import better_first
 from dpojob_trainer.data.formats.messages import Messages, Template, decoded, is_written_out, said, transcript
 from dpojob_trainer.data.formats.prompt_parts import PromptParts
 from dpojob_trainer.data.row import Row, folded, is_blank
-from dpojob_trainer.data.text_example import Example, Layout, shared_start
+from dpojob_trainer.data.text_example import DatasetFormat, TextExample, shared_start
 
 # None for a row that says nothing either way.
 Sign = Callable[[Row], bool | None]
@@ -38,13 +38,13 @@ def _is_empty(side: Any) -> bool:
     return all(is_blank(it.get("content")) and not it.get("tool_calls") for it in side)
 
 
-def _split_conversations(layout: Layout, chosen: Messages, rejected: Messages) -> Example:
+def _split_conversations(layout: DatasetFormat, chosen: Messages, rejected: Messages) -> TextExample:
     # Where one conversation only continues the other, each still needs a message to score.
     length = min(shared_start(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
-    return Example(layout, chosen[:length], chosen[length:], rejected[length:])
+    return TextExample(layout, chosen[:length], chosen[length:], rejected[length:])
 
 
-def _without_repeat(start: Example, chosen: Messages, rejected: Messages) -> Example:
+def _without_repeat(start: TextExample, chosen: Messages, rejected: Messages) -> TextExample:
     """Answers that are whole conversations say the prompt again, or its last turns."""
     prompt, whole = start.prompt, _split_conversations(start.layout, chosen, rejected)
     shared = whole.prompt
@@ -57,7 +57,7 @@ def _without_repeat(start: Example, chosen: Messages, rejected: Messages) -> Exa
     return replace(start, chosen=chosen, rejected=rejected)
 
 
-class Layouts:
+class FormatDetector:
     """`rows` goes through the source again, for the rare row that cannot be told apart without the others."""
 
     def __init__(self, data: Data, template: Template, rows: Callable[[], Iterator[Row]]) -> None:
@@ -111,7 +111,7 @@ class Layouts:
             raise RowError(f'"{names[0]}" is {kinds[0]}, "{names[1]}" is {kinds[1]}. Make both text, or both messages.')
         return sides
 
-    def _split_texts(self, row: Row, chosen: str, rejected: str) -> Example:
+    def _split_texts(self, row: Row, chosen: str, rejected: str) -> TextExample:
         if self._chat or self._columns.system:
             setting = "data.applyChatTemplate" if self._chat else "data.columns.system"
             raise RowError(f"{setting} needs a prompt, and the row has none. {row.found()} Set data.columns.prompt.")
@@ -119,9 +119,9 @@ class Layouts:
         length = len(chosen[: shared_start(chosen, rejected)].removesuffix(" "))
         if not length and len(row.values) > 2:
             self._warn(f"Some rows have no prompt. {row.found()} If one of them holds it, set data.columns.prompt.")
-        return Example(Layout.IMPLICIT_TEXT, chosen[:length], chosen[length:], rejected[length:])
+        return TextExample(DatasetFormat.IMPLICIT_TEXT, chosen[:length], chosen[length:], rejected[length:])
 
-    def _within_answers(self, row: Row, layout: Layout, chosen: Any, rejected: Any) -> Example:
+    def _within_answers(self, row: Row, layout: DatasetFormat, chosen: Any, rejected: Any) -> TextExample:
         """The prompt is the start that both answers share."""
         if self._columns.input:
             raise RowError("the prompt is inside the answers, so data.columns.input cannot be added to it. Remove it.")
@@ -131,7 +131,7 @@ class Layouts:
                 return self._split_texts(row, chosen, rejected)
             if first[:-1] != second[:-1]:
                 raise DroppedRow(Drop.DIFFERENT_PROMPTS)
-            layout, chosen, rejected = Layout.ANTHROPIC, first, second
+            layout, chosen, rejected = DatasetFormat.ANTHROPIC, first, second
         example = _split_conversations(layout, chosen, rejected)
         if example.prompt:
             return replace(example, prompt=self._parts.completed(row, example.prompt))
@@ -154,11 +154,15 @@ class Layouts:
             return has_question and not (isinstance(value, list | dict) or is_written_out(value))
         return bool(has_question or chosen[0] == rejected[0])
 
-    def _example(self, row: Row, chosen: Any, rejected: Any) -> Example:
+    def _example(self, row: Row, chosen: Any, rejected: Any) -> TextExample:
         name, is_text = prompt_column(row, self._columns), isinstance(chosen, str)
         is_named = bool(self._columns.prompt) or name == "prompt"
         if name is None or self._hold_the_prompt(row, name, chosen, rejected):
-            layout = Layout.ULTRAFEEDBACK if name and is_named and row.has_value(name) else Layout.IMPLICIT_CHAT
+            layout = (
+                DatasetFormat.ULTRAFEEDBACK
+                if name and is_named and row.has_value(name)
+                else DatasetFormat.IMPLICIT_CHAT
+            )
             example = self._within_answers(row, layout, chosen, rejected)
             return replace(example, prompt_columns=(name,) if name and is_named else ())
         start = self._parts.joined(row, name, as_messages=not is_text)
@@ -173,7 +177,7 @@ class Layouts:
             start = replace(start, prompt=start.prompt[:-1])
         return _without_repeat(start, chosen, rejected)
 
-    def _finished(self, row: Row, example: Example) -> Example:
+    def _finished(self, row: Row, example: TextExample) -> TextExample:
         if isinstance(example.prompt, str):
             return example
         if self._chat is False:
@@ -183,7 +187,7 @@ class Layouts:
             self._warn('The chat template leaves out "tools". To show them, set model.chatTemplate.')
         return replace(example, template_arguments=arguments) if arguments else example
 
-    def pair(self, row: Row) -> Example:
+    def pair(self, row: Row) -> TextExample:
         names, by_label = answer_columns(row, self._columns)
         for name, setting in zip(names, ("chosen", "rejected"), strict=True):
             if name not in row:
@@ -197,20 +201,20 @@ class Layouts:
                 "If they are turns, write each as a list of messages, with a role and content."
             )
         if by_label:
-            example = replace(example, layout=Layout.LABELLED)
+            example = replace(example, layout=DatasetFormat.LABELLED)
         if _is_empty(example.chosen) or _is_empty(example.rejected):
             if not example.layout.is_trls:
                 raise DroppedRow(Drop.EMPTY_ANSWER)
-            if example.layout != Layout.IMPLICIT_TEXT:
+            if example.layout != DatasetFormat.IMPLICIT_TEXT:
                 self._warn(
                     "Some answers are empty, and train as an answer that ends at once. To leave out empty text, "
                     f"add {{column: {names[0]}}} and {{column: {names[1]}}} to data.filters."
                 )
-        if example.layout == Layout.TEXT and not example.prompt:
+        if example.layout == DatasetFormat.TEXT and not example.prompt:
             self._warn("Some prompts are empty. To leave out those rows, name the prompt's column in data.filters.")
         return self._finished(row, example)
 
-    def _prompt_alone(self, row: Row, name: str) -> Example:
+    def _prompt_alone(self, row: Row, name: str) -> TextExample:
         example = self._parts.joined(row, name, as_messages=False)
         if isinstance(example.prompt, list) and not example.layout.is_trls:
             # A conversation for supervised training ends with the answer, which the model is now to write.
@@ -218,7 +222,7 @@ class Layouts:
                 example.prompt.pop()
         return example
 
-    def prompt(self, row: Row) -> Example:
+    def prompt(self, row: Row) -> TextExample:
         """Answers matter only where they hold the prompt, or show that it is a user's message."""
         name, (names, _) = prompt_column(row, self._columns), answer_columns(row, self._columns)
         answers = None

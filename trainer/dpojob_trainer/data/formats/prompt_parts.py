@@ -8,10 +8,10 @@ from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, quoted
 from dpojob_trainer.data.formats.columns import PROMPTS
 from dpojob_trainer.data.formats.messages import Messages, Template, decoded, is_written_out, said
 from dpojob_trainer.data.row import Row, as_text, folded, is_blank
-from dpojob_trainer.data.text_example import Example, Layout
+from dpojob_trainer.data.text_example import DatasetFormat, TextExample
 
 _BLANK_LINE = "\n\n"
-_INSTRUCTIONS = (Layout.ALPACA, Layout.ORCA)
+_INSTRUCTIONS = (DatasetFormat.ALPACA, DatasetFormat.ORCA)
 
 
 def _text(row: Row, name: str | None) -> str:
@@ -73,12 +73,12 @@ class PromptParts:
         self._check_for_more(row, [self._columns.system or ""], prompt)
         return prompt
 
-    def joined(self, row: Row, name: str, *, as_messages: bool) -> Example:
+    def joined(self, row: Row, name: str, *, as_messages: bool) -> TextExample:
         """For a prompt in the column `name`. The example has no answers yet."""
         columns, value = self._columns, row.get(name)
-        layout = Layout.TEXT if columns.prompt else PROMPTS[name]
+        layout = DatasetFormat.TEXT if columns.prompt else PROMPTS[name]
         prompt = self._template.side(name, decoded(name, value) if is_written_out(value) else value)
-        more = columns.input or ("input" if layout == Layout.ALPACA else None)
+        more = columns.input or ("input" if layout == DatasetFormat.ALPACA else None)
         system = columns.system or (None if layout.is_trls else "system")
         has_history = (
             layout in _INSTRUCTIONS and isinstance(prompt, str) and name != "history" and row.has_value("history")
@@ -86,8 +86,8 @@ class PromptParts:
         used = tuple(it for it in (name, more, system, "history" * has_history) if it and it in row)
         extra, rules = _text(row, more), _text(row, system)
         if isinstance(prompt, list):
-            if layout == Layout.ORCA:
-                layout = Layout.OPENAI if name == "input" else Layout.MESSAGES
+            if layout == DatasetFormat.ORCA:
+                layout = DatasetFormat.OPENAI if name == "input" else DatasetFormat.MESSAGES
             if extra:
                 prompt[-1]["content"] = _BLANK_LINE.join(filter(None, (prompt[-1].get("content"), extra)))
         else:
@@ -100,6 +100,6 @@ class PromptParts:
             elif is_question:
                 prompt = "".join(it + _BLANK_LINE for it in (rules, prompt) if it)
         if isinstance(prompt, list):
-            prompt, layout = _after_system(rules, prompt), Layout.CHAT if layout.is_trls else layout
+            prompt, layout = _after_system(rules, prompt), DatasetFormat.CHAT if layout.is_trls else layout
         self._check_for_more(row, used, prompt, refuse=layout in _INSTRUCTIONS)
-        return Example(layout, prompt, prompt_columns=used)
+        return TextExample(layout, prompt, prompt_columns=used)

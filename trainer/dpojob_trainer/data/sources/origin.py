@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.data import DataFile
 from dpojob_api.spec.locations import hub_id_of
 from dpojob_api.status.failures import JobError, Reason
@@ -24,12 +24,12 @@ class Origin:
     passed_over: list[str] = field(default_factory=list)
 
 
-def data_files(job: Handoff) -> dict[str, DataFile]:
+def data_files(job: JobConfig) -> dict[str, DataFile]:
     data = job.spec.data
     return {"data.train": data.train} | ({"data.eval": data.eval} if data.eval else {})
 
 
-def _local(job: Handoff, field: str, spec: DataFile) -> Origin:
+def _local(job: JobConfig, field: str, spec: DataFile) -> Origin:
     path = local_copy(job, spec.source)
     with reading(path, spec.source):
         listing = list_files(job, path)
@@ -51,7 +51,7 @@ def _local(job: Handoff, field: str, spec: DataFile) -> Origin:
     return Origin(spec.source, {f"{it} of {spec.source}": listing.root / it for it in names}, others)
 
 
-def locate(job: Handoff, field: str, commit: str | None = None) -> Origin:
+def locate(job: JobConfig, field: str, commit: str | None = None) -> Origin:
     """It may download, so one rank of each pod calls it. `commit` is for a dataset on the Hub."""
     spec = data_files(job)[field]
     if not is_on_the_hub(spec):

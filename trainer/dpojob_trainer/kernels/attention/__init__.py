@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from dpojob_trainer.kernels.attention import cpu_flash, cpu_short, pairwise, varlen
 from dpojob_trainer.kernels.attention.blocks import Blocks
-from dpojob_trainer.kernels.attention.layout import Layout
+from dpojob_trainer.kernels.attention.layout import PackedLayout
 
 NAME = "dpojob_packed"
 
@@ -34,7 +34,7 @@ def packed_attention(
     value: torch.Tensor,
     attention_mask: Window,
     *,
-    pair_layout: Layout,
+    pair_layout: PackedLayout,
     pair_blocks: Blocks | None = None,
     pairwise_only: bool = False,
     scaling: float | None = None,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from dpojob_trainer.kernels.attention.layout import Layout
+from dpojob_trainer.kernels.attention.layout import PackedLayout
 
 _TOKENS = 64
 
@@ -26,7 +26,7 @@ class Block(NamedTuple):
     mask: torch.Tensor
 
 
-def _line_up(layout: Layout) -> tuple[list[int], list[list[_Asker]]]:
+def _line_up(layout: PackedLayout) -> tuple[list[int], list[list[_Asker]]]:
     """The keys, and each pair's queries. With the chosen answer backwards before the prompt, none sees a gap."""
     keys, pairs = list[int](), list[list[_Asker]]()
     for prompt, chosen, rejected, end in layout.bounds():
@@ -64,7 +64,7 @@ def _block(askers: list[_Asker], first_row: int, heads: int, groups: int) -> Blo
 class Arrangement:
     """Its indices take rows from a tensor of [tokens * heads, size], in the order that the blocks need them."""
 
-    def __init__(self, layout: Layout, heads: int, groups: int) -> None:
+    def __init__(self, layout: PackedLayout, heads: int, groups: int) -> None:
         self.heads, self.groups = heads, groups
         # Threads take whole products from a batch, and an odd number would leave some waiting.
         self.ways = 2 if heads % 2 and torch.get_num_threads() > 1 else 1
@@ -85,5 +85,5 @@ class Arrangement:
 class Blocks:
     """One pass's arrangements, which its layers share."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: PackedLayout) -> None:
         self.arranged = functools.cache(functools.partial(Arrangement, layout))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dpojob_trainer.kernels.attention.layout import Layout
+from dpojob_trainer.kernels.attention.layout import PackedLayout
 
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -26,7 +26,7 @@ def _causal(start: int, end: int) -> Parts:
         yield slice(start, end), slice(start, end)
 
 
-def _parts(layout: Layout) -> Parts:
+def _parts(layout: PackedLayout) -> Parts:
     """The tokens that ask, and the tokens that they see. A token's first part is the causal square that holds it."""
     yield from _causal(0, layout.lead)
     for start, chosen, rejected, end in layout.bounds():
@@ -41,7 +41,7 @@ def _parts(layout: Layout) -> Parts:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Any, key: Any, value: Any, layout: Layout, scale: float) -> Any:
+    def forward(ctx: Any, query: Any, key: Any, value: Any, layout: PackedLayout, scale: float) -> Any:
         row = query.new_empty(query.transpose(1, 2).shape)
         output, sums = row.transpose(1, 2), query.new_empty(query.shape[:3], dtype=torch.float32)
         for asking, seen in _parts(layout):
@@ -70,7 +70,7 @@ class _Attention(torch.autograd.Function):
         return *totals, None, None
 
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float) -> Any:
+def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout, scale: float) -> Any:
     # The operators take any strides but the last, and do not check that.
     inputs = (it if it.stride(-1) == 1 else it.contiguous() for it in (query, key, value))
     return _Attention.apply(*inputs, layout, scale)  # type: ignore[no-untyped-call]

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_trainer.kernels.attention.blocks import Arrangement, Blocks
 
 _LONGEST = 1024
 
 
-def suits(job: Handoff) -> bool:
+def suits(job: JobConfig) -> bool:
     """The same for every row, or the longest pairs, which the rehearsal tries, might take less than shorter ones."""
     return not job.on_gpus and job.spec.data.max_length <= _LONGEST
 

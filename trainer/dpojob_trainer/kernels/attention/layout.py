@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 
-class Layout(NamedTuple):
+class PackedLayout(NamedTuple):
     lead: int
     """The tokens that every prompt begins with, such as a system prompt. They come first, and only once."""
     pairs: tuple[tuple[int, int, int], ...]

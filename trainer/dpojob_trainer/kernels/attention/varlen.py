@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from dpojob_trainer.kernels.attention.layout import Layout
+from dpojob_trainer.kernels.attention.layout import PackedLayout
 
 # torch 2.11 has no such argument, and takes fewer heads of keys than of queries without it.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -34,7 +34,7 @@ class _Sequences(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1)
-def _sequences(layout: Layout, device: torch.device) -> _Sequences:
+def _sequences(layout: PackedLayout, device: torch.device) -> _Sequences:
     """Every layer of a pass asks for the same, so only the first waits for the copies to the device."""
     keys, asking, seen, lead = list[int](), [], [0], layout.lead
     firsts, seconds = list(range(lead)), list[int]()
@@ -76,7 +76,7 @@ class _Repeated(torch.autograd.Function):
 
 
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float, window: int | None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout, scale: float, window: int | None
 ) -> torch.Tensor:
     sequences = _sequences(layout, query.device)
     query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, value))

@@ -1,6 +1,6 @@
 """The four kinds of judge."""
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec import online
 from dpojob_trainer.algorithms.online.judges.endpoint import Endpoint
@@ -12,11 +12,11 @@ from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 
 
-def make_judge(job: Handoff, judge: online.Judge, sources: Sources, zero_config: Json, device: Device) -> Judge:
+def make_judge(job: JobConfig, judge: online.Judge, sources: Sources, zero_config: Json, device: Device) -> Judge:
     if judge.similarity:
         return Similarity(judge.similarity.column)
     if judge.python:
         return Function.load(job, judge.python)
     if judge.http:
-        return Endpoint(judge.http, sources.gang.rank, sources.gang.size)
+        return Endpoint(judge.http, sources.coordinator.rank, sources.coordinator.size)
     return RewardModel(job, sources, zero_config, device)

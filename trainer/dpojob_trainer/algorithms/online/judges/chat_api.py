@@ -19,7 +19,7 @@ from dpojob_api.spec.online import API_KEY_VARIABLE, Http
 from dpojob_api.status.failures import JobError, Reason
 
 FIELD = "online.judge.http"
-_PASSING = (408, 409, 429, *range(500, 600))
+_RETRYABLE = (408, 409, 429, *range(500, 600))
 _LONGEST_PAUSE, _LONGEST_WAIT = 30, 300
 _REMEDIES = {
     401: f"Check the key in apiKeySecret, or in {API_KEY_VARIABLE}.",
@@ -29,9 +29,9 @@ _REMEDIES = {
 
 
 class NoReply(Exception):
-    def __init__(self, problem: str, *, passing: bool = False, retry_after: str = "") -> None:
+    def __init__(self, problem: str, *, retryable: bool = False, retry_after: str = "") -> None:
         super().__init__(problem)
-        self.passing, self.retry_after = passing, retry_after
+        self.retryable, self.retry_after = retryable, retry_after
 
 
 def _pause(retry_after: str, tries: int) -> float:
@@ -88,13 +88,13 @@ class ChatApi:
             response, body = self._post(question)
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             cause = getattr(error.args[0], "reason", error) if error.args else error
-            raise NoReply(f"no reply from {self.url}: {self.excerpt(str(cause))}", passing=True) from None
+            raise NoReply(f"no reply from {self.url}: {self.excerpt(str(cause))}", retryable=True) from None
         status = response.status_code
         problem = f"{self.url} answers HTTP {status}: {self.excerpt(body)}"
         if remedy := _REMEDIES.get(status, "Give the URL that it redirects to." if response.is_redirect else None):
             raise JobError(Reason.BAD_JUDGE, f"{FIELD}: {problem} {remedy}")
         if status != 200:
-            raise NoReply(problem, passing=status in _PASSING, retry_after=response.headers.get("Retry-After", ""))
+            raise NoReply(problem, retryable=status in _RETRYABLE, retry_after=response.headers.get("Retry-After", ""))
         try:
             return str(json.loads(body)["choices"][0]["message"].get("content") or "")
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -105,7 +105,7 @@ class ChatApi:
             try:
                 return self._try(question)
             except NoReply as problem:
-                if not problem.passing:
+                if not problem.retryable:
                     raise
                 now, pause = time.monotonic(), _pause(problem.retry_after, tries)
                 self.due = max(self.due, now + pause)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from dpojob_api.spec.online import Http
 from dpojob_trainer.algorithms.online.judges.chat_api import FIELD, ChatApi, NoReply
-from dpojob_trainer.algorithms.online.rollout import Match, Moment, Verdict
+from dpojob_trainer.algorithms.online.rollout import Moment, Rollout, Verdict
 from dpojob_trainer.runtime import heartbeat
 
 _INSTRUCTIONS = "The better answer is the more correct, helpful and honest one."
@@ -34,20 +34,20 @@ class Endpoint:
         self._api, self._pool = ChatApi(http, threads), ThreadPoolExecutor(threads)
         self._instructions, self._tried = http.instructions or _INSTRUCTIONS, False
 
-    def _ask(self, match: Match, first: int) -> int | None:
+    def _ask(self, rollout: Rollout, first: int) -> int | None:
         """The side that wins with that one shown first."""
-        notes = {name: it for name, it in match.prompt.columns.items() if it is not None}
-        answers = {"A": match.answers[first].text, "B": match.answers[1 - first].text}
-        question = {"prompt": match.prompt.given, **({"notes": notes} if notes else {}), "answers": answers}
+        notes = {name: it for name, it in rollout.prompt.columns.items() if it is not None}
+        answers = {"A": rollout.answers[first].text, "B": rollout.answers[1 - first].text}
+        question = {"prompt": rollout.prompt.given, **({"notes": notes} if notes else {}), "answers": answers}
         shown = json.dumps(question, ensure_ascii=False, indent=1)
         reply = self._api.reply(_TASK.format(question=shown, instructions=self._instructions))
         if not (found := _VERDICT.findall(reply)):
             raise NoReply(f"its reply has no verdict: {self._api.excerpt(reply[-300:])!r}")
         return {"a": first, "b": 1 - first}.get(found[-1].lower())
 
-    def __call__(self, matches: Sequence[Match], moment: Moment) -> list[Verdict]:
+    def __call__(self, rollouts: Sequence[Rollout], moment: Moment) -> list[Verdict]:
         # Two texts that are the same tie unasked, except in the first call, which is there to try the server.
-        asked = [it for it in matches if it.is_open or not self._tried]
+        asked = [it for it in rollouts if it.is_open or not self._tried]
         replies = {id(it): [self._pool.submit(self._ask, it, first) for first in (0, 1)] for it in asked}
         self._tried = True
         while wait([it for both in replies.values() for it in both], timeout=1).not_done:
@@ -55,10 +55,10 @@ class Endpoint:
             if time.monotonic() < self._api.due:
                 heartbeat.tick("the judge")
         verdicts = []
-        for match in matches:
+        for rollout in rollouts:
             try:
-                winners = {it.result() for it in replies.get(id(match), ())}
+                winners = {it.result() for it in replies.get(id(rollout), ())}
                 verdicts.append(Verdict(winners.pop() if len(winners) == 1 else None))
             except NoReply as problem:
-                verdicts.append(Verdict(failure=str(problem), passing=problem.passing))
+                verdicts.append(Verdict(failure=str(problem), retryable=problem.retryable))
         return verdicts

@@ -15,11 +15,11 @@ from typing import Any, Self
 
 from transformers import TrainerState
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_api.spec.online import Python
 from dpojob_api.status.failures import CARRY_ON, JobError, Reason
-from dpojob_trainer.algorithms.online.rollout import Match, Moment, Verdict
+from dpojob_trainer.algorithms.online.rollout import Moment, Rollout, Verdict
 from dpojob_trainer.model.transformers_patches import unsharded
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.runtime.redaction import redact
@@ -61,7 +61,7 @@ class Function:
         self._printed = False
 
     @classmethod
-    def load(cls, job: Handoff, python: Python) -> Self:
+    def load(cls, job: JobConfig, python: Python) -> Self:
         def bad(problem: str) -> JobError:
             return JobError(Reason.BAD_JUDGE, f"{_FIELD}.function: {problem}")
 
@@ -79,9 +79,9 @@ class Function:
             raise bad(f"{file.name} has no function {python.name}. It has: {', '.join(found) or 'none'}.")
         return cls(function, python.name, file)
 
-    def _arguments(self, matches: Sequence[Match], moment: Moment) -> Json:
-        sides = [(it, side) for it in matches for side in (0, 1)]
-        rows: Json = {name: [it.prompt.columns[name] for it, _ in sides] for name in matches[0].prompt.columns} | {
+    def _arguments(self, rollouts: Sequence[Rollout], moment: Moment) -> Json:
+        sides = [(it, side) for it in rollouts for side in (0, 1)]
+        rows: Json = {name: [it.prompt.columns[name] for it, _ in sides] for name in rollouts[0].prompt.columns} | {
             "prompts": [it.prompt.given for it, _ in sides],
             "completions": [it.completion(side) for it, side in sides],
             "completion_ids": [it.answers[side].ids for it, side in sides],
@@ -103,22 +103,22 @@ class Function:
             f"It must return a list with one number, or None, for each. Mend it. {CARRY_ON}",
         )
 
-    def __call__(self, matches: Sequence[Match], moment: Moment) -> list[Verdict]:
-        if not matches:
+    def __call__(self, rollouts: Sequence[Rollout], moment: Moment) -> list[Verdict]:
+        if not rollouts:
             return []
         heartbeat.tick("the judge")
         try:
             # A model that the function loads must not be sharded, nor wait for other ranks.
             with unsharded():
-                result = self._function(**self._arguments(matches, moment))
+                result = self._function(**self._arguments(rollouts, moment))
                 result = self._runner.run(result) if inspect.iscoroutine(result) else result
         except (Exception, SystemExit) as error:
-            if len(matches) > 1:
+            if len(rollouts) > 1:
                 # So that one bad row does not cost the others on its rank.
-                return [verdict for it in matches for verdict in self([it], moment)]
+                return [verdict for it in rollouts for verdict in self([it], moment)]
             if not self._printed:
                 self._printed = True
                 print(traceback.format_exc(chain=False), end="", flush=True)
             return [Verdict(failure=f"{self._name} raised {_describe(error, self._file)}")]
-        scores = self._scores(result, 2 * len(matches))
+        scores = self._scores(result, 2 * len(rollouts))
         return [Verdict.of(*it) for it in zip(scores[::2], scores[1::2], strict=True)]

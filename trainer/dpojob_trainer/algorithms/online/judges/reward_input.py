@@ -6,7 +6,7 @@ from typing import Any
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from dpojob_api.schema import Json
-from dpojob_trainer.algorithms.online.rollout import Answer
+from dpojob_trainer.algorithms.online.rollout import Completion
 from dpojob_trainer.data.example import Prompt
 
 Row = dict[str, list[int]]
@@ -36,7 +36,7 @@ class Encoder:
         self._most = min(tokenizer.model_max_length, positions - 2 * (not is_decoder) if positions else 2**24)
         tokenizer.truncation_side = "left"
 
-    def _texts(self, prompt: Prompt, answer: Answer) -> tuple[list[str], bool]:
+    def _texts(self, prompt: Prompt, answer: Completion) -> tuple[list[str], bool]:
         """One text or a pair, and whether the tokenizer is to add its special tokens."""
         tokenizer, is_chat = self._tokenizer, not isinstance(prompt.given, str)
         content = answer.text.removeprefix(answer.separator) if is_chat else answer.text
@@ -51,7 +51,7 @@ class Encoder:
             text += tokenizer.eos_token
         return [text], not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
 
-    def encode(self, prompt: Prompt, answer: Answer) -> Row:
+    def encode(self, prompt: Prompt, answer: Completion) -> Row:
         texts, special = self._texts(prompt, answer)
         # As batches of one: the tokenizer would take an empty answer for no second text.
         batches = ([it] for it in texts)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from dpojob_api.lifecycle.job_config import Handoff
+from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_trainer.algorithms.online.judges.reward_input import Encoder, Row
-from dpojob_trainer.algorithms.online.rollout import Match, Moment, Verdict
+from dpojob_trainer.algorithms.online.rollout import Moment, Rollout, Verdict
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.logprobs.rope import can_share_a_pass, scaled_for
@@ -21,7 +21,7 @@ from dpojob_trainer.zero.weights import Weights
 class RewardModel:
     field = "online.judge.rewardModel"
 
-    def __init__(self, job: Handoff, sources: Sources, zero_config: Json, device: Device) -> None:
+    def __init__(self, job: JobConfig, sources: Sources, zero_config: Json, device: Device) -> None:
         source = RewardSource(sources)
         tokenizer = source.tokenizer()
         model = source.load(tokenizer, zero_config, device.dtype)
@@ -62,26 +62,27 @@ class RewardModel:
             else:
                 batches.append([place])
         if self._in_step:
-            passes = torch.tensor(len(batches), device=self._engine.device.where)
-            dist.all_reduce(passes, dist.ReduceOp.MAX)
-            batches += [[]] * (int(passes) - len(batches))
+            runner = torch.tensor(len(batches), device=self._engine.device.where)
+            dist.all_reduce(runner, dist.ReduceOp.MAX)
+            batches += [[]] * (int(runner) - len(batches))
         return batches
 
-    def __call__(self, matches: Sequence[Match], moment: Moment) -> list[Verdict]:
+    def __call__(self, rollouts: Sequence[Rollout], moment: Moment) -> list[Verdict]:
         rows: dict[int, Row] = {}
         verdicts: dict[int, Verdict] = {}
-        for number, match in enumerate(matches):
+        for number, rollout in enumerate(rollouts):
             try:
                 rows |= {
-                    2 * number + side: self._encoder.encode(match.prompt, it) for side, it in enumerate(match.answers)
+                    2 * number + side: self._encoder.encode(rollout.prompt, it)
+                    for side, it in enumerate(rollout.answers)
                 }
             except Exception as error:  # A template is a program, and can raise anything.
                 verdicts[number] = Verdict(failure=f"its tokenizer refuses the row: {str(error)[:400]}")
-        scores = [math.nan] * (2 * len(matches))
+        scores = [math.nan] * (2 * len(rollouts))
         with self._engine.evaluating():
             for batch in self._batches(rows):
                 for place, score in zip(
                     batch, self._score([rows[it] for it in batch] or [{"input_ids": [0, 1]}]), strict=False
                 ):
                     scores[place] = score
-        return [verdicts.get(it) or Verdict.of(*scores[2 * it : 2 * it + 2]) for it in range(len(matches))]
+        return [verdicts.get(it) or Verdict.of(*scores[2 * it : 2 * it + 2]) for it in range(len(rollouts))]

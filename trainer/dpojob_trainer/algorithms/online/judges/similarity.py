@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rapidfuzz.distance import Levenshtein
 
-from dpojob_trainer.algorithms.online.rollout import Match, Moment, Verdict
+from dpojob_trainer.algorithms.online.rollout import Moment, Rollout, Verdict
 
 
 class Similarity:
@@ -13,9 +13,9 @@ class Similarity:
     def __init__(self, column: str) -> None:
         self._column = column
 
-    def _verdict(self, match: Match) -> Verdict:
-        truth = str(match.prompt.columns[self._column]).strip()
-        return Verdict.of(*(Levenshtein.normalized_similarity(it.text.strip(), truth) for it in match.answers))
+    def _verdict(self, rollout: Rollout) -> Verdict:
+        truth = str(rollout.prompt.columns[self._column]).strip()
+        return Verdict.of(*(Levenshtein.normalized_similarity(it.text.strip(), truth) for it in rollout.answers))
 
-    def __call__(self, matches: Sequence[Match], moment: Moment) -> list[Verdict]:
-        return [self._verdict(it) for it in matches]
+    def __call__(self, rollouts: Sequence[Rollout], moment: Moment) -> list[Verdict]:
+        return [self._verdict(it) for it in rollouts]
