@@ -19,11 +19,11 @@ test-slow: $(TOOLS)
 	$(PYTEST) -m slow $(ARGS)
 
 test-matrix: $(TOOLS)
-	$(BIN)/python -m pytest tests/online tests/trainer --numprocesses=2 --dist=loadscope -m matrix $(ARGS)
+	$(BIN)/python -m pytest tests/trainer --numprocesses=2 --dist=loadscope -m matrix $(ARGS)
 
 # The first run compiles the device and installs Triton, under .tools. See docs/simulated-gpu.md.
 test-simulated-gpu: $(INSTALLED)
-	$(BIN)/python -m tests.simulated_gpu $(BIN)/python -m pytest tests/gpu --numprocesses=2 -m "not matrix" $(ARGS)
+	$(BIN)/python -m tests.support.simulated_gpu $(BIN)/python -m pytest tests/gpu --numprocesses=2 -m "not matrix" $(ARGS)
 
 # It installs nothing: a GPU machine often has its own build of torch, and no network.
 test-gpu:
@@ -35,7 +35,7 @@ ifdef CLUSTER
 	$(BIN)/python -m pytest tests/cluster --kubeconfig="$(CLUSTER)" \
 		--operator-image="$(OPERATOR_IMAGE)" --trainer-image="$(TRAINER_IMAGE)" $(ARGS)
 else
-	$(BIN)/python -m tests.sandbox $(ARGS)
+	$(BIN)/python -m tests.support.sandbox $(ARGS)
 endif
 
 bench: $(INSTALLED)
@@ -69,6 +69,6 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[operator,trainer,dev]"
 	touch $@
 
-$(TOOLS): $(INSTALLED) tests/kube/tools.py
-	$(BIN)/python -m tests.kube.tools
+$(TOOLS): $(INSTALLED) tests/support/kube/tools.py
+	$(BIN)/python -m tests.support.kube.tools
 	touch $@

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.memory import MIB, anonymous_memory
-from tests import tiny
+from tests.support import tiny
 
 # Ten times the pairs may take this much longer for each pair, and this much more memory.
 SLOWDOWN, GROWTH = 1.3, 1.25
@@ -38,7 +38,7 @@ def rank(folder, pipe):
     from dpojob_trainer.data.microbatches import largest_micro_batch
     from dpojob_trainer.data.schedule import Schedule
     from dpojob_trainer.logprobs.packed import PackedPairs
-    from tests.trainer.ranks import job_config
+    from tests.support.ranks import job_config
 
     job, tokenizer = job_config(folder, folder / "out", data={"evalFraction": 0.05}), tiny.make_tokenizer()
 

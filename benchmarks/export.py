@@ -16,8 +16,8 @@ import yaml
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.manifests import overlay
-from tests.trainer.plain_loop import margins
+from tests.support.manifests import overlay
+from tests.support.plain_loop import margins
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 QUICKSTART = yaml.safe_load((EXAMPLES / "quickstart.yaml").read_text())

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import tiny
+from tests.support import tiny
 
 LENGTHS = (22, 2_200, 22_000)
 # Ten times the tokens may take this much more than ten times the memory.

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests import tiny
+from tests.support import tiny
 
 OPERATIONS = ("load", "merge", "sync", "save")
 MIB = 2**20

@@ -27,7 +27,7 @@ from dpojob_trainer.model.source import Sources
 from dpojob_trainer.reference.ema import EmaReference
 from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.zero import patches
-from tests.trainer.ranks import job_config
+from tests.support.ranks import job_config
 
 
 def streamed(jobs, coordinator, device, config, measured):

@@ -17,7 +17,7 @@ from statistics import fmean
 
 from dpojob_trainer.launcher.openmp import SHORT_SPIN
 from dpojob_trainer.launcher.torchrun import ON_CPUS
-from tests.manifests import manifest
+from tests.support.manifests import manifest
 
 TARGET = 1.5
 WARM_UP = 2

@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import ON_GPUS
-from tests import tiny
-from tests.manifests import overlay
+from tests.support import tiny
+from tests.support.manifests import overlay
 
 TOLERANCE = 0.15
 MIB = 2**20
@@ -110,7 +110,7 @@ def estimated(work, ranks, spec):
     from dpojob_trainer.plan.report import hardware
     from dpojob_trainer.plan.skeleton import Configs
     from dpojob_trainer.runtime.ranks import Alone
-    from tests.trainer.ranks import job_config
+    from tests.support.ranks import job_config
 
     job = job_config(work, work / "unused", **spec)
     device, *_ = hardware(job, None)
@@ -122,7 +122,7 @@ def estimated(work, ranks, spec):
 def measured(work, ranks, spec, gpus):
     """Of the rank that needs most."""
     from benchmarks.allocations import record
-    from tests.trainer.ranks import attempt
+    from tests.support.ranks import attempt
 
     with tempfile.TemporaryDirectory(dir=work) as name, contextlib.redirect_stdout(io.StringIO()) as log:
         run = attempt(work, Path(name), ranks, functools.partial(record, Path(name), gpus), **spec)

@@ -12,15 +12,14 @@ from pathlib import Path
 
 import psutil
 
-from tests import tiny
-from tests.cli.conftest import Job
-from tests.faults import fault_env
-from tests.kube.client import CHART
-from tests.kube.controlplane import ControlPlane
-from tests.manifests import manifest, read_metrics
-from tests.operator import kubelet
-from tests.operator.conftest import Operator
-from tests.waiting import eventually
+from tests.support import kubelet, tiny
+from tests.support.command import Job
+from tests.support.faults import fault_env
+from tests.support.kube.client import CHART
+from tests.support.kube.controlplane import ControlPlane
+from tests.support.manifests import manifest, read_metrics
+from tests.support.operator_process import Operator
+from tests.support.waiting import eventually
 
 STALL_SECONDS = 15
 SLACK_SECONDS, RESTART_SECONDS = 15, 2

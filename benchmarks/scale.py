@@ -17,12 +17,12 @@ from kubernetes.aio import client, config
 from dpojob_api.status.status import now
 from dpojob_operator.client import Client, collection, connect
 from dpojob_operator.record import path_of
-from tests.kube.audit import is_write, resource
-from tests.kube.client import CHART
-from tests.kube.controlplane import ControlPlane
-from tests.manifests import manifest, overlay
-from tests.operator.conftest import Operator
-from tests.waiting import eventually
+from tests.support.kube.audit import is_write, resource
+from tests.support.kube.client import CHART
+from tests.support.kube.controlplane import ControlPlane
+from tests.support.manifests import manifest, overlay
+from tests.support.operator_process import Operator
+from tests.support.waiting import eventually
 
 LATENCY_SECONDS, RENDER_SECONDS, MEGABYTES = 0.2, 60, 300
 IDLE_SECONDS, UPDATES = 10, 3

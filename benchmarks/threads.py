@@ -16,8 +16,8 @@ from statistics import median
 
 import psutil
 
-from tests import tiny
-from tests.manifests import manifest
+from tests.support import tiny
+from tests.support.manifests import manifest
 
 TARGET = 2.5
 CORES = len(os.sched_getaffinity(0))

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests import tiny
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import tiny  # noqa: E402
 
 # Its ranks need DeepSpeed on another accelerator, so it runs only where it is named.
 collect_ignore = ["gpu"]
@@ -64,12 +66,21 @@ def work(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def hub(work):
+    # Imported here, because it loads DeepSpeed.
+    from tests.support.hub_server import serving_hub
+
+    with serving_hub(work) as server:
+        yield server
+
+
 @pytest.fixture(scope="session")
 def plane(tmp_path_factory):
     """A real control plane with the chart installed. It has no node, so the chart's own pod never starts."""
     # Imported here, so that tests/gpu runs on a machine with no Kubernetes client.
-    from tests.kube.client import CHART
-    from tests.kube.controlplane import ControlPlane
+    from tests.support.kube.client import CHART
+    from tests.support.kube.controlplane import ControlPlane
 
     with ControlPlane(tmp_path_factory.mktemp("plane")) as plane:
         kube = plane.admin.new_namespace("dpojob")

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from benchmarks.simulated_gpu.cases import CASES
-from tests.simulated_gpu import environment
+from tests.support.simulated_gpu import environment
 
 MOST_FLOPS = 1.05
 MOST_OVERESTIMATE = 1.15

@@ -37,10 +37,10 @@ from dpojob_trainer.runtime.ranks import Alone
 from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.training import run
 from dpojob_trainer.training.loop import Loop
-from tests import tiny
-from tests.simulated_gpu import counters
-from tests.simulated_gpu.native import settings
-from tests.trainer.ranks import job_config
+from tests.support import tiny
+from tests.support.ranks import job_config
+from tests.support.simulated_gpu import counters
+from tests.support.simulated_gpu.native import settings
 
 
 class OneOfMany(Alone):

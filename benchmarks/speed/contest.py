@@ -18,8 +18,8 @@ from dpojob_trainer.data.dataset import load_dataset
 from dpojob_trainer.data.microbatches import micro_batches
 from dpojob_trainer.data.schedule import Schedule
 from dpojob_trainer.logprobs.packed import PackedPairs, layout_of
-from tests.manifests import overlay
-from tests.trainer.ranks import job_config
+from tests.support.manifests import overlay
+from tests.support.ranks import job_config
 
 # The targets for the first epoch and for later ones, on CPUs and on GPUs.
 SPEEDUPS = {False: (2.0, 2.8), True: (2.5, 2.5)}

@@ -13,7 +13,7 @@ from trl.trainer.utils import get_peak_flops
 from benchmarks.speed.meter import Meter, multiply_rate, results
 from dpojob_trainer.training.loop import Loop
 from dpojob_trainer.zero.slices import whole_shape
-from tests.trainer import ranks
+from tests.support import ranks
 
 
 def _measure(threads, folder, rated, _rank):

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.shapes import SHAPES
-from tests import tiny
+from tests.support import tiny
 
 # The geometric mean, and the deviation of the logarithm, of the tokens in a prompt, a chosen and a rejected answer.
 # They were measured on the files in docs/performance.md, with SmolLM2's tokenizer.

@@ -22,7 +22,7 @@ from dpojob_api.spec.zero import deepspeed_config
 from dpojob_trainer.distributed.allocator import configure_allocators
 from dpojob_trainer.distributed.threads import keep_openmp_for_this_thread
 from dpojob_trainer.zero import patches
-from tests.trainer import ranks
+from tests.support import ranks
 
 # What a user can do about ZeRO-3's gathers, from the slowest to the fastest.
 SHARDING = {

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.advice.job import Job
+from tests.support.advised_job import Job
 
 
 @pytest.fixture

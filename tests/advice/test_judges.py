@@ -3,8 +3,8 @@
 import pytest
 
 from dpojob_api.status.failures import Reason
-from tests.advice.job import find, follows
-from tests.online.jobs import save_writer
+from tests.support.advised_job import find, follows
+from tests.support.online_jobs import save_writer
 
 JUDGE = """
 from pathlib import Path

@@ -8,12 +8,12 @@ from functools import partial
 import pytest
 
 from dpojob_api.status.failures import Reason
-from tests.advice import faults
-from tests.advice.faults import at
-from tests.advice.job import find, follows
-from tests.storage.test_hub import TOKEN, as_in_a_pod, hub  # noqa: F401
-from tests.trainer.compare import assert_undisturbed
-from tests.trainer.ranks import train
+from tests.support import rank_faults
+from tests.support.advised_job import find, follows
+from tests.support.compare import assert_undisturbed
+from tests.support.hub_server import TOKEN, as_in_a_pod
+from tests.support.rank_faults import at
+from tests.support.ranks import train
 
 
 @follows(
@@ -24,16 +24,16 @@ def test_run_that_meets_one_failure_after_another_ends_as_an_unbroken_one(job, t
     job.change(training={"maxSteps": 10, "microBatchTokens": 128}, zero={"stage": 0})
     unbroken = train(job.work, tmp_path / "unbroken", 1, **job.spec | {"output": {}})
 
-    message = job.fails(Reason.PREEMPTED, at(1, faults.be_told_to_stop))
+    message = job.fails(Reason.PREEMPTED, at(1, rank_faults.be_told_to_stop))
     assert job.saved == int(find(r"has a checkpoint of step (\d+)", message)) == 1
 
-    message = job.fails(Reason.CRASHED, at(3, faults.divide_by_zero), saved=2)
+    message = job.fails(Reason.CRASHED, at(3, rank_faults.divide_by_zero), saved=2)
     assert "The logs have the traceback" in message and "in divide_by_zero" in job.run.log()
 
-    message = job.fails(Reason.DEVICE_ERROR, at(4, faults.touch_illegal_memory), saved=3)
+    message = job.fails(Reason.DEVICE_ERROR, at(4, rank_faults.touch_illegal_memory), saved=3)
     job.set_variable(*find(r"(\w+)=(\w+) in workers\.env", message))
 
-    assert "Check the volume" in job.fails(Reason.STORAGE_ERROR, at(5, faults.lose_the_volume), saved=4)
+    assert "Check the volume" in job.fails(Reason.STORAGE_ERROR, at(5, rank_faults.lose_the_volume), saved=4)
 
     job.set("workers.gpusPerReplica", 200)
     job.set(*find(r"(\S+) asks for GPUs.* set it to (\d+)", job.fails(Reason.BAD_SPEC)))
@@ -48,24 +48,24 @@ def test_run_that_meets_one_failure_after_another_ends_as_an_unbroken_one(job, t
     place, name = find(r"(\S+) has no sound checkpoint: in (\S+), .* Restore a checkpoint from a backup", message)
     shutil.copytree(backup / name, job.path(place) / name, dirs_exist_ok=True)
 
-    job.conditions = [partial(faults.passes_of_at_most, 32, 6)]
+    job.conditions = [partial(rank_faults.passes_of_at_most, 32, 6)]
     message = job.fails(Reason.OUT_OF_MEMORY, saved=5)
     job.scale(find(r"Lower ([\w.]+),", message), 1 / 4)
     for setting in find(r"with (\S+: \w+) and (\S+: \w+)", message):
         job.set(*setting.split(": "))
 
     # There is room for the two checkpoints that are kept, and not for a new one beside them.
-    room = faults.bytes_in(job.out) + faults.bytes_in(job.checkpoints[-1]) // 2
-    job.conditions.append(partial(faults.volume_of, room, job.out, tells=False))
+    room = rank_faults.bytes_in(job.out) + rank_faults.bytes_in(job.checkpoints[-1]) // 2
+    job.conditions.append(partial(rank_faults.volume_of, room, job.out, tells=False))
     message = job.fails(Reason.STORAGE_FULL, saved=5)
     folder, field = find(r"delete all but the newest folder in (\S+), and lower (\S+)\.", message)
     for old in sorted((job.out / folder).iterdir())[:-1]:
         shutil.rmtree(old)
     job.set(field, 1)
-    job.fails(Reason.PREEMPTED, at(7, faults.be_told_to_stop), saved=7)
+    job.fails(Reason.PREEMPTED, at(7, rank_faults.be_told_to_stop), saved=7)
 
     job.ranks, job.conditions = 2, []
-    assert "Look at the other pods" in job.fails(Reason.PEER_LOST, at(9, faults.vanish, rank=1), saved=8)
+    assert "Look at the other pods" in job.fails(Reason.PEER_LOST, at(9, rank_faults.vanish, rank=1), saved=8)
 
     job.ranks = 1
     assert_undisturbed(job.succeeds().out, unbroken, tolerance=1e-5)
@@ -78,13 +78,13 @@ def in_a_new_pod(homes, rank):
 
 @pytest.mark.slow
 @follows(Reason.BAD_MODEL, Reason.DOWNLOAD_FAILED)
-def test_run_on_a_gated_model_outlasts_the_hub(job, hub, tmp_path):  # noqa: F811
+def test_run_on_a_gated_model_outlasts_the_hub(job, hub, tmp_path):
     job.change(model={"source": "hf://org/gated"})
     job.conditions = [partial(in_a_new_pod, tmp_path)]
     job.set_variable("HF_ENDPOINT", mirror := f"http://127.0.0.1:{hub.server_port}")
     job.set_variable("HF_TOKEN", "hf_of_someone_else")
     job.set_variable(find(r"set (\w+) in workers\.env", job.fails(Reason.BAD_MODEL)), TOKEN)
-    job.fails(Reason.PREEMPTED, at(2, faults.be_told_to_stop), saved=2)
+    job.fails(Reason.PREEMPTED, at(2, rank_faults.be_told_to_stop), saved=2)
 
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

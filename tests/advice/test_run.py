@@ -7,10 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dpojob_api.status.failures import Reason
-from tests import tiny
-from tests.advice import faults
-from tests.advice.faults import at
-from tests.advice.job import find, follows
+from tests.support import rank_faults, tiny
+from tests.support.advised_job import find, follows
+from tests.support.rank_faults import at
 
 
 @follows(Reason.BAD_DATA, Reason.NON_FINITE_LOSS, Reason.DESTINATION_IN_USE, Reason.BAD_CHECKPOINT, Reason.BAD_SPEC)
@@ -57,7 +56,7 @@ def edit_weights(model, edit):
 def test_export_that_loses_the_update_is_made_again_in_each_way_that_it_names(job):
     edit_weights(job.work / "model", lambda _, weight: weight.to(torch.bfloat16).float())
     job.change(training={"learningRate": 1e-4, "maxSteps": 2}, lora={"alpha": 2}, output={"dtype": "bf16"})
-    job.conditions = [faults.round_to_nearest]
+    job.conditions = [rank_faults.round_to_nearest]
     message = job.fails(Reason.BAD_EXPORT, saved=2)
 
     for number, setting in enumerate(find(r"Set (\S+: \w+) or (\S+: \w+), and run the job again", message)):
@@ -71,7 +70,7 @@ def test_export_that_loses_the_update_is_made_again_in_each_way_that_it_names(jo
 @follows(Reason.BAD_EXPORT)
 def test_weights_too_large_for_fp16_are_exported_in_another_type(job):
     edit_weights(job.work / "model", lambda name, weight: weight * (1e6 if "0.mlp.down_proj" in name else 1))
-    job.fails(Reason.PREEMPTED, at(2, faults.be_told_to_stop), saved=2)
+    job.fails(Reason.PREEMPTED, at(2, rank_faults.be_told_to_stop), saved=2)
     job.set("output.dtype", "fp16")
     job.set(*find(r"Set (\S+) to (\w+)", job.fails(Reason.BAD_EXPORT)))
     job.succeeds()

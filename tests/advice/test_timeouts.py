@@ -5,10 +5,10 @@ import re
 import pytest
 
 from dpojob_api.status.failures import Reason
-from tests.advice.job import SPEC, find, follows, nested
-from tests.cli.conftest import Job
-from tests.faults import FOLDER, fault_env
-from tests.manifests import overlay
+from tests.support.advised_job import SPEC, find, follows, nested
+from tests.support.command import Job
+from tests.support.faults import FOLDER, fault_env
+from tests.support.manifests import overlay
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A warning's advice ends the warning, and costs no step. The plan's are in `tests/plan/test_warnings.py`."""
+"""A warning's advice ends the warning, and costs no step. The plan's are in `tests/trainer/plan/test_warnings.py`."""
 
 from functools import partial
 
@@ -6,12 +6,11 @@ import pytest
 import yaml
 
 from dpojob_api.status.failures import Reason
-from tests import tiny
-from tests.advice import faults
-from tests.advice.faults import at
-from tests.advice.job import find
-from tests.plan.test_budget import SPEC as PLANNED
-from tests.plan.test_budget import with_memory
+from tests.support import rank_faults, tiny
+from tests.support.advised_job import find
+from tests.support.rank_faults import at
+from tests.support.small_memory import SPEC as PLANNED
+from tests.support.small_memory import with_memory
 
 pytestmark = pytest.mark.slow
 
@@ -107,7 +106,7 @@ def test_run_that_was_stopped_at_its_warning_carries_on_without_it(job, case):
     """A case sets the job up, and then gets the warning and follows it."""
     job.change(training={"maxSteps": 3})
     next(user := case(job))
-    job.fails(Reason.PREEMPTED, at(1, faults.be_told_to_stop), saved=1)
+    job.fails(Reason.PREEMPTED, at(1, rank_faults.be_told_to_stop), saved=1)
     (warning,) = job.warnings
     with pytest.raises(StopIteration):
         user.send(warning)
@@ -117,11 +116,11 @@ def test_run_that_was_stopped_at_its_warning_carries_on_without_it(job, case):
 
 
 def test_fewer_checkpoints_fit_a_small_volume(job):
-    job.fails(Reason.PREEMPTED, at(1, faults.be_told_to_stop), saved=1)
-    room = faults.bytes_in(job.out) + 2 * faults.bytes_in(job.work / "model")
-    job.conditions = [partial(faults.volume_of, room, job.out)]
+    job.fails(Reason.PREEMPTED, at(1, rank_faults.be_told_to_stop), saved=1)
+    room = rank_faults.bytes_in(job.out) + 2 * rank_faults.bytes_in(job.work / "model")
+    job.conditions = [partial(rank_faults.volume_of, room, job.out)]
     job.set("checkpoint.keep", 99)
-    job.fails(Reason.PREEMPTED, at(2, faults.be_told_to_stop), saved=2)
+    job.fails(Reason.PREEMPTED, at(2, rank_faults.be_told_to_stop), saved=2)
     job.set(find(r"or lower ([\w.]+)\.", *job.warnings), 2)
     job.succeeds()
     assert not job.warnings
@@ -131,7 +130,7 @@ def test_smaller_micro_batch_fits_a_small_memory(job):
     job.change(**PLANNED)
     job.change(lora=None, training={"microBatchTokens": 999, "maxSteps": 2})
     job.conditions = [partial(with_memory, 8)]
-    job.fails(Reason.PREEMPTED, at(1, faults.be_told_to_stop), saved=1)
+    job.fails(Reason.PREEMPTED, at(1, rank_faults.be_told_to_stop), saved=1)
     job.set(*find(r"Lower ([\w.]+) to (\d+)", *job.warnings))
     job.succeeds()
     assert not job.warnings

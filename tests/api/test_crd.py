@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from dpojob_api.codegen.generate import generated_files
-from tests.manifests import manifest
-from tests.waiting import eventually
+from tests.support.manifests import manifest
+from tests.support.spec_changes import HELD_OUT, ONLINE, WHILE_SUSPENDED
+from tests.support.waiting import eventually
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -54,22 +55,6 @@ FIXED = {
     "training.resumeFrom": "pvc://work/run/checkpoints/step-00000002",
     "output.destination": "pvc://work/other",
 }
-WHILE_SUSPENDED = {
-    "workers": {"podTemplate": {"spec": {"nodeName": "b"}}},
-    "timeouts": {"stallSeconds": 5},
-    "checkpoint": {"everySteps": 5},
-    "zero": {"overrides": {"steps_per_print": 2}},
-    "data.eval": {"split": "other"},
-    "online.gatherWeights": False,
-    "training.microBatchTokens": 5,
-    "training.gradientCheckpointing": True,
-    "training.packing": False,
-    "training.evalEverySteps": 5,
-    "training.reportTo": ["tensorboard"],
-    "output.dtype": "fp32",
-    "output.mergeAdapter": False,
-}
-ONLINE, HELD_OUT = {"judge": {"similarity": {"column": "chosen"}}}, {"source": "pvc://work/eval.jsonl"}
 
 
 def complaint(kube, name, path, change):

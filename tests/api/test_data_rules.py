@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.api.test_same_verdict import verdicts
-from tests.manifests import manifest
+from tests.support.manifests import manifest
+from tests.support.verdicts import verdicts
 
 
 @pytest.mark.parametrize(

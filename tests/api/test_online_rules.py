@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.api.test_same_verdict import verdicts
-from tests.manifests import manifest, overlay
+from tests.support.manifests import manifest, overlay
+from tests.support.verdicts import verdicts
 
 SIMILAR = {"similarity": {"column": "groundtruth"}}
 

@@ -6,8 +6,8 @@ from dpojob_api.lifecycle import restart
 from dpojob_api.lifecycle.changes import has_shape, shape_of
 from dpojob_api.spec.manifest import parse
 from dpojob_api.status.failures import Failure, Reason
-from tests.api.test_crd import HELD_OUT, ONLINE, WHILE_SUSPENDED
-from tests.manifests import manifest, overlay
+from tests.support.manifests import manifest, overlay
+from tests.support.spec_changes import HELD_OUT, ONLINE, WHILE_SUSPENDED
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 RETRIED = {

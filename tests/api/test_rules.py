@@ -15,7 +15,7 @@ from dpojob_api.spec.resolved import resolve
 from dpojob_api.spec.timeouts import Timeouts
 from dpojob_api.spec.zero import deepspeed_config
 from dpojob_api.status.failures import Failure, JobError, root_cause
-from tests.manifests import manifest
+from tests.support.manifests import manifest
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import re
 import pytest
 
 from dpojob_api.codegen.crd import spec_schema
-from dpojob_api.spec.manifest import ManifestError, load, parse
-from tests.manifests import manifest, overlay
+from dpojob_api.spec.manifest import ManifestError, parse
+from tests.support.manifests import manifest, overlay
+from tests.support.verdicts import verdicts
 
 HEAD = """\
 apiVersion: dpojob.dev/v1alpha1
@@ -20,21 +21,6 @@ spec:
   workers:
     gpusPerReplica: 0
 """
-
-
-def both(plane, path):
-    """For kubectl and then for dpojob: the spec that it read, or its complaint."""
-    result = plane.admin.attempt("apply", "--dry-run=server", "-o", "json", "-f", path)
-    theirs = parse(json.loads(result.stdout)).spec if result.returncode == 0 else result.stderr
-    try:
-        return theirs, load(path).spec
-    except ManifestError as error:
-        return theirs, str(error)
-
-
-def verdicts(plane, tmp_path, text):
-    (tmp_path / "job.yaml").write_text(text, encoding="utf-8")
-    return both(plane, tmp_path / "job.yaml")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import yaml
 
 from dpojob_api.spec.manifest import MAX_BYTES, ManifestError, load, parse
 from dpojob_cli.main import main
-from tests.manifests import manifest
+from tests.support.manifests import manifest
 
 JOB = manifest(model={"chatTemplate": "é\n語\n"})
 TEXT = yaml.safe_dump(JOB, allow_unicode=True, default_style="|")

@@ -13,9 +13,9 @@ import pytest
 from dpojob_api.status.failures import JobError
 from dpojob_cli.main import main
 from dpojob_trainer.preflight.destination import time_destination
-from tests.cli.conftest import DPOJOB
-from tests.trainer.ranks import job_config
-from tests.waiting import eventually
+from tests.support.command import DPOJOB
+from tests.support.ranks import job_config
+from tests.support.waiting import eventually
 
 
 def files_in(folder):

@@ -10,7 +10,7 @@ from dpojob_cli.check.verdict import judge
 from dpojob_cli.check.watch import Watch
 from dpojob_trainer.preflight import host, nccl_log, reporter
 from dpojob_trainer.preflight.report import line_of
-from tests.manifests import manifest
+from tests.support.manifests import manifest
 
 # Lines that NCCL printed, from its issue tracker and other public reports. The host names are shortened.
 TCP = """\

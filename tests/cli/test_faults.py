@@ -6,12 +6,12 @@ import subprocess
 import psutil
 import pytest
 
-from tests.faults import fault_env
-from tests.manifests import overlay
-from tests.trackers.reading import in_tensorboard
-from tests.trainer.compare import METHODS, assert_undisturbed
-from tests.trainer.ranks import train
-from tests.waiting import eventually
+from tests.support.compare import METHODS, assert_undisturbed
+from tests.support.faults import fault_env
+from tests.support.manifests import overlay
+from tests.support.ranks import train
+from tests.support.tracker_files import in_tensorboard
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 

@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 from dpojob_cli.main import main
-from tests import tiny
-from tests.cli.conftest import DPOJOB
-from tests.manifests import manifest
-from tests.waiting import eventually
+from tests.support import tiny
+from tests.support.command import DPOJOB
+from tests.support.manifests import manifest
+from tests.support.waiting import eventually
 
 HOSTILE = "a\x1b]0;T\x07\x1b[2J\x9b\r\u202e\nFORGED"
 SECRETS = {

@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.export import KEPT, margins_of
-from tests.cli.conftest import DPOJOB
-from tests.manifests import read_metrics
+from tests.support.command import DPOJOB
+from tests.support.manifests import read_metrics
 
 pytestmark = pytest.mark.slow
 

@@ -16,10 +16,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import psutil
 import pytest
 
-from tests import tiny
-from tests.cli.conftest import DPOJOB
-from tests.manifests import read_metrics
-from tests.waiting import eventually
+from tests.support import tiny
+from tests.support.command import DPOJOB
+from tests.support.manifests import read_metrics
+from tests.support.waiting import eventually
 
 TWO_PODS = {"replicas": 2}
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from dpojob_cli.main import main
-from tests import tiny
-from tests.manifests import manifest
+from tests.support import tiny
+from tests.support.manifests import manifest
 
 ROWS = [
     {"question": "why the sun", "chosen": "please runs", "rejected": "no \x1b[2Jrain"},

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests import faults
 from tests.cluster.identity import STRANGER
-from tests.kube.client import CHART, Kube
+from tests.support import faults
+from tests.support.kube.client import CHART, Kube
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.kube.tools import BIN
+from tests.support.kube.tools import BIN
 
 
 def _invocation(kube, arguments):

@@ -1,7 +1,7 @@
 """What an administrator, or bad luck, does to the operator. Each returns once only new pods of it are left."""
 
-from tests.kube.client import CHART
-from tests.waiting import eventually
+from tests.support.kube.client import CHART
+from tests.support.waiting import eventually
 
 OPERATOR = ("--selector", "app.kubernetes.io/name=dpojob")
 

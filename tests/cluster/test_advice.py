@@ -3,11 +3,11 @@
 import re
 
 from dpojob_api.status.failures import Reason
-from tests.advice.job import SPEC, find, follows, nested
-from tests.cluster.test_failures import NO_SUCH_SECRET
-from tests.faults import fault_env
-from tests.manifests import manifest, overlay
-from tests.waiting import eventually
+from tests.support.advised_job import SPEC, find, follows, nested
+from tests.support.faults import fault_env
+from tests.support.manifests import manifest, overlay
+from tests.support.troubled_job import NO_SUCH_SECRET
+from tests.support.waiting import eventually
 
 NAME = "advised"
 BASE = SPEC | {"output": {}, "runPolicy": {"maxRestarts": 0}}

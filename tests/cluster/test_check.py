@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.plugin import dpo
-from tests.manifests import manifest
-from tests.waiting import eventually
+from tests.support.manifests import manifest
+from tests.support.waiting import eventually
 
 
 def job_file(folder, **workers):

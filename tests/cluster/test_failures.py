@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests import tiny
-from tests.manifests import manifest
-from tests.waiting import eventually
+from tests.support import tiny
+from tests.support.manifests import manifest
+from tests.support.troubled_job import NO_SUCH_SECRET
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize(
@@ -42,12 +43,6 @@ def test_pod_over_its_memory_limit_fails_as_out_of_memory(kube, volume):
     assert kube.await_phase("tight", "Failed", 300)["lastFailure"]["reason"] == "OutOfMemory"
 
 
-NO_SUCH_SECRET = {
-    "spec": {
-        "volumes": [{"name": "keys", "secret": {"secretName": "absent"}}],
-        "containers": [{"name": "trainer", "volumeMounts": [{"name": "keys", "mountPath": "/keys"}]}],
-    }
-}
 OBSTACLES = {
     "no-gpu": (
         {"workers": {"gpusPerReplica": 1, "gpuResource": "example.com/gpu"}},

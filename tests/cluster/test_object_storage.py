@@ -4,15 +4,15 @@ import json
 
 import pytest
 
-from tests import faults
-from tests.cluster.test_faults import Troubled
-from tests.manifests import manifest
-from tests.sandbox.isolation import NODE, NODE_ADDRESS
-from tests.storage.server import Relay, Seaweed, isolate
-from tests.storage.test_jobs import SPEC, in_the_bucket, outage_from
-from tests.trainer.compare import assert_undisturbed
-from tests.trainer.ranks import train
-from tests.waiting import eventually
+from tests.support import faults
+from tests.support.bucket_jobs import SPEC, in_the_bucket, outage_from
+from tests.support.compare import assert_undisturbed
+from tests.support.manifests import manifest
+from tests.support.ranks import train
+from tests.support.s3_server import Relay, Seaweed, isolate
+from tests.support.sandbox.isolation import NODE, NODE_ADDRESS
+from tests.support.troubled_job import Troubled
+from tests.support.waiting import eventually
 
 KEYS = {"envFrom": [{"secretRef": {"name": "s3"}}]}
 

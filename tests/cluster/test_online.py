@@ -1,11 +1,11 @@
-from tests.manifests import manifest
-from tests.online import jobs
-from tests.trainer.compare import assert_undisturbed
-from tests.trainer.ranks import train
+from tests.support import online_jobs
+from tests.support.compare import assert_undisturbed
+from tests.support.manifests import manifest
+from tests.support.ranks import train
 
 
 def test_two_pod_online_job_takes_its_judge_from_a_config_map(kube, volume, tmp_path):
-    work = jobs.fill(tmp_path / "online")
+    work = online_jobs.fill(tmp_path / "online")
     volume.upload(tmp_path, "online/model", "online/train.jsonl", "online/eval.jsonl")
     places = {
         "model": {"source": "pvc://work/online/model"},
@@ -14,11 +14,11 @@ def test_two_pod_online_job_takes_its_judge_from_a_config_map(kube, volume, tmp_
     }
     judge = {"python": {"function": "judges.py:by_ids", "configMap": "judges"}}
     kube("create", "configmap", "judges", f"--from-file={work / 'judges.py'}")
-    kube.apply(manifest("online", **jobs.online(places, judge=judge)))
+    kube.apply(manifest("online", **online_jobs.online(places, judge=judge)))
 
     status = kube.await_phase("online", "Succeeded", 300)["training"]
 
-    here = train(work, tmp_path / "here", 1, **jobs.online({"zero": {"stage": 0}}))
+    here = train(work, tmp_path / "here", 1, **online_jobs.online({"zero": {"stage": 0}}))
     assert status["judgements"] == here.progress().judgements.to_json()
     assert status["evalMetrics"]["winRate"] == here.progress().eval_metrics.win_rate
     assert_undisturbed(volume.download("out/online", tmp_path), here, tolerance=1e-4)

@@ -9,10 +9,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests import tiny
 from tests.cluster.identity import identity
-from tests.manifests import manifest, read_metrics
-from tests.waiting import eventually
+from tests.support import tiny
+from tests.support.manifests import manifest, read_metrics
+from tests.support.waiting import eventually
 
 TWO_PODS = {"replicas": 2}
 SHARD_EVERYTHING = {"stage": 3, "overrides": {"zero_optimization": {"stage3_param_persistence_threshold": 0}}}

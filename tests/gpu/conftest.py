@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from benchmarks import ON_GPUS
-from tests import simulated_gpu
-from tests.trainer import ranks
+from tests.support import ranks, simulated_gpu
 
 if torch.cuda.is_available():
     os.environ |= ON_GPUS

@@ -8,10 +8,10 @@ import sys
 
 import torch
 
-from tests.cli.conftest import Job
-from tests.faults import fault_env
-from tests.manifests import overlay
-from tests.trainer import ranks
+from tests.support import ranks
+from tests.support.command import Job
+from tests.support.faults import fault_env
+from tests.support.manifests import overlay
 
 SHARED = torch.cuda.device_count() == 1
 # Ranks that share a GPU are replicas, so that each is its own pod's first. Each takes the whole memory to be its own,

@@ -8,10 +8,10 @@ import sys
 import torch
 
 from dpojob_trainer.kernels import Kernel
-from tests import simulated_gpu
-from tests.faults import fault_env
 from tests.gpu.launch import ON_GPUS, SHARED
-from tests.manifests import manifest, overlay
+from tests.support import simulated_gpu
+from tests.support.faults import fault_env
+from tests.support.manifests import manifest, overlay
 
 FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 

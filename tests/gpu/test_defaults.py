@@ -7,9 +7,8 @@ import re
 import torch
 
 from dpojob_trainer.distributed.allocator import pinned_bytes
-from tests import simulated_gpu
 from tests.gpu import launch
-from tests.trainer import gradient_sums
+from tests.support import gradient_sums, simulated_gpu
 
 # Far from a power of two.
 PINNED = 2**25 + 2**20

@@ -10,7 +10,7 @@ import sys
 import torch
 
 from tests.gpu import launch
-from tests.manifests import overlay
+from tests.support.manifests import overlay
 
 ONE_ATTEMPT = {"lora": {}, "zero": {"stage": 2}, "training": {"microBatchTokens": 256}, "runPolicy": {"maxRestarts": 0}}
 

@@ -13,8 +13,8 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from dpojob_trainer.kernels import lm_head, rotary, swiglu
 from dpojob_trainer.kernels.attention import varlen
 from dpojob_trainer.kernels.compare import compare_kernels
-from tests import simulated_gpu
-from tests.trainer.test_attention import LAYOUT, assert_by_definition
+from tests.support import simulated_gpu
+from tests.support.attention_oracle import LAYOUT, assert_by_definition
 
 # No size is a multiple of a kernel's block.
 TOKENS, WIDTH, INTERMEDIATE, WORDS = (13, 32, 333, 9001) if simulated_gpu.is_active() else (2001, 3584, 18944, 152064)

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.simulated_gpu.launch import count, missed_targets
-from tests import simulated_gpu
+from tests.support import simulated_gpu
 
 pytestmark = pytest.mark.skipif(not simulated_gpu.is_active(), reason="only the simulated GPU counts work")
 

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.kernels.attention import varlen
 from dpojob_trainer.objectives.dpo import LossInputs
-from tests import simulated_gpu
 from tests.gpu import kernel_log, launch
-from tests.gpu.test_training import settings
-from tests.manifests import overlay
+from tests.support import simulated_gpu
+from tests.support.gpu_jobs import settings
+from tests.support.manifests import overlay
 
 pytestmark = pytest.mark.skipif(not simulated_gpu.is_active(), reason="tests the simulated GPU")
 

@@ -5,11 +5,11 @@ import functools
 import pytest
 
 from dpojob_trainer.engine.engine import Engine
-from tests.faults.sitecustomize import before, kill, run_out_of_memory
 from tests.gpu import launch
-from tests.gpu.test_training import assert_matches_the_oracle, settings, train
-from tests.manifests import overlay
-from tests.trainer.ranks import Run
+from tests.support.faults.sitecustomize import before, kill, run_out_of_memory
+from tests.support.gpu_jobs import assert_matches_the_oracle, settings, train
+from tests.support.manifests import overlay
+from tests.support.ranks import Run
 
 # LISA draws its layers and TR-DPO moves its reference after step 2, so step 3 has new ones for the checkpoint.
 CHECKPOINT = {"checkpoint": {"everySteps": 3}}

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests import simulated_gpu
+from tests.support import simulated_gpu
 
 pytestmark = pytest.mark.skipif(not simulated_gpu.is_active(), reason="tests the simulated GPU")
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(not simulated_gpu.is_active(), reason="tests the
 @pytest.fixture
 def races():
     """Collects the reports, which would otherwise end the process."""
-    from tests.simulated_gpu import native, runtime
+    from tests.support.simulated_gpu import native, runtime
 
     found = []
     torch.cuda.synchronize()
@@ -78,7 +78,7 @@ def test_triton_kernel_rounds_bf16_and_is_checked_for_races(races):
 
 COUNTED = """
 import resource, torch, torch.distributed as dist
-from tests.simulated_gpu import counters
+from tests.support.simulated_gpu import counters
 
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=64)
 part = torch.ones(2**10, 2**16, dtype=torch.bfloat16, device="cuda")
@@ -96,6 +96,6 @@ whole.clone()
 
 
 def test_counting_takes_real_sizes_up_to_the_devices_memory():
-    device = [sys.executable, "-m", "tests.simulated_gpu", "--count-only", "--memory", "16"]
+    device = [sys.executable, "-m", "tests.support.simulated_gpu", "--count-only", "--memory", "16"]
     result = subprocess.run([*device, sys.executable, "-c", COUNTED], capture_output=True, text=True, timeout=300)
     assert f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {2**33} bytes" in result.stderr

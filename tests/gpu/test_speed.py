@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from dpojob_trainer.kernels import Kernel
-from tests import simulated_gpu
+from tests.support import simulated_gpu
 
 SIMULATED = simulated_gpu.is_active()
 

@@ -9,53 +9,26 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests import tiny
 from tests.gpu import kernel_log, launch
 from tests.gpu.kernel_log import assert_fast_kernels_ran
-from tests.manifests import overlay
-from tests.online import jobs
-from tests.online.oracle import assert_matches, plain_online_run
-from tests.online.test_training import by_ids
-from tests.trainer.compare import METHODS, assert_same, oracle
-from tests.trainer.ranks import Run, job_config
-
-# The fourth step has one pair, so one rank runs only a filler.
-FOUR_STEPS = {"training": {"maxSteps": 4}}
-GATHERED = {"zero": {"overrides": None}}
-LAYOUTS = {
-    "sharded": {},
-    "gathered": GATHERED,
-    **{f"stage-{stage}": {"zero": {"stage": stage, "overrides": None}} for stage in range(3)},
-    **{f"stage-{stage}-offloaded": {"zero": {"stage": stage, "offloadOptimizer": True}} for stage in (1, 2)},
-    "offloaded-optimizer": {"zero": {"offloadOptimizer": True}},
-    "offloaded-parameters": {"zero": {"offloadParameters": True}},
-    "both-offloads": {"zero": {"offloadOptimizer": True, "offloadParameters": True}},
-    "recomputed": {"training": {"gradientCheckpointing": True}},
-    "plain-rows": {"training": {"packing": False}},
-}
-
-
-def settings(method, layout, precision):
-    spec = overlay(overlay(METHODS[method], FOUR_STEPS), LAYOUTS[layout])
-    return overlay(spec, {"training": {"precision": precision}})
+from tests.support import online_jobs, tiny
+from tests.support.compare import METHODS, oracle
+from tests.support.gpu_jobs import (
+    GATHERED,
+    LAYOUTS,
+    assert_matches_the_oracle,
+    differences,
+    settings,
+    train,
+)
+from tests.support.manifests import overlay
+from tests.support.online_jobs import by_ids
+from tests.support.online_oracle import assert_matches, plain_online_run
+from tests.support.ranks import Run, job_config
 
 
 def with_the_rest_in_the_matrix(chosen, everything):
     return [*chosen, *(pytest.param(*case, marks=pytest.mark.matrix) for case in everything if case not in chosen)]
-
-
-def train(work, folder, spec):
-    run = launch.train(work, folder, spec, kernel_log.record)
-    assert f"on 2 ranks ({torch.cuda.get_device_name()} in " in run.log()
-    assert_fast_kernels_ran(run.log(), spec)
-    return run
-
-
-def assert_matches_the_oracle(run, work, folder, spec):
-    job = job_config(work, folder, **spec)
-    expected = oracle(job, folder / "trl")
-    print("Largest differences from the oracle:", differences(run, expected))
-    assert_same(run, expected, job.path(job.spec.model.source))
 
 
 def assert_follows_the_oracle(run, work, folder, spec):
@@ -74,15 +47,6 @@ def assert_follows_the_oracle(run, work, folder, spec):
     similarity = float(torch.cosine_similarity(ours, theirs, dim=0))
     print("Cosine between the update and the oracle's:", similarity)
     assert similarity > 0.9
-
-
-def differences(run, expected):
-    steps, exported = run.metrics("train"), AutoModelForCausalLM.from_pretrained(run.out / "model").state_dict()
-    found = {
-        ours: max(abs(step[ours] - other[theirs]) for step, other in zip(steps, expected.steps, strict=True))
-        for ours, theirs in (("loss", "loss"), ("gradNorm", "grad_norm"))
-    }
-    return found | {"weights": max(float((exported[name] - it).abs().max()) for name, it in expected.model.items())}
 
 
 @pytest.fixture(scope="module")
@@ -167,13 +131,16 @@ def test_adapter_and_separate_reference_with_a_sorting_loss_and_offloaded_rmspro
 
 @pytest.mark.parametrize(
     ("changes", "weights"),
-    [([jobs.LORA], "sharded"), ([GATHERED], "gathered")],
+    [([online_jobs.LORA], "sharded"), ([GATHERED], "gathered")],
     ids=["lora-sharded", "all-weights-gathered"],
 )
 def test_online_training_writes_the_oracles_answers(tmp_path, changes, weights):
     short = {"maxSteps": 3, "precision": "fp32", "microBatchTokens": 96}
     online = {"gatherWeights": weights == "gathered", "maxNewTokens": 6}
-    work, spec = jobs.fill(tmp_path / "work"), jobs.online(*changes, {"training": short, "online": online})
+    work, spec = (
+        online_jobs.fill(tmp_path / "work"),
+        online_jobs.online(*changes, {"training": short, "online": online}),
+    )
     run = train(work, tmp_path, spec)
     assert f"Generating with {weights} weights" in run.log()
     assert_matches(run, plain_online_run(job_config(work, tmp_path, **spec), by_ids, "cuda"))

@@ -1,8 +1,8 @@
 import shutil
 
-from tests.kube.client import CHART
-from tests.kube.controlplane import ControlPlane
-from tests.manifests import manifest
+from tests.support.kube.client import CHART
+from tests.support.kube.controlplane import ControlPlane
+from tests.support.manifests import manifest
 
 IMAGES = "--set=operator.image=operator:test,trainer.image=trainer:test"
 

@@ -4,8 +4,8 @@ from unittest.mock import AsyncMock
 from dpojob_api.spec.manifest import parse
 from dpojob_operator.children import Children
 from dpojob_operator.decide import decide
-from tests.manifests import manifest, overlay
-from tests.operator.test_decide import JOB, RUNNING, SPEC, at, pod
+from tests.support.manifests import manifest, overlay
+from tests.support.observed import JOB, RUNNING, SPEC, at, pod
 
 
 def test_cause_that_comes_between_the_list_of_pods_and_the_read_of_their_job_is_not_missed():

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.manifests import manifest, overlay
-from tests.operator import kubelet
-from tests.waiting import eventually
+from tests.support import kubelet
+from tests.support.manifests import manifest, overlay
+from tests.support.waiting import eventually
 
 TWO = {"replicas": 2}
 

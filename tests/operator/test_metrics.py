@@ -4,12 +4,12 @@ import re
 
 import yaml
 
-from tests.kube.audit import resource
-from tests.kube.client import CHART, Kube
-from tests.manifests import manifest
-from tests.operator import kubelet
-from tests.operator.conftest import Operator
-from tests.waiting import eventually
+from tests.support import kubelet
+from tests.support.kube.audit import resource
+from tests.support.kube.client import CHART, Kube
+from tests.support.manifests import manifest
+from tests.support.operator_process import Operator
+from tests.support.waiting import eventually
 
 
 def report_progress(kube, operator, step, **more):

@@ -11,12 +11,11 @@ from dpojob_api.status.failures import Failure
 from dpojob_api.status.status import now
 from dpojob_operator.older_jobs import after_refused_change
 from dpojob_operator.render.objects import render_objects
-from tests.kube.audit import is_write
-from tests.manifests import manifest
-from tests.operator import kubelet
-from tests.operator.test_render import render
-from tests.operator.test_run_policy import job_file
-from tests.waiting import eventually
+from tests.support import kubelet
+from tests.support.kube.audit import is_write
+from tests.support.manifests import manifest
+from tests.support.rendered import job_file, render
+from tests.support.waiting import eventually
 
 STORED = json.loads((Path(__file__).parent / "stored" / "job.json").read_text())
 SPEC = {

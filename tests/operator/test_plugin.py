@@ -1,11 +1,8 @@
 """`kubectl dpo`, against the real API server and the operator."""
 
-import contextlib
-import functools
 import json
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -15,49 +12,14 @@ from types import SimpleNamespace
 import pytest
 
 from dpojob_api.status.failures import Reason
-from dpojob_cli.main import main
-from dpojob_cli.plugin import cluster, job, logs
+from dpojob_cli.plugin import cluster, job
 from dpojob_cli.plugin.job import Job
 from dpojob_cli.plugin.remedies import REMEDIES
-from tests.kube.tools import BIN
-from tests.manifests import manifest
-from tests.operator import kubelet, log_server
-from tests.waiting import eventually
-
-PLUGIN = Path(sys.executable).with_name("kubectl-dpo")
-
-
-@pytest.fixture
-def dpo(kube, monkeypatch, capsys):
-    """Runs the command in this process. A later flag wins."""
-
-    def run(*arguments, flags=(f"--kubeconfig={kube.kubeconfig}", "-n", kube.namespace)):
-        monkeypatch.setattr(sys, "argv", ["kubectl-dpo", *flags, *arguments])
-        capsys.readouterr()
-        return main(), *capsys.readouterr()
-
-    monkeypatch.setenv("KUBECONFIG", os.devnull)
-    monkeypatch.setenv("COLUMNS", "100")
-    monkeypatch.setattr(logs, "POLL_SECONDS", 0.05)
-    return run
-
-
-@contextlib.contextmanager
-def running(kube, folder, *arguments):
-    """As kubectl starts a plugin."""
-    out, err = folder / f"{arguments[0]}.out", folder / f"{arguments[0]}.err"
-    env = os.environ | {"KUBECONFIG": str(kube.kubeconfig), "PATH": str(PLUGIN.parent)}
-    with out.open("w") as stdout, err.open("w") as stderr:
-        command = [BIN / "kubectl", "dpo", *arguments, "-n", kube.namespace]
-        # Where the tests run in a shell's background, they inherit an order to ignore Ctrl-C.
-        hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        process = subprocess.Popen(command, env=env, stdout=stdout, stderr=stderr, preexec_fn=hear_ctrl_c)
-    try:
-        yield process, out, err
-    finally:
-        process.kill()
-        process.wait()
-        print(out.read_text(), err.read_text())
+from tests.support import kubelet, log_server
+from tests.support.kube.tools import BIN
+from tests.support.manifests import manifest
+from tests.support.plugin_process import running
+from tests.support.waiting import eventually
 
 
 def write_status(kube, **status):

@@ -9,12 +9,10 @@ import pytest
 from dpojob_api.spec.manifest import ManifestError, parse
 from dpojob_cli.plugin.check import stand_in
 from dpojob_trainer.preflight.report import line_of
-from tests.manifests import manifest
-from tests.operator import kubelet, log_server
-from tests.operator.test_plugin import dpo, running
-from tests.waiting import eventually
-
-__all__ = ["dpo"]
+from tests.support import kubelet, log_server
+from tests.support.manifests import manifest
+from tests.support.plugin_process import running
+from tests.support.waiting import eventually
 
 
 def user_with(role, kube, plane):

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.manifests import manifest
-from tests.operator import kubelet
-from tests.waiting import eventually
+from tests.support import kubelet
+from tests.support.manifests import manifest
+from tests.support.waiting import eventually
 
 
 def await_message(kube, words):

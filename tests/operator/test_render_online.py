@@ -1,5 +1,5 @@
 from dpojob_api.lifecycle.job_config import JobConfig
-from tests.operator.test_render import mounted, pod_of, render
+from tests.support.rendered import mounted, pod_of, render
 
 
 def test_judges_config_map_is_mounted_where_the_trainer_looks_for_it():

@@ -3,7 +3,7 @@
 import os
 
 from dpojob_trainer.runtime.redaction import redact
-from tests.operator.test_render import pod_of
+from tests.support.rendered import pod_of
 
 SECRETS = {name: {"k": f"{name}-value"} for name in ("named", "whole", "template", "judge")}
 

@@ -10,11 +10,11 @@ from dpojob_operator.client import Client, NotLeading, Refused
 from dpojob_operator.lease import Lease
 from dpojob_operator.reconcile_cache import Entry
 from dpojob_operator.record import HistoryStore, path_of
-from tests.kube.audit import is_write, resource
-from tests.manifests import manifest
-from tests.operator import kubelet
-from tests.operator.conftest import Operator
-from tests.waiting import eventually
+from tests.support import kubelet
+from tests.support.kube.audit import is_write, resource
+from tests.support.manifests import manifest
+from tests.support.operator_process import Operator
+from tests.support.waiting import eventually
 
 
 def writers(entries):

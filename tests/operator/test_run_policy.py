@@ -3,9 +3,10 @@
 import json
 import time
 
-from tests.manifests import manifest, overlay
-from tests.operator import kubelet
-from tests.waiting import eventually
+from tests.support import kubelet
+from tests.support.manifests import manifest, overlay
+from tests.support.rendered import job_file
+from tests.support.waiting import eventually
 
 TWO = {"replicas": 2}
 IN_A_QUEUE = {"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "team", "kueue.x-k8s.io/priority-class": "low"}}}
@@ -13,10 +14,6 @@ IN_A_QUEUE = {"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "team", "kueu
 
 def jobs(kube):
     return [it["metadata"]["name"] for it in kube.get("jobs")["items"]]
-
-
-def job_file(kube, attempt):
-    return json.loads(kube.get("configmap", f"job-{attempt}")["data"]["job.json"])
 
 
 def test_gang_restarts_whole_once_its_pods_are_gone_until_the_restarts_run_out(kube, operator):

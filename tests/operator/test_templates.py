@@ -4,8 +4,8 @@ import re
 
 import yaml
 
-from tests.operator import kubelet
-from tests.templates import EXAMPLES, each_template
+from tests.support import kubelet
+from tests.support.templates import EXAMPLES, each_template
 
 
 @each_template

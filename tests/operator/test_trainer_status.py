@@ -13,13 +13,13 @@ import requests
 from dpojob_api.lifecycle.job_config import read_job_config
 from dpojob_api.status.status import TrainingStatus
 from dpojob_trainer.supervisor.cluster import patch_training_status
-from tests.faults import fault_env
-from tests.manifests import manifest, overlay, read_metrics
-from tests.operator import kubelet
-from tests.ports import free_ports
-from tests.trainer.compare import METHODS, assert_undisturbed
-from tests.trainer.ranks import train
-from tests.waiting import eventually
+from tests.support import kubelet
+from tests.support.compare import METHODS, assert_undisturbed
+from tests.support.faults import fault_env
+from tests.support.manifests import manifest, overlay, read_metrics
+from tests.support.ports import free_ports
+from tests.support.ranks import train
+from tests.support.waiting import eventually
 
 
 def trainer_of(kube, plane):

@@ -2,11 +2,11 @@
 
 import json
 
-from tests.kube.audit import is_write
-from tests.kube.client import CHART, Kube
-from tests.manifests import manifest
-from tests.operator import kubelet
-from tests.waiting import eventually
+from tests.support import kubelet
+from tests.support.kube.audit import is_write
+from tests.support.kube.client import CHART, Kube
+from tests.support.manifests import manifest
+from tests.support.waiting import eventually
 
 KINDS = "jobs,pods,networkpolicies"
 PHASES = {"waiting": "Pending", "running": "Running", "done": "Succeeded", "failed": "Failed", "paused": "Suspended"}

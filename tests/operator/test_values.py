@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from dpojob_operator.render.defaults import Defaults
-from tests.kube.client import CHART, Kube
+from tests.support.kube.client import CHART, Kube
 
 PROMETHEUS = [f"--api-versions=monitoring.coreos.com/v1/{it}" for it in ("ServiceMonitor", "PrometheusRule")]
 

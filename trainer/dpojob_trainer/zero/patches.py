@@ -1,4 +1,4 @@
-"""Where the trainer reaches past DeepSpeed's public API. `test_deepspeed_patches.py` fails when DeepSpeed moves."""
+"""Where the trainer reaches past DeepSpeed's public API. `test_patches.py` fails when DeepSpeed moves."""
 
 import copy
 from collections import OrderedDict

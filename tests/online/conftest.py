@@ -1,8 +1,0 @@
-import pytest
-
-from tests.online.jobs import fill
-
-
-@pytest.fixture(scope="package")
-def work(tmp_path_factory):
-    return fill(tmp_path_factory.mktemp("online"))

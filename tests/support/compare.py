@@ -1,0 +1,99 @@
+"""The settings that the comparisons share, and what it means for a run to match its oracle."""
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.support.manifests import overlay
+from tests.support.plain_loop import plain_run
+from tests.support.ranks import SHARD_EVERYTHING, Run, job_config, train
+from tests.support.trl_oracle import trl_run
+
+TOLERANCE = 1e-5
+# 22 pairs in steps of 7: the fourth step has one pair, so a rank runs only a filler, and the fifth starts an epoch.
+# The token budget gives several micro-batches, in a number that differs between steps.
+COMMON = {
+    "data": {"eval": {"source": "pvc://work/eval.jsonl"}},
+    "training": {"globalBatchSize": 7, "maxSteps": 6, "microBatchTokens": 48, "weightDecay": 0.1},
+    "zero": {"overrides": SHARD_EVERYTHING},
+}
+METHODS = {
+    "all-weights": overlay(COMMON, {"training": {"learningRate": 1e-4}}),
+    "lora": overlay(COMMON, {"training": {"learningRate": 2e-3}, "lora": {"rank": 4, "alpha": 8}}),
+}
+SYNC = {"reference": {"sync": {"everySteps": 2, "alpha": 0.6}}}
+LISA = {"model": {"source": "pvc://work/deep"}, "lisa": {"activeLayers": 2, "everySteps": 2}}
+METHODS |= {
+    "tr-dpo": overlay(METHODS["all-weights"], SYNC),
+    "tr-dpo-lora": overlay(METHODS["lora"], SYNC),
+    "lisa": overlay(METHODS["all-weights"], LISA),
+}
+
+
+def assert_weights(ours, theirs, tolerance=TOLERANCE):
+    """Two weights of a model may be ten times as far off.
+
+    Adam and RMSprop divide a first gradient by its own size. Where that is near their epsilon of 1e-8, as happens to
+    about one weight in 100,000, its rounding error becomes a part of a whole step.
+    """
+    torch.testing.assert_close(ours, theirs, atol=10 * tolerance, rtol=0)
+    off = {name: int(((it - theirs[name]).abs() > tolerance).sum()) for name, it in ours.items()}
+    assert sum(off.values()) <= 2, {name: it for name, it in off.items() if it}
+
+
+def assert_undisturbed(out, undisturbed, *, tolerance=0):
+    """The export and every line of the metrics, once. With no tolerance, bit for bit."""
+    run = Run(out, [], [])
+    assert_weights(run.weights(), undisturbed.weights(), tolerance)
+    for split in ("train", "eval"):
+        ours, theirs = (
+            [line | {"tokensPerSecond": 0, "split": 0} for line in it.metrics(split)] for it in (run, undisturbed)
+        )
+        assert ours == [pytest.approx(it, abs=tolerance, rel=tolerance) for it in theirs]
+
+
+def oracle(job, scratch):
+    """TRL, where it can do the job."""
+    return plain_run(job) if job.spec.lisa or (job.spec.lora and job.spec.sync) else trl_run(job, scratch)
+
+
+def assert_same(run, expected, start, losses=True):
+    """Without `losses`, the oracle's include a term that the metrics leave out."""
+    steps = run.metrics("train")
+    assert [it["step"] for it in steps] == [it["step"] for it in expected.steps]
+    names = {
+        "loss": "loss",
+        "gradNorm": "grad_norm",
+        "learningRate": "learning_rate",
+        "rewardMargin": "rewards/margins",
+    }
+    for ours, theirs in list(names.items())[not losses :]:
+        assert [it[ours] for it in steps] == pytest.approx(
+            [it[theirs] for it in expected.steps], abs=TOLERANCE, rel=TOLERANCE
+        ), ours
+    last, evaluation = run.metrics("eval")[-1], expected.evaluation
+    assert not losses or last["loss"] == pytest.approx(evaluation["eval_loss"], abs=TOLERANCE, rel=TOLERANCE)
+    assert last["rewardAccuracy"] == pytest.approx(evaluation["eval_rewards/accuracies"])
+
+    model, report = AutoModelForCausalLM.from_pretrained(run.out / "model", output_loading_info=True)
+    assert not any(report.values())
+    # A key's bias moves every score of a query alike, so its gradient is rounding noise, which Adam then amplifies.
+    noise = ("c_attn.bias", "query_key_value.bias")
+    ours, theirs = (
+        {k: v for k, v in it.items() if not k.endswith(noise)} for it in (model.state_dict(), expected.model)
+    )
+    assert_weights(ours, theirs)
+    before = AutoModelForCausalLM.from_pretrained(start)
+    assert max((ours[name] - before.state_dict()[name]).abs().max() for name in ours) > 10 * TOLERANCE
+    if expected.adapter:
+        assert_weights(run.weights("adapter"), expected.adapter)
+        merged = PeftModel.from_pretrained(before, run.out / "adapter").merge_and_unload()
+        torch.testing.assert_close(merged.state_dict(), model.state_dict(), atol=1e-6, rtol=0)
+
+
+def check(work, tmp_path, spec, ranks=2, tamper=None, losses=True):
+    job = job_config(work, tmp_path, **spec)
+    run = train(work, tmp_path, ranks, tamper=tamper, **spec)
+    assert_same(run, oracle(job, tmp_path / "trl"), job.path(job.spec.model.source), losses)
+    return run

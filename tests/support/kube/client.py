@@ -1,0 +1,88 @@
+"""kubectl and helm, always with an explicit kubeconfig."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tests.support.kube.tools import BIN
+from tests.support.waiting import eventually
+
+CHART = Path(__file__).resolve().parents[3] / "charts" / "dpojob"
+OWNED_KINDS = "jobs,pods,configmaps,services,endpointslices,serviceaccounts,roles,rolebindings,networkpolicies"
+
+
+@dataclass(frozen=True)
+class Kube:
+    kubeconfig: Path
+    scratch: Path
+    namespace: str = "default"
+
+    def command(self, *arguments):
+        options = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.scratch}", f"--namespace={self.namespace}"]
+        return [BIN / "kubectl", *options, *arguments]
+
+    def attempt(self, *arguments, stdin=None):
+        return subprocess.run(self.command(*arguments), input=stdin, capture_output=True, text=True, timeout=900)
+
+    def __call__(self, *arguments, stdin=None):
+        result = self.attempt(*arguments, stdin=stdin)
+        assert result.returncode == 0, f"kubectl {' '.join(map(str, arguments))}: {result.stderr}"
+        return result.stdout
+
+    def helm(self, *arguments):
+        homes = {f"HELM_{name}_HOME": str(self.scratch / "helm") for name in ("CACHE", "CONFIG", "DATA")}
+        env = os.environ | homes | {"KUBECACHEDIR": str(self.scratch)}
+        command = [BIN / "helm", f"--kubeconfig={self.kubeconfig}", f"--namespace={self.namespace}", *arguments]
+        result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
+        assert result.returncode == 0, f"helm {arguments}: {result.stderr}"
+        return result.stdout
+
+    def apply(self, *resources):
+        return self("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": resources}))
+
+    def get(self, *arguments):
+        return json.loads(self("get", *arguments, "-o", "json"))
+
+    def patch(self, target, changes, *options):
+        return self.attempt("patch", target, "--type=merge", "-p", json.dumps(changes), *options)
+
+    def new_namespace(self, name):
+        self("create", "namespace", name)
+        inside = replace(self, namespace=name)
+        eventually(lambda: inside.attempt("get", "serviceaccount", "default").returncode == 0)
+        return inside
+
+    def status(self, name):
+        return self.get("dpojob", name).get("status", {})
+
+    def await_status(self, name, holds, seconds=60):
+        return eventually(
+            lambda: (status := self.status(name)) and holds(status) and status,
+            seconds,
+            what=lambda: f"another status than {self.status(name)}",
+        )
+
+    def await_phase(self, name, phase, seconds=60):
+        status = self.await_status(name, lambda it: it.get("phase") in (phase, "Succeeded", "Failed"), seconds)
+        assert status["phase"] == phase, status
+        return status
+
+    def pods(self, name, attempt=None):
+        labels = f"dpojob.dev/name={name}" + (f",dpojob.dev/attempt={attempt}" if attempt else "")
+        return sorted(self.get("pods", "-l", labels)["items"], key=lambda it: it["metadata"]["name"])
+
+    def change(self, name, **spec):
+        result = self.patch(f"dpojob/{name}", {"spec": spec})
+        assert result.returncode == 0, result.stderr
+
+    def events(self, name):
+        about = f"involvedObject.kind=DPOJob,involvedObject.name={name}"
+        found = self.get("events", f"--field-selector={about}")["items"]
+        return [
+            (it["type"], it["reason"]) for it in sorted(found, key=lambda it: int(it["metadata"]["resourceVersion"]))
+        ]
+
+    def objects(self):
+        return set(self("get", OWNED_KINDS, "-o", "name").split())

@@ -1,0 +1,79 @@
+"""DPO in plain PyTorch, one answer at a time: the oracle for LISA, and for TR-DPO with LoRA, which TRL lacks."""
+
+import copy
+import json
+
+import torch
+from transformers import AutoTokenizer, get_scheduler
+
+from dpojob_trainer.data.schedule import Schedule
+from dpojob_trainer.model.lisa import drawn_layers
+from tests.support.trl_oracle import result, starting_model
+
+
+def read_pairs(job, source):
+    tokenizer = AutoTokenizer.from_pretrained(job.path(job.spec.model.source))
+    for row in map(json.loads, job.path(source).read_text().splitlines()):
+        answers = (tokenizer(row["prompt"] + row[it] + "</s>")["input_ids"] for it in ("chosen", "rejected"))
+        yield len(tokenizer(row["prompt"])["input_ids"]), *answers
+
+
+def log_probabilities(model, pairs):
+    def one(start, ids):
+        logits = model(torch.tensor([ids])).logits[0, start - 1 : -1].float()
+        return logits.log_softmax(-1).gather(1, torch.tensor(ids[start:])[:, None]).sum()
+
+    return torch.stack([torch.stack([one(start, it) for it in answers]) for start, *answers in pairs])
+
+
+def margins(model, reference, pairs, beta):
+    with torch.no_grad():
+        before = log_probabilities(reference, pairs)
+    ratios = log_probabilities(model, pairs) - before
+    return beta * (ratios[:, 0] - ratios[:, 1])
+
+
+def draw_layers(model, optimizer, spec, step):
+    """A new set of layers starts with a fresh optimizer state."""
+    layers = model.model.layers
+    now, before = (drawn_layers(spec.lisa, spec.training.seed, len(layers), it) for it in (step, max(1, step - 1)))
+    for number, layer in enumerate(layers):
+        layer.requires_grad_(number in now)
+    for parameter in layers.parameters() if now != before else ():
+        optimizer.state.pop(parameter, None)
+
+
+def plain_run(job):
+    """Takes the job's settings, its order of pairs and its draws of layers."""
+    spec, training = job.spec, job.spec.training
+    pairs, model = list(read_pairs(job, spec.data.train.source)), starting_model(job)
+    reference, schedule = copy.deepcopy(model), Schedule(len(pairs), training, job.resolved.epochs)
+    groups = [
+        {
+            "params": [it for it in model.parameters() if it.requires_grad and (it.ndim > 1) == big],
+            "weight_decay": decay,
+        }
+        for big, decay in ((True, training.weight_decay), (False, 0))
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=job.resolved.learning_rate)
+    rates, steps = get_scheduler(training.schedule, optimizer, training.warmup_steps, schedule.steps), []
+    for step in range(1, schedule.steps + 1):
+        if spec.lisa:
+            draw_layers(model, optimizer, spec, step)
+        margin = margins(model, reference, [pairs[it] for it in schedule.rows(step)], spec.loss.beta)
+        loss = -margin.sigmoid().log().mean()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), training.max_grad_norm)
+        found = {"loss": loss.item(), "grad_norm": norm.item(), "rewards/margins": margin.mean().item()}
+        steps.append(found | {"step": step, "learning_rate": rates.get_last_lr()[0]})
+        optimizer.step()
+        optimizer.zero_grad()
+        rates.step()
+        if spec.sync and step % spec.sync.every_steps == 0:
+            for old, new in zip(reference.parameters(), model.parameters(), strict=True):
+                old.data = spec.sync.alpha * new.data + (1 - spec.sync.alpha) * old.data
+    margin = margins(model, reference, list(read_pairs(job, spec.data.eval.source)), spec.loss.beta).detach()
+    accuracy = (margin > 0).float().mean().item()
+    return result(
+        model, steps, {"eval_loss": -margin.sigmoid().log().mean().item(), "eval_rewards/accuracies": accuracy}
+    )

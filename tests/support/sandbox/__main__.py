@@ -1,0 +1,91 @@
+"""Runs `tests/cluster` on a private one-node Kubernetes. It needs root, Debian or Ubuntu, and cgroup v1.
+
+The cluster and pytest share new network, mount, pid and cgroup namespaces. There is no route out, no setting of the
+machine changes, and when pytest ends the kernel ends everything that it started.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.sandbox.images import build_images
+from tests.support.sandbox.isolation import CGROUPS, CONTROLLERS
+from tests.support.waiting import eventually
+
+PACKAGES = {
+    "buildah": "buildah",
+    "conntrack": "conntrack",
+    "containerd": "containerd",
+    "containernetworking-plugins": "/usr/lib/cni/bridge",
+    "iproute2": "ip",
+    "iptables": "iptables",
+    "mmdebstrap": "mmdebstrap",
+    "runc": "runc",
+    "tini": "tini",
+}
+
+
+def install_packages():
+    if missing := [package for package, program in PACKAGES.items() if not shutil.which(program)]:
+        print(f"Installing {', '.join(missing)}", flush=True)
+        env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+        for arguments in (["update"], ["install", "--yes", "--no-install-recommends", *missing]):
+            subprocess.run(["apt-get", "-qq", *arguments], env=env, check=True, stdout=subprocess.DEVNULL)
+
+
+def _remove_cgroup(group):
+    with contextlib.suppress(OSError):
+        for folder, _, _ in os.walk(group, topdown=False):
+            Path(folder).rmdir()
+    return not group.exists()
+
+
+@contextlib.contextmanager
+def child_cgroups():
+    """One below this process's own in each hierarchy. Inside the sandbox, they are the roots."""
+    own = {}
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, names, path = line.split(":", 2)
+        own |= dict.fromkeys(names.removeprefix("name=").split(","), path.lstrip("/"))
+    groups = {(CGROUPS / it / own[it] / f"dpojob-{os.getpid()}").resolve() for it in CONTROLLERS}
+    try:
+        for group in groups:
+            group.mkdir()
+            for file in (group / "cpuset.cpus", group / "cpuset.mems"):
+                if file.exists():
+                    file.write_text((group.parent / file.name).read_text())
+        yield groups
+    finally:
+        for group in groups:
+            eventually(lambda group=group: _remove_cgroup(group), 30, what=f"{group} to empty")
+
+
+def main():
+    if os.geteuid() != 0 or not (CGROUPS / "memory").is_dir():
+        sys.exit(
+            "The private cluster needs root and cgroup v1. To use kind or another cluster:\n"
+            "  make test-cluster CLUSTER=KUBECONFIG_FILE OPERATOR_IMAGE=IMAGE TRAINER_IMAGE=IMAGE"
+        )
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    install_packages()
+    # A short path, because Unix sockets live under it.
+    with tempfile.TemporaryDirectory(prefix="dpojob-", dir="/tmp") as state, child_cgroups() as groups:
+        build_images(Path(state))
+
+        def enter_cgroups():
+            for group in groups:
+                (group / "cgroup.procs").write_text("0")
+
+        namespaces = ["--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup", "--propagation=private"]
+        node = [sys.executable, "-m", "tests.support.sandbox.node", state, *sys.argv[1:]]
+        command = ["unshare", *namespaces, "--fork", "--kill-child", "--mount-proc", "tini", "--", *node]
+        return subprocess.run(command, preexec_fn=enter_cgroups).returncode
+
+
+sys.exit(main())

@@ -1,0 +1,18 @@
+"""Changes to a spec that a suspended job allows."""
+
+WHILE_SUSPENDED = {
+    "workers": {"podTemplate": {"spec": {"nodeName": "b"}}},
+    "timeouts": {"stallSeconds": 5},
+    "checkpoint": {"everySteps": 5},
+    "zero": {"overrides": {"steps_per_print": 2}},
+    "data.eval": {"split": "other"},
+    "online.gatherWeights": False,
+    "training.microBatchTokens": 5,
+    "training.gradientCheckpointing": True,
+    "training.packing": False,
+    "training.evalEverySteps": 5,
+    "training.reportTo": ["tensorboard"],
+    "output.dtype": "fp32",
+    "output.mergeAdapter": False,
+}
+ONLINE, HELD_OUT = {"judge": {"similarity": {"column": "chosen"}}}, {"source": "pvc://work/eval.jsonl"}

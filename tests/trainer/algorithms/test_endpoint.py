@@ -1,0 +1,153 @@
+import threading
+import time
+from email.utils import formatdate
+
+import pytest
+
+from dpojob_api.spec.online import API_KEY_VARIABLE, Http
+from dpojob_api.status.failures import JobError
+from dpojob_trainer.algorithms.online.judges.endpoint import Endpoint
+from tests.support.judge_server import judge_server, prefers_the_longer
+from tests.support.online_jobs import online
+from tests.support.online_oracle import plain_online_run
+from tests.support.ranks import attempt, job_config, train
+from tests.support.rollouts import CHAT, START, match
+
+KEY = "sk-do-not-print"
+
+
+@pytest.fixture(autouse=True)
+def _environment(monkeypatch):
+    monkeypatch.setenv(API_KEY_VARIABLE, KEY + "\n")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def ask(url, *rollouts, **settings):
+    return Endpoint(Http.model_validate({"url": url, "model": "wise", **settings}), 0, 1)(rollouts, START)
+
+
+def test_both_orders_are_asked_with_the_key_the_columns_and_the_users_settings():
+    settings = {"instructions": "Be {kind}.", "parameters": {"max_tokens": 9}}
+    with judge_server() as (url, requests):
+        verdicts = ask(url, match("a", "bb", CHAT, groundtruth="é", empty=None), match("ccc", "d"), **settings)
+    assert [it.winner for it in verdicts] == [1, 0] and len(requests) == 4
+    one, other = (it for it in requests if "notes" in it.question)
+    assert list(one.question["answers"].values()) == list(other.question["answers"].values())[::-1]
+    assert (one.question["prompt"], one.question["notes"]) == (CHAT, {"groundtruth": "é"})
+    assert (one.path, one.headers["Authorization"]) == ("/v1/chat/completions", f"Bearer {KEY}")
+    assert [one.body[it] for it in ("model", "max_tokens", "temperature")] == ["wise", 9, 0]
+    assert "Be {kind}." in one.body["messages"][0]["content"]
+
+
+def test_judge_that_favours_a_position_gives_a_tie():
+    with judge_server(lambda _: "Verdict: A") as (url, _):
+        assert [(it.winner, it.failure) for it in ask(url, match("a", "b"))] == [(None, None)]
+
+
+@pytest.mark.parametrize(
+    ("words", "understood"),
+    [
+        ("{}", True),
+        ("**{}**.", True),
+        ("verdict: answer {}", True),
+        ('{{"verdict": "{}"}}', True),
+        ("Verdict: {} is better", True),
+        ("Verdict: tie, I thought at first.\nVerdict: [{}]", True),
+        ("My verdict: a difficult one.", False),
+        ("A fine pair of answers.", False),
+        ("", False),
+    ],
+)
+def test_verdict_is_read_and_never_guessed(words, understood):
+    with judge_server(lambda it: words.format(prefers_the_longer(it)[-1])) as (url, _):
+        (verdict,) = ask(url, match("a", "bb"))
+    assert (verdict.winner, verdict.failure is None) == (1 if understood else None, understood)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [lambda: "1", lambda: "1.0", lambda: formatdate(time.time() + 2, usegmt=True)],
+    ids=["seconds", "fraction", "date"],
+)
+def test_retry_waits_as_long_as_the_server_asks(header):
+    with judge_server(lambda it: prefers_the_longer(it) if it.earlier else (429, {"Retry-After": header()}, "")) as (
+        url,
+        requests,
+    ):
+        assert ask(url, match("a", "bb"))[0].winner == 1
+    waits = [it.at - it.earlier[0].at for it in requests if it.earlier]
+    assert len(waits) == 2 and min(waits) >= 0.99
+
+
+def test_reply_that_never_comes_is_asked_for_again():
+    over = threading.Event()
+
+    def reply(request):
+        if not request.earlier:
+            over.wait(60)
+        return prefers_the_longer(request)
+
+    with judge_server(reply) as (url, requests):
+        verdicts = ask(url, match("a", "bb"), timeoutSeconds=1)
+        over.set()
+    assert verdicts[0].winner == 1 and len(requests) >= 4
+
+
+@pytest.mark.parametrize(
+    "headers", [{"Content-Length": 10**6}, {"Content-Length": 10**6, "X-Drip": 1}], ids=["cut", "endless"]
+)
+def test_reply_that_begins_and_does_not_end_is_asked_for_again(headers, capsys):
+    with judge_server(lambda it: prefers_the_longer(it) if it.earlier else (200, headers, " ")) as (url, _):
+        assert ask(url, match("a", "bb"), timeoutSeconds=1)[0].winner == 1
+    assert "Trying the judge again" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("reply", "tries", "said"),
+    [((503, {}, "busy"), 2, "HTTP 503: busy"), ((400, {}, "too long"), 1, "too long"), ((200, {}, "<p>"), 1, "<p>")],
+)
+def test_request_that_cannot_be_answered_fails_that_judgement(reply, tries, said):
+    with judge_server(lambda _: reply) as (url, requests):
+        (verdict,) = ask(url, match("a", "b"), retries=1)
+    assert said in verdict.failure and len(requests) == 2 * tries and verdict.retryable == (tries > 1)
+
+
+@pytest.mark.parametrize("status", [401, 403, 404, 308])
+def test_refusal_fails_the_job_and_never_shows_the_key(status):
+    with (
+        judge_server(lambda _: (status, {"Location": "/v2"}, f"Bad key {KEY}.")) as (url, _),
+        pytest.raises(JobError) as raised,
+    ):
+        ask(url, match("a", "b"))
+    assert raised.value.failure.reason == "BadJudge" and f"HTTP {status}" in str(raised.value)
+    assert KEY not in str(raised.value) and (status == 308 or "Bad key ***." in str(raised.value))
+
+
+def test_missing_key_is_named(monkeypatch):
+    monkeypatch.delenv(API_KEY_VARIABLE)
+    with judge_server() as (url, requests), pytest.raises(JobError, match=API_KEY_VARIABLE):
+        ask(url, match("a", "b"), apiKeySecret={"name": "judge", "key": "key"})
+    assert not requests
+
+
+def test_run_with_a_pairwise_judge_matches_one_that_scores_alike(work, tmp_path):
+    with judge_server() as (url, _):
+        spec = online(
+            {"training": {"learningRate": 2e-3, "maxSteps": 2}}, judge={"http": {"url": url, "model": "wise"}}
+        )
+        run = train(work, tmp_path, **spec)
+    expected = plain_online_run(job_config(work, tmp_path, **spec), lambda _row, _ids, text: len(text))
+    for split in ("train", "eval"):
+        for line in run.metrics(split):
+            names = ("loss", "tieRate", "winRate")
+            assert [line.get(it) for it in names] == pytest.approx(
+                [expected.lines[line["step"], split].get(it) for it in names], abs=1e-4
+            )
+    assert line["score"] is None and line["winRate"] != 0.5
+
+
+def test_server_that_is_down_at_the_rehearsal_is_worth_another_attempt(work, tmp_path):
+    with judge_server(lambda _: (503, {}, "loading")) as (url, requests):
+        run = attempt(work, tmp_path, **online(judge={"http": {"url": url, "model": "wise", "retries": 0}}))
+    assert run.failures[0].reason == "JudgeFailed" and "HTTP 503: loading" in run.failures[0].message
+    assert len(requests) == 8

@@ -1,0 +1,77 @@
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dpojob_trainer.data import dataset
+from dpojob_trainer.data.cache import cached
+from tests.support import tiny
+from tests.support.data_samples import LAYOUTS
+from tests.support.ranks import train
+
+ROWS = [LAYOUTS["chat"](it, "a", "b") for it in ("sun", "rain")]
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    folders, prepare = [], dataset.prepare
+    monkeypatch.setattr(dataset, "prepare", lambda *it: (folders.append(it[-1]), prepare(*it)))
+    return folders
+
+
+def test_data_is_prepared_again_only_when_something_that_it_follows_from_has_changed(load, tokenizer, builds):
+    first = list(load(ROWS).train)
+    assert (list(load(ROWS).train), len(builds)) == (first, 1)
+    (builds[0] / "records").write_bytes(b"")
+    assert (list(load(ROWS).train), len(builds)) == (first, 2)
+    assert list(load(ROWS[::-1]).train) == first[::-1]
+    assert load(ROWS, maxLength=4).longest == 4
+    tokenizer.chat_template = "big" + tiny.TEMPLATE
+    second = list(load(ROWS).train)
+    tokenizer.add_tokens(["[user]"])
+    assert first != second != list(load(ROWS).train)
+
+
+def test_cache_that_cannot_be_written_stops_nothing(load, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert len(load(ROWS).train) == 2
+
+
+def test_pods_that_share_a_folder_prepare_once_and_see_nothing_half_done(tmp_path):
+    calls, together = [], threading.Barrier(3)
+
+    def build(folder):
+        calls.append(folder)
+        with (folder / "data").open("w") as file:
+            threading.Event().wait(0.1)
+            file.write("whole")
+
+    def pod(_):
+        together.wait()
+        return (cached(tmp_path, "key", build) / "data").read_text()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert (list(pool.map(pod, range(3))), len(calls)) == (["whole"] * 3, 1)
+
+
+def test_data_unused_for_a_week_is_removed(tmp_path):
+    old, recent = (cached(tmp_path, it, lambda _: None) for it in ("old", "recent"))
+    os.utime(old, (0, 0))
+    cached(tmp_path, "new", lambda _: None)
+    assert (old.exists(), recent.exists()) == (False, True)
+
+
+def _say_who_reads(rank):
+    locate = dataset.locate
+    dataset.locate = lambda *it: (print("reads the data", flush=True), locate(*it))[1]
+
+
+def test_one_rank_of_a_pod_prepares_and_all_train(work, tmp_path):
+    rows = [LAYOUTS["sharegpt"](*it.values()) for it in tiny.text_rows(6)]
+    data = {"train": {"source": str(tiny.write_rows(tmp_path / "pairs.jsonl", rows))}, "maxSamples": 5}
+    run = train(work, tmp_path, tamper=_say_who_reads, data=data)
+    assert [run.log(it).count("reads the data") for it in (0, 1)] == [1, 0]
+    assert (run.progress().data.train, run.progress().data.dropped) == (5, {"overMaxSamples": 1})

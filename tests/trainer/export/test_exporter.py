@@ -1,0 +1,171 @@
+import json
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from dpojob_trainer.export import tensorfiles
+from dpojob_trainer.export.exporter import Exporter
+from dpojob_trainer.model import stochastic_rounding
+from tests.support import tiny
+from tests.support.compare import METHODS, check
+from tests.support.manifests import overlay
+from tests.support.ranks import SHARD_EVERYTHING, attempt, train
+
+SHORT = {"globalBatchSize": 8, "learningRate": 1e-3}
+ZERO3 = {"overrides": SHARD_EVERYTHING}
+
+
+def test_export_has_the_asked_type_stays_tied_and_is_readable_by_others(work, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    run = train(work, tmp_path, training=SHORT, zero=ZERO3, output={"dtype": "fp16"}, model={"chatTemplate": template})
+
+    model = AutoModelForCausalLM.from_pretrained(run.out / "model")
+    assert {it.dtype for it in run.weights().values()} == {model.dtype} == {torch.float16}
+    assert run.weights().keys() == load_file(work / "model" / "model.safetensors").keys()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert AutoTokenizer.from_pretrained(run.out / "model").chat_template == template
+    assert len({it.stat().st_mode for it in (run.out / "model").iterdir()}) == 1
+    assert run.contents() == ["checkpoints", "metrics.jsonl", "model"]
+
+
+def test_without_merging_only_the_adapter_is_written_and_it_names_its_base(work, tmp_path):
+    run = train(work, tmp_path, training=SHORT, lora={"dropout": 0.1}, output={"mergeAdapter": False})
+    config = json.loads((run.out / "adapter" / "adapter_config.json").read_text())
+    assert run.contents() == ["adapter", "checkpoints", "metrics.jsonl"]
+    assert (config["base_model_name_or_path"], config["lora_dropout"]) == (str(work / "model"), 0.1)
+    card = ModelCard.load(run.out / "adapter" / "README.md")
+    assert (card.data.library_name, card.data.base_model) == ("peft", None)
+    assert f"| loss | {run.metrics('train')[-1]['loss']:.4g} |" in card.text
+
+
+def test_adapter_on_an_untied_head_and_embedding_trains_and_merges_as_in_peft(work, tmp_path):
+    start = tiny.save_model(tmp_path / "start", "qwen3")
+    lora = {"targetModules": ["lm_head", "embed_tokens"]}
+    run = train(work, tmp_path, model={"source": str(start)}, training=SHORT, zero=ZERO3, lora=lora)
+
+    merged = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(start), run.out / "adapter")
+    torch.testing.assert_close(run.weights(), merged.merge_and_unload().state_dict())
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        assert not torch.equal(run.weights()[name], load_file(start / "model.safetensors")[name])
+
+
+def test_generation_config_that_transformers_would_not_save_is_mended_at_the_start(work, tmp_path):
+    start = shutil.copytree(work / "model", tmp_path / "start")
+    (start / "generation_config.json").write_text('{"temperature": 0.6, "max_new_tokens": 9}')
+    run = train(work, tmp_path, model={"source": str(start)}, training=SHORT)
+    saved = GenerationConfig.from_pretrained(run.out / "model")
+    assert (saved.temperature, saved.do_sample, saved.max_new_tokens) == (None, None, 9)
+    assert run.log().index("had no effect: temperature") < run.log().index("step 1/")
+
+
+def make_files_small(_rank):
+    tensorfiles.FILE_BYTES, stochastic_rounding.CHUNK = 1, 100
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_large_model_goes_to_numbered_files_and_merges_in_pieces_as_peft_does_whole(work, tmp_path, architecture):
+    start = tiny.save_model(tmp_path / "start", architecture)
+    run = check(work, tmp_path, overlay(METHODS["lora"], {"model": {"source": str(start)}}), tamper=make_files_small)
+
+    files = sorted(it.name for it in (run.out / "model").glob("*.safetensors"))
+    index = json.loads((run.out / "model" / "model.safetensors.index.json").read_text())
+    assert files == [f"model-{it + 1:05}-of-{len(files):05}.safetensors" for it in range(4 + (architecture != "llama"))]
+    assert index["weight_map"] == {name: it for it in files for name in load_file(run.out / "model" / it)}
+    assert index["metadata"]["total_size"] == sum(it.nbytes for it in run.weights().values())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("architecture", "saved", "stage"),
+    [("llama", ["embed_tokens", "norm"], 3), ("qwen3", ["lm_head", "mlp"], 3), ("llama", ["embed_tokens"], 2)],
+)
+def test_modules_to_save_train_whole_survive_both_exports_and_stay_tied(work, tmp_path, architecture, saved, stage):
+    start = tiny.save_model(tmp_path / "start", architecture)
+    changes = {"model": {"source": str(start)}, "lora": {"modulesToSave": saved}, "zero": {"stage": stage}}
+    run = check(work, tmp_path, overlay(METHODS["lora"], changes | {"training": {"learningRate": 1e-4}}))
+    assert run.weights().keys() == load_file(start / "model.safetensors").keys()
+    assert "; packed pairs" in run.log()
+
+
+def test_buffers_survive_in_their_own_type(work, tmp_path):
+    start = tiny.save_model(tmp_path / "start", "glm4_moe")
+    weights = load_file(start / "model.safetensors")
+    (name,) = (it for it in weights if it.endswith("e_score_correction_bias"))
+    weights[name] = torch.tensor([0.123456, -0.3, 0.011, 0.2])
+    save_file(weights, start / "model.safetensors")
+
+    training = SHORT | {"precision": "bf16"}
+    run = train(work, tmp_path, model={"source": str(start)}, training=training, zero=ZERO3, lora={})
+    assert run.weights().keys() == weights.keys()
+    assert torch.equal(run.weights()[name], weights[name])
+
+
+def at_the_end(change):
+    """The rehearsal would notice too, so the disk goes bad only after it."""
+    export = Exporter.export
+
+    def export_badly(*arguments):
+        tensorfiles.save_file = lambda tensors, *rest: save_file(change(dict(tensors)), *rest)
+        return export(*arguments)
+
+    Exporter.export = export_badly
+
+
+def lose_a_tensor(_rank):
+    at_the_end(lambda it: dict(list(it.items())[1:]))
+
+
+def write_empty_tensors(_rank):
+    at_the_end(lambda it: {name: torch.empty(0) for name in it})
+
+
+def swap_two_experts(_rank):
+    first, second = (f"model.layers.1.block_sparse_moe.experts.{it}.w1.weight" for it in (0, 1))
+    at_the_end(lambda it: it | {first: it[second], second: it[first]} if first in it else it)
+
+
+@pytest.mark.parametrize("tamper", [lose_a_tensor, write_empty_tensors, swap_two_experts])
+def test_export_that_does_not_read_back_fails_every_rank_and_never_appears(work, tmp_path, tamper):
+    start = tiny.save_model(tmp_path / "start", "mixtral")
+    run = attempt(work, tmp_path, tamper=tamper, model={"source": str(start)}, training=SHORT, lora={})
+    assert all("does not read back as the trained weights" in it.message for it in run.failures)
+    assert run.contents() == ["checkpoints", "metrics.jsonl"]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_head_that_is_stored_apart_is_kept_though_the_config_says_tied(work, tmp_path, stage):
+    start = tiny.save_model(tmp_path / "start", tie_word_embeddings=False)
+    config = start / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    run = check(work, tmp_path, overlay(METHODS["lora"], {"model": {"source": str(start)}, "zero": {"stage": stage}}))
+    assert torch.equal(run.weights()["lm_head.weight"], load_file(start / "model.safetensors")["lm_head.weight"])
+
+
+def test_model_that_also_takes_images_keeps_its_other_half(work, tmp_path):
+    text = tiny.ARCHITECTURES["gemma3_text"] | {"vocab_size": 400, "initializer_range": 0.2}
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
+    start = tiny.save_model(tmp_path / "start", "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    (start / "preprocessor_config.json").write_text("{}")
+
+    changes = {"model": {"source": str(start)}, "training": {"weightDecay": 0}}
+    run = check(work, tmp_path, overlay(METHODS["all-weights"], changes))
+    assert run.weights().keys() == load_file(start / "model.safetensors").keys()
+    assert (run.out / "model" / "preprocessor_config.json").exists()
+
+
+def test_weight_that_the_model_holds_in_fp32_is_exported_whole_from_any_stage(work, tmp_path):
+    start = tiny.save_model(tmp_path / "start", "glm4_moe")
+    spec = {"model": {"source": str(start)}, "lora": {"targetModules": ["q_proj"]}, "zero": {"stage": 2}}
+    run, name = train(work, tmp_path, training={"precision": "bf16"}, **spec), "model.layers.1.mlp.gate.weight"
+    assert torch.equal(run.weights()[name], load_file(start / "model.safetensors")[name])

@@ -1,0 +1,109 @@
+"""What a run computes and gathers, counted on real ranks."""
+
+import functools
+import json
+
+import torch.distributed as dist
+
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.zero import gathered, resident
+from tests.support import tiny
+from tests.support.compare import METHODS, assert_undisturbed, check
+from tests.support.manifests import overlay
+from tests.support.ranks import train
+
+
+def count(folder, rank, room=True):
+    """Writes a line for each step: the tokens and the gathers since the last."""
+    from deepspeed.comm.torch import TorchBackend
+
+    from dpojob_trainer.training.loop import Loop
+
+    tally = {}
+
+    def counted(owner, name, what, amount):
+        work = getattr(owner, name)
+
+        def counting(*arguments, **named):
+            key = what(*arguments)
+            tally[key] = tally.get(key, 0) + amount(**named)
+            return work(*arguments, **named)
+
+        setattr(owner, name, counting)
+
+    counted(
+        Engine,
+        "__call__",
+        lambda it: "trained" if it.model.training else "scored",
+        lambda **it: it["input_ids"].numel(),
+    )
+    counted(Engine, "backward", lambda *_: "passes", lambda: 1)
+    counted(TorchBackend, "all_gather_into_tensor", lambda *_: "gathers", lambda **_: 1)
+    counted(gathered, "join", lambda *_: "gathers", lambda: 1)
+    run, after = Loop.run, Loop._after_step
+
+    def note(loop):
+        after(loop)
+        with (folder / f"work-{dist.get_rank()}").open("a") as file:
+            print(json.dumps(tally), file=file)
+        tally.clear()
+
+    Loop.run, Loop._after_step = lambda loop: tally.clear() or run(loop), note
+    if rank and not room:
+        resident.SHARE_OF_FREE_MEMORY = 0
+
+
+def counts(folder):
+    return [json.loads(it) for it in (folder / "work-0").read_text().splitlines()]
+
+
+def counted_run(work, folder, spec, ranks=2, **options):
+    folder.mkdir(exist_ok=True)
+    run = train(work, folder, ranks, tamper=functools.partial(count, folder, **options), **spec)
+    return run, counts(folder)
+
+
+def test_reference_scores_each_pair_once_in_three_epochs_and_each_prompt_is_read_once(work, tmp_path):
+    changes = {"training": {"maxSteps": None, "epochs": 3, "evalEverySteps": 4, "microBatchTokens": 1}}
+    _, steps = counted_run(work, tmp_path, overlay(METHODS["all-weights"], changes), ranks=1)
+
+    tokenizer = tiny.make_tokenizer()
+    # Both answers end in one more token. Their last is not read, and the prompt's last is read twice.
+    pairs, held_out = (
+        sum(len(tokenizer.encode(it["prompt"] + it["chosen"] + it["rejected"])) + 1 for it in rows)
+        for rows in (tiny.text_rows(22), tiny.text_rows(7, seed=1))
+    )
+    assert sum(it["trained"] for it in steps) == 3 * pairs
+    assert sum(it.get("scored", 0) for it in steps) == (pairs + held_out) + 3 * held_out
+
+
+def test_what_all_prompts_begin_with_is_read_once_a_pass_and_the_result_is_trls(work, tmp_path):
+    system = " the red cat sings today"
+    rows = [
+        {"prompt": f"{system} {word}{' why' * number}", "chosen": " please sun", "rejected": " no"}
+        for number, word in enumerate(tiny.WORDS[:3])
+    ]
+    data = {"train": {"source": str(tiny.write_rows(tmp_path / "pairs.jsonl", rows))}}
+    spec = overlay(METHODS["lora"], {"data": data, "training": {"maxSteps": 3, "learningRate": 5e-4}})
+    check(work, tmp_path, spec, ranks=1, tamper=functools.partial(count, tmp_path))
+    # The start token and five words once; then each prompt's rest but for its last word, and answers of 3 and 2.
+    assert [it["trained"] for it in counts(tmp_path)] == [6 + (0 + 1 + 2) + 3 * 5] * 3
+
+
+def test_small_model_is_gathered_once_a_step_and_a_large_one_layer_by_layer_with_the_same_bits(work, tmp_path):
+    changes = {"model": {"source": "pvc://work/deep"}, "training": {"gradientCheckpointing": True}}
+    spec = overlay(METHODS["tr-dpo-lora"], changes | {"zero": {"overrides": None}})
+    one_by_one = {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0}
+    small, few = counted_run(work, tmp_path / "small", spec)
+    large, many = counted_run(
+        work, tmp_path / "large", overlay(spec, {"zero": {"overrides": {"zero_optimization": one_by_one}}})
+    )
+    cramped, _ = counted_run(work, tmp_path / "cramped", spec, room=False)
+
+    assert ["gathered between updates" in it.log() for it in (small, large, cramped)] == [True, False, False]
+    assert_undisturbed(small.out, large)
+    assert_undisturbed(small.out, cramped)
+    # No sync follows the fifth step. A pass gathers each of four layers and the last norm in both directions, and the
+    # embedding for the input and for the head.
+    assert (few[4]["passes"], few[4]["gathers"]) == (2, 1)
+    assert (many[4]["passes"], many[4]["gathers"]) == (2, 2 * (2 * 5 + 2))

@@ -1,0 +1,167 @@
+"""What would fail at the end fails before step 1, and trying it changes nothing."""
+
+import collections
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from dpojob_api.lifecycle.restart import end_attempt
+from dpojob_api.status.status import now
+from dpojob_trainer.data.example import Example
+from dpojob_trainer.data.microbatches import largest_micro_batch, micro_batches
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.export import tensorfiles
+from dpojob_trainer.export.exporter import Exporter
+from dpojob_trainer.logprobs.packed import PackedPairs
+from dpojob_trainer.training import run as whole_run
+from dpojob_trainer.zero.resident import may_stay_gathered
+from tests.support import tiny
+from tests.support.compare import METHODS
+from tests.support.manifests import overlay
+from tests.support.ranks import attempt, job_config, the_failure, train
+
+PARTS = st.integers(1, 60).map(lambda it: [0] * it)
+
+
+@given(st.lists(st.builds(Example, PARTS, PARTS, PARTS), min_size=1, max_size=30), st.data())
+def test_no_step_has_a_larger_micro_batch_than_the_rehearsed_one(pairs, data):
+    batch, ranks, budget = (data.draw(st.integers(1, it)) for it in (12, 4, 600))
+    cost, step = PackedPairs().cost, data.draw(st.permutations(pairs))[:batch]
+    real = max(cost([step[it] for it in one]) for rank in micro_batches(step, ranks, budget, cost) for one in rank)
+    rehearsed = cost(largest_micro_batch(pairs, batch, ranks, budget, cost))
+    # Cutting the last pair to fit rounds each of its three parts down.
+    assert real - 4 <= rehearsed <= max(budget, *(cost([it]) for it in pairs))
+
+
+def refuse(*_arguments, **_options):
+    raise ValueError("refused")
+
+
+def break_tokenizer_save(_rank):
+    PreTrainedTokenizerBase.save_pretrained = refuse
+
+
+def break_config_save(_rank):
+    PreTrainedModel.save_pretrained = refuse
+
+
+def break_writing(_rank):
+    tensorfiles.save_file = refuse
+
+
+def break_a_gather_on_rank_1(rank):
+    if rank == 1:
+        Exporter._value = refuse
+
+
+def break_the_optimizer(_rank):
+    torch.optim.AdamW.step = refuse
+
+
+def run_out_of_memory_on_long_rows(_rank):
+    call = Engine.__call__
+
+    def limited(engine, **inputs):
+        if inputs["input_ids"].numel() > 200:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return call(engine, **inputs)
+
+    Engine.__call__ = limited
+
+
+def leave_little_space(_rank):
+    usage = shutil.disk_usage
+    shutil.disk_usage = lambda path: usage(path)._replace(free=50_000)
+
+
+@pytest.mark.parametrize(
+    ("tamper", "long_file", "reason", "words"),
+    [
+        (break_tokenizer_save, None, "Crashed", "refused"),
+        (break_config_save, None, "Crashed", "refused"),
+        (break_writing, None, "Crashed", "refused"),
+        (break_a_gather_on_rank_1, None, "Crashed", "refused"),
+        (break_the_optimizer, None, "Crashed", "refused"),
+        (run_out_of_memory_on_long_rows, "train", "OutOfMemory", "microBatchTokens"),
+        (run_out_of_memory_on_long_rows, "eval", "OutOfMemory", "microBatchTokens"),
+        (leave_little_space, None, "StorageFull", "has 0.1 MB free. The export takes 0.2 MB"),
+    ],
+)
+def test_late_failure_comes_in_the_rehearsal_on_every_rank(work, tmp_path, tamper, long_file, reason, words):
+    rows = tiny.text_rows(41)
+    rows[20]["prompt"] = " cat" * 300
+    data = {long_file: {"source": str(tiny.write_rows(tmp_path / "long.jsonl", rows))}} if long_file else {}
+    run = attempt(work, tmp_path, tamper=tamper, **overlay(METHODS["lisa"], {"data": data}))
+
+    failure = the_failure(run)
+    assert failure.reason == reason and words in failure.message
+    assert run.progress().activity == "Rehearsing"
+    assert run.metrics("train") == []
+
+
+@pytest.mark.parametrize(("zero", "again"), [({}, False), ({"overrides": None}, True)])
+def test_one_pair_that_does_not_fit_gets_another_attempt_only_if_the_weights_were_gathered(work, tmp_path, zero, again):
+    rows = [it | {"prompt": " cat" * 300} for it in tiny.text_rows(1)]
+    data = {"train": {"source": str(tiny.write_rows(tmp_path / "long.jsonl", rows))}}
+    spec = overlay(METHODS["lora"], {"data": data, "zero": zero, "training": {"gradientCheckpointing": False}})
+    job, run = (
+        job_config(work, tmp_path, **spec),
+        attempt(work, tmp_path, tamper=run_out_of_memory_on_long_rows, **spec),
+    )
+
+    history = end_attempt(job.history, job.spec.run_policy, the_failure(run), now())
+    assert history.failed != again and may_stay_gathered(job) == again
+    assert not may_stay_gathered(job.model_copy(update={"history": history}))
+
+
+def skip_the_rehearsal(_rank):
+    whole_run.rehearse = lambda *_: None
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"training": {"optimizer": "rmsprop"}},
+        {"training": {"precision": "bf16"}, "zero": {"stage": 1, "offloadOptimizer": True}},
+    ],
+    ids=["rmsprop", "bf16"],
+)
+def test_run_with_dropout_is_bit_for_bit_the_same_without_the_rehearsal(work, tmp_path, changes):
+    spec = overlay(overlay(METHODS["lora"], {"lora": {"dropout": 0.3}, "output": {"dtype": "fp32"}}), changes)
+    rehearsed = train(work, tmp_path / "with", **spec)
+    bare = train(work, tmp_path / "without", tamper=skip_the_rehearsal, **spec)
+    torch.testing.assert_close(rehearsed.weights(), bare.weights(), atol=0, rtol=0)
+
+
+def count_the_rehearsals_work(_rank):
+    counts, rehearse = collections.Counter(), whole_run.rehearse
+
+    def counted(function, name):
+        return lambda *arguments, **options: counts.update([name]) or function(*arguments, **options)
+
+    def counting(*arguments):
+        Engine.__call__, Exporter._value = counted(Engine.__call__, "passes"), counted(Exporter._value, "tensors")
+        rehearse(*arguments)
+        print(f"Work: {dict(counts)}", flush=True)
+        os._exit(0)
+
+    whole_run.rehearse = counting
+
+
+def test_its_work_grows_with_neither_the_data_nor_the_steps_nor_the_layers(work, tmp_path):
+    many = {"source": str(tiny.write_rows(tmp_path / "many.jsonl", tiny.text_rows(400)))}
+    large = {
+        "model": {"source": "pvc://work/deep"},
+        "data": {"train": many, "eval": many},
+        "training": {"maxSteps": 9999},
+    }
+    for name, changes in (("small", {}), ("large", large)):
+        run = train(work, tmp_path / name, tamper=count_the_rehearsals_work, **overlay(METHODS["all-weights"], changes))
+        # The embedding, the nine tensors of a layer, and the last norm.
+        assert "Work: {'tensors': 11, 'passes': 2}" in run.log()
+        assert run.contents() == ["checkpoints", "metrics.jsonl"] and not any((run.out / "checkpoints").iterdir())

@@ -1,0 +1,74 @@
+"""Each way to train gives its one-process oracle's losses, evaluation and export, in fp32, on every layout."""
+
+import functools
+
+import pytest
+
+from tests.support import tiny
+from tests.support.compare import METHODS, assert_same, check, oracle
+from tests.support.manifests import overlay
+from tests.support.ranks import job_config, train
+
+
+@pytest.fixture(scope="module")
+def matches(work, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("oracle")
+    expected = functools.cache(lambda method: oracle(job_config(work, scratch, **METHODS[method]), scratch))
+
+    def matches(run, method):
+        job = job_config(work, scratch, **METHODS[method])
+        assert_same(run, expected(method), job.path(job.spec.model.source))
+        return expected(method)
+
+    return matches
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("stage", range(4))
+def test_each_zero_stage_on_two_ranks_matches_and_really_shards(work, tmp_path, matches, stage, method):
+    run = train(work, tmp_path, **overlay(METHODS[method], {"zero": {"stage": stage}}))
+
+    expected = matches(run, method)
+    assert "; packed pairs" in run.log()
+    assert run.held("weights") == pytest.approx([expected.total / (2 if stage == 3 else 1)] * 2, rel=0.01)
+    assert run.held("adam") == pytest.approx([expected.trained / (2 if stage else 1)] * 2, rel=0.01)
+    assert max(it["grad_norm"] for it in expected.steps) > 1, "clipping never applied"
+    assert run.log(1) == ""
+
+
+BOTH_OFFLOADS = {"offloadOptimizer": True, "offloadParameters": True}
+# The tiny model's norms and smaller matrices are under this threshold, and its embedding and MLPs over it.
+SOME_PERSIST = {"zero_optimization": {"stage3_param_persistence_threshold": 1200}}
+LAYOUTS = {
+    "one-rank-one-pass": (1, {"training": {"microBatchTokens": 4096}}),
+    "three-ranks-evaluated-often": (3, {"training": {"evalEverySteps": 3}}),
+    "default-persistence-flash-attention": (2, {"zero": {"overrides": None}, "data": {"maxLength": 1025}}),
+    "plain-rows-recomputed": (2, {"training": {"packing": False, "gradientCheckpointing": True}}),
+    "offload-1-three-ranks": (3, {"zero": {"stage": 1, "offloadOptimizer": True}}),
+    "offload-2-a-pair-a-pass": (
+        2,
+        {"zero": {"stage": 2, "offloadOptimizer": True}, "training": {"microBatchTokens": 1}},
+    ),
+    "offload-3-some-persist-recomputed": (
+        2,
+        {"zero": BOTH_OFFLOADS | {"overrides": SOME_PERSIST}, "training": {"gradientCheckpointing": True}},
+    ),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.matrix
+def test_layout_does_not_change_the_result(work, tmp_path, matches, layout, method):
+    ranks, changes = LAYOUTS[layout]
+    run = train(work, tmp_path, ranks, **overlay(METHODS[method], changes))
+    matches(run, method)
+    assert [it["step"] for it in run.metrics("eval")] == ([0, 3, 6] if "evaluated-often" in layout else [0, 6])
+    assert run.metrics("train")[0]["rewardMargin"] == 0
+
+
+@pytest.mark.parametrize(("rows", "ranks", "batch"), [(1, 3, 7), (5, 2, 4)])
+def test_each_held_out_row_counts_once(work, tmp_path, rows, ranks, batch):
+    held_out = tiny.write_rows(tmp_path / "eval.jsonl", tiny.text_rows(rows, seed=3))
+    changes = {"data": {"eval": {"source": str(held_out)}}, "training": {"globalBatchSize": batch}}
+    check(work, tmp_path, overlay(METHODS["lora"], changes), ranks)
