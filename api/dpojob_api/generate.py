@@ -14,8 +14,9 @@ _INTRODUCTION = """\
 # Spec and status
 
 `kubectl explain dpojob.spec` gives the same descriptions. An unknown field is an error, and a null is an absent field.
-The spec cannot change after `kubectl apply`. A name has at most 52 lower-case letters, digits and dashes, and starts
-with a letter.
+After `kubectl apply`, only `runPolicy` can change, and
+[a few fields of a suspended job](recovery.md#preemption-suspension-and-resizing). A name has at most 52 lower-case
+letters, digits and dashes, and starts with a letter.
 """
 
 

@@ -163,6 +163,13 @@ def test_finished_run_makes_a_damaged_export_again_and_keeps_the_users_files(wor
     assert "already finished" in train(work, tmp_path, ranks=1, **SPEC).log()
 
 
+def test_model_of_an_export_before_the_last_is_not_taken_for_the_current_one(work, tmp_path, finished):
+    shutil.copytree(finished.out, tmp_path / "out")
+    train(work, tmp_path, ranks=1, **SPEC, output={"dtype": "bf16", "mergeAdapter": False})
+    run = train(work, tmp_path, ranks=1, **SPEC, output={"dtype": "bf16"})
+    assert {weight.dtype for weight in run.weights().values()} == {torch.bfloat16}
+
+
 def test_finished_run_needs_a_checkpoint_only_to_export_again(work, tmp_path, finished):
     out = shutil.copytree(finished.out, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoints"))
     assert "already finished" in train(work, tmp_path, ranks=1, **SPEC).log()

@@ -77,3 +77,11 @@ def test_warnings_and_failures_reach_the_status_without_secrets_or_controls(tmp_
     workdir.write_warning("wandb", text)
     workdir.write_failure(Failure(reason="Crashed", message=text))
     assert [*workdir.progress().warnings, workdir.failure().message] == ["<ANY>\\x1b[2J"] * 3
+
+
+@pytest.mark.parametrize("line", ["key=VALUE", "key = VALUE", "  key: VALUE", "export KEY='VALUE'", '{"key": "VALUE"}'])
+def test_field_of_a_mounted_file_is_hidden_on_its_own(tmp_path, monkeypatch, line):
+    value = "wJalrXUtnFEMI/K7MDENG+bPxRfiCY=="
+    (tmp_path / "credentials").write_text(line.replace("VALUE", value) + "\n")
+    monkeypatch.setenv("DPOJOB_MOUNTED_SECRETS", json.dumps([str(tmp_path)]))
+    assert redact(f"bad key {value}.") == "bad key <credentials>."

@@ -94,6 +94,12 @@ def test_job_that_the_checkpoint_does_not_fit_is_refused(work, tmp_path, parent,
     assert failure.reason == "BadSpec" and words in failure.message
 
 
+def test_run_that_adds_nothing_to_the_checkpoint_fails_in_every_attempt(work, tmp_path, parent):
+    spec = steps_of("lora", 4, parent, training={"learningRate": 1e-30})
+    for ranks in (2, 1):
+        assert the_failure(attempt(work, tmp_path, ranks, **spec)).reason == "NothingLearned"
+
+
 def test_damaged_checkpoint_is_refused(work, tmp_path, parent):
     copy = Run(shutil.copytree(parent.out, tmp_path / "copy"), [], [])
     flip_a_bit(next(copy.out.glob("checkpoints/*/rank-00001-*")))

@@ -14,8 +14,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from dpojob_api.failures import JobError
+from dpojob_trainer.destination import claim
+from dpojob_trainer.destination.identity import read_run
 from tests.manifests import overlay
-from tests.trainer.ranks import Run, attempt, train
+from tests.trainer.ranks import Run, attempt, handoff, train
 from tests.trainer.test_export_checkpoint import export
 
 STORED = Path(__file__).with_name("stored")
@@ -50,6 +52,18 @@ def test_stopped_run_resumes_even_with_the_changes_that_are_allowed(tmp_path, ve
     run = train(WORK, tmp_path, 1, **overlay(SPEC, changes))
     assert "Resuming from step 2" in run.log()
     assert_is_the_trained_model(run.out)
+
+
+def test_run_is_known_to_have_had_a_checkpoint_that_has_lost_its_manifest(tmp_path, version):
+    next(copy(version, "out", tmp_path).glob("checkpoints/*/checkpoint.json")).unlink()
+    job = handoff(WORK, tmp_path / "out", **SPEC)
+    assert read_run(job, claim.destination(job)).has_checkpoint
+
+
+def test_new_run_with_another_batch_size_skips_no_pair(tmp_path, version):
+    checkpoint = STORED / f"format-{version}" / "out" / "checkpoints" / "step-00000002"
+    run = train(WORK, tmp_path, 1, **overlay(SPEC, {"training": {"resumeFrom": str(checkpoint), "globalBatchSize": 4}}))
+    assert [line["step"] for line in run.metrics("train")] == [3, 4]
 
 
 def test_new_run_carries_on_from_its_checkpoint(tmp_path, version):

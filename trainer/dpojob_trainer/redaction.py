@@ -40,7 +40,8 @@ def _mounted_secrets(paths: list[str]) -> Iterator[tuple[str, str]]:
 def _parts(value: str) -> Iterator[str]:
     """A key file or a file of credentials is repeated a line or a field at a time."""
     yield value.strip()
-    for piece in re.split(r'["\n]| = ', value):
+    fields = re.findall(r"^[^=:\n]+[=:][ \t]*'?([^'\n]+)", value, re.MULTILINE)
+    for piece in (*re.split(r'["\n]', value), *fields):
         if len(piece := piece.strip()) >= _SHORTEST_INSIDE_A_WORD:
             yield piece
 

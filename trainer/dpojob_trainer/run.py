@@ -71,7 +71,7 @@ def _choose_passes(job: Handoff, engine: Engine, probe: Sequence[Pair], progress
 
 def _export(job: Handoff, exporter: Exporter, check: ExportCheck, run: Run, gang: Gang, progress: Progress) -> Export:
     progress.doing(Activity.EXPORTING)
-    check.before_export()
+    check.before_export(run.origin.weights if run.origin else None)
     for copy in gang.announce(lambda: keep_edits(job, run.export) if run.export else []):
         progress.say(f"A file of the last export may have been edited, and is kept as {job.place(copy)}")
     checksums = exporter.export(claim.destination(job), lambda: check.before_publishing(progress, job.spec.loss.beta))
@@ -148,6 +148,9 @@ def _train(job: Handoff, zero_config: Json, gang: Gang, progress: Progress, iden
         progress.doing(Activity.LOADING)
         state.restore(stored)
         gang.wait_for_all()
+        if identity.origin and not stored.is_own:
+            origin = identity.origin.model_copy(update={"weights": check.digest_of_weights()})
+            store.record(identity := identity.model_copy(update={"origin": origin}))
 
     try:
         Loop(job, passes, feed, schedule, progress, state, Keeper(job, gang, store, state, progress)).run()

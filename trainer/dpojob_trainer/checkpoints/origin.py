@@ -22,6 +22,8 @@ _TRAIN = "data.train.source"
 _DECIDE_THE_ORDER = {
     *("data", "data.evalFraction", "data.filters", "data.maxSamples", "online"),
     *(_TRAIN, "data.train.split", "data.train.subset", "training.globalBatchSize", "training.seed"),
+    # Of a checkpoint in version 1, it is known only that something in this section differs.
+    "training",
 }
 
 

@@ -65,6 +65,9 @@ def why_export_again(job: Handoff, run: Run) -> str | None:
         return f"output.dtype was {run.export.dtype}, and is now {job.spec.output.dtype}"
     if run.held_out and run.export.held_out != run.held_out:
         return "data.eval has changed"
+    recorded = {path.partition("/")[0] for path in run.export.checksums}
+    if recorded and (lacking := [part for part in job.resolved.exports if part not in recorded]):
+        return f"the last export had no {lacking[0]}/"
     parts = (claim.destination(job) / part for part in job.resolved.exports)
     return next((damage for folder in parts for damage in _damage(folder, run.export)), None)
 

@@ -42,6 +42,8 @@ class Origin(Record):
     step: int
     epochs_start: int
     """The step after which its first epoch began."""
+    weights: str | None = None
+    """A digest of the weights that it began with."""
 
 
 class Export(Record):
@@ -126,7 +128,11 @@ def read_run(job: Handoff, destination: Folder) -> Run | None:
     try:
         stored = json.loads(destination.read(RUN_FILE))
         refuse_newer(f"{destination}/{RUN_FILE}", stored["version"], FORMAT_VERSION)
-        return parse_run(stored, job)
+        run = parse_run(stored, job)
+        # Version 1 did not record it, and in a bucket a checkpoint that has lost its manifest looks unfinished.
+        if stored["version"] == 1 and any(name.startswith("step-") for name in (destination / "checkpoints").names()):
+            return run.model_copy(update={"has_checkpoint": True})
+        return run
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
 

@@ -1,13 +1,14 @@
 """Checks, on the job's own pairs, that the model has learned and that its export is the model that was evaluated."""
 
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from dpojob_api.failures import JobError, Reason
 from dpojob_trainer.data.pair import Pair
+from dpojob_trainer.destination.fingerprint import digest
 from dpojob_trainer.device import DTYPES
 from dpojob_trainer.loss import gap
 from dpojob_trainer.model.policy import Policy
@@ -34,16 +35,21 @@ class ExportCheck:
 
     def __init__(self, policy: Policy, exporter: Exporter, passes: Passes, pairs: Sequence[Pair]) -> None:
         self._policy, self._exporter, self._passes, self._pairs = policy, exporter, passes, pairs
-        self._first_checksums = self._checksums()
+        self._first_digest = self.digest_of_weights()
         # Otherwise the export has the very weights that compute, or finer ones than this model can hold.
         is_converted = policy.adapter is not None or exporter.dtype != policy.dtype
         is_finer = exporter.dtype.itemsize > policy.dtype.itemsize
         self._first_scores = self._scores() if is_converted and not is_finer else None
 
-    def _checksums(self) -> list[int]:
-        weights = self._policy.weights
-        parts = (weights.read(it).to("cpu", self._exporter.read_as(it)) for it in self._policy.trainable.values())
-        return [zlib.crc32(part.view(torch.uint8).numpy().data) for part in parts]
+    def digest_of_weights(self) -> str:
+        """Of those that train. It sums their bit patterns, so it is the same on any number of ranks."""
+        sums = []
+        for parameter in self._policy.trainable.values():
+            part = self._policy.weights.read(parameter).to("cpu", self._exporter.read_as(parameter))
+            sums.append(int(part.view(torch.int16).numpy().sum(dtype="int64")))
+        total = torch.tensor(sums, device=self._passes.engine.device.where)
+        dist.all_reduce(total)
+        return digest(total.tolist())
 
     def _scores(self) -> torch.Tensor:
         return self._passes.score(self._pairs, [list(range(len(self._pairs)))])
@@ -59,12 +65,13 @@ class ExportCheck:
         with self._policy.base.get_input_embeddings().register_forward_hook(nudge):
             return _rms(gap(self._scores() - scores)) + step
 
-    def before_export(self) -> None:
-        if not self._passes.engine.device.on_any_rank(self._checksums() != self._first_checksums)[0]:
+    def before_export(self, resumed_from: str | None) -> None:
+        """`resumed_from` is the digest of the weights in `training.resumeFrom`."""
+        if self.digest_of_weights() in (self._first_digest, resumed_from):
             raise JobError(
                 Reason.NOTHING_LEARNED,
-                "Training changed no weight, so the export would be the starting model. Raise training.learningRate "
-                "or train for more steps, in a new output.destination.",
+                "Training changed no weight, so the export would be the model that the run began with. "
+                "Raise training.learningRate or train for more steps, in a new output.destination.",
             )
         self._last_scores = self._scores()
         if not self._last_scores.isfinite().all():

@@ -89,8 +89,10 @@ class Exporter:
             it.tensor: it for it in self._contents["model" if self.writes_model else "adapter"].values()
         }.values():
             if isinstance(tensor := entry.tensor, torch.nn.Parameter):
+                value = self._value(entry)
                 # A model in bf16 cannot hold fp16's values, and rounding them to nearest would lose what they keep.
-                value = stochastic.rounded(self._value(entry), tensor.dtype, f"{self._names[tensor]} again")
+                if tensor not in self._policy.wide:
+                    value = stochastic.rounded(value, tensor.dtype, f"{self._names[tensor]} again")
                 write_rounded(tensor, slice_of(value))
             if entry.lora is not None:
                 _, up = factors_of(entry.lora)
