@@ -74,7 +74,7 @@ def _export(
     job: JobConfig, exporter: Exporter, check: ExportCheck, run: Run, coordinator: Coordinator, progress: Progress
 ) -> Export:
     progress.doing(Activity.EXPORTING)
-    check.before_export()
+    check.before_export(run.origin.weights if run.origin else None)
     for copy in coordinator.run_on_leader(lambda: keep_edits(job, run.export) if run.export else []):
         progress.say(f"A file of the last export may have been edited, and is kept as {job.place(copy)}")
     checksums = exporter.export(claim.destination(job), lambda: check.before_publishing(progress, job.spec.loss.beta))
@@ -159,6 +159,9 @@ def _train(
         progress.doing(Activity.LOADING)
         state.restore(stored)
         coordinator.barrier()
+        if identity.origin and not stored.is_own:
+            origin = identity.origin.model_copy(update={"weights": check.digest_of_weights()})
+            store.record(identity := identity.model_copy(update={"origin": origin}))
 
     try:
         Loop(
