@@ -29,8 +29,8 @@ def draw(dtype, *shape, spread=1.0):
 def assert_same(fast, plain, trained, frozen=()):
     results, direction = [], None
     for code, dtype in ((fast, trained[0].dtype), (plain, torch.float32)):
-        inputs = [it.detach().to(dtype).requires_grad_() for it in trained]
-        output = code(*inputs, *(it.to(dtype) for it in frozen))
+        inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in trained]
+        output = code(*inputs, *(tensor.to(dtype) for tensor in frozen))
         direction = torch.randn_like(output) if direction is None else direction
         results.append((output, *torch.autograd.grad(output, inputs, direction.to(output.dtype))))
     for ours, theirs in zip(*results, strict=True):
@@ -47,7 +47,7 @@ def test_every_kernel_passes_the_comparison_that_a_job_makes(dtype, record_prope
     found = compare_kernels(torch.device("cuda"), dtype)
     for comparison in found:
         record_property(comparison.name, json.dumps(comparison.error))
-    assert {it.name: it.problem for it in found if it.problem} == {}
+    assert {comparison.name: comparison.problem for comparison in found if comparison.problem} == {}
 
 
 @pytest.mark.parametrize("window", [None, 3, 600])

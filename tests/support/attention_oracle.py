@@ -19,7 +19,7 @@ def by_definition(query, key, value, layout, window, softcap):
     distance = position[:, None] - position
     visible = ((pair[:, None] == pair) | (pair == -1)) & ((part[:, None] == part) | (part == 0)) & (distance >= 0)
     visible &= distance < (window or len(places))
-    key, value = (it.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for it in (key, value))
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     scores = query @ key.mT * 0.3
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
     return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(1, 2)
@@ -29,12 +29,12 @@ def assert_by_definition(
     layout, window=None, softcap=None, device="cpu", dtype=torch.float32, heads=(4, 2, 2), blocks=None, **tolerance
 ):
     torch.manual_seed(0)
-    inputs = [torch.randn(1, it, sum(layout.lengths()), 8).to(dtype).float().requires_grad_() for it in heads]
+    inputs = [torch.randn(1, count, sum(layout.lengths()), 8).to(dtype).float().requires_grad_() for count in heads]
 
-    there, options = (it.to(device, dtype) for it in inputs), {"pair_layout": layout, "pair_blocks": blocks}
+    there, options = (tensor.to(device, dtype) for tensor in inputs), {"pair_layout": layout, "pair_blocks": blocks}
     ours, _ = packed_attention(None, *there, Window(window), scaling=0.3, softcap=softcap, **options)
 
     expected = by_definition(*inputs, layout, window, softcap)
     ours, direction = ours.cpu().float(), torch.randn_like(expected)
     torch.testing.assert_close(ours, expected, **tolerance)
-    torch.testing.assert_close(*(torch.autograd.grad(it, inputs, direction) for it in (ours, expected)), **tolerance)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, direction) for output in (ours, expected)), **tolerance)

@@ -22,17 +22,17 @@ def test_each_pair_runs_once_within_the_budget_in_equally_many_passes(cost, pair
     plan = micro_batches(pairs, ranks, budget, cost)
     batches = [batch for share in plan for batch in share]
 
-    assert sorted(it for batch in batches for it in batch) == list(range(len(pairs)))
+    assert sorted(member for batch in batches for member in batch) == list(range(len(pairs)))
     assert len(plan) == ranks and len(set(map(len, plan))) == 1
-    assert all(len(batch) <= 1 or cost([pairs[it] for it in batch]) <= budget for batch in batches)
-    loads = [sum(cost([pairs[it]]) for batch in share for it in batch) for share in plan]
-    assert max(loads) - min(loads) <= max(cost([it]) for it in pairs)
+    assert all(len(batch) <= 1 or cost([pairs[member] for member in batch]) <= budget for batch in batches)
+    loads = [sum(cost([pairs[member]]) for batch in share for member in batch) for share in plan]
+    assert max(loads) - min(loads) <= max(cost([pair]) for pair in pairs)
 
 
 def test_passes_are_alike_so_that_no_rank_waits_in_one():
     pairs = [Example([0] * (size - 1), ([0], [0])) for size in (50, 50, 40, 40, 10, 10, 10, 10)]
     plan = micro_batches(pairs, 2, 100, PackedPairs().cost)
-    assert [[PackedPairs().cost([pairs[it] for it in batch]) for batch in share] for share in plan] == [[60, 50]] * 2
+    assert [[PackedPairs().cost([pairs[member] for member in batch]) for batch in share] for share in plan] == [[60, 50]] * 2
 
 
 def test_each_epoch_uses_each_pair_once_in_a_new_order_that_depends_only_on_the_seed():
@@ -53,5 +53,5 @@ def test_order_is_that_of_the_lottery_and_each_pair_is_first_seen_once():
     schedule = Schedule(500, Training.model_validate({"globalBatchSize": 300, "seed": 7}), epochs=2)
     order = sorted(range(500), key=lambda row: stable_hash(7, 1, row))
     assert schedule.rows(3) + schedule.rows(4) == order
-    unseen = [[it for it in schedule.rows(step) if it not in schedule.rows(2)] for step in (3, 4)]
+    unseen = [[row for row in schedule.rows(step) if row not in schedule.rows(2)] for step in (3, 4)]
     assert schedule.once(range(2, 5)) == [schedule.rows(2), *unseen]

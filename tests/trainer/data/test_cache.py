@@ -10,14 +10,14 @@ from tests.support import tiny
 from tests.support.data_samples import LAYOUTS
 from tests.support.ranks import train
 
-ROWS = [LAYOUTS["chat"](it, "a", "b") for it in ("sun", "rain")]
+ROWS = [LAYOUTS["chat"](prompt, "a", "b") for prompt in ("sun", "rain")]
 
 
 @pytest.fixture
 def builds(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folders, prepare = [], dataset.prepare
-    monkeypatch.setattr(dataset, "prepare", lambda *it: (folders.append(it[-1]), prepare(*it)))
+    monkeypatch.setattr(dataset, "prepare", lambda *arguments: (folders.append(arguments[-1]), prepare(*arguments)))
     return folders
 
 
@@ -58,7 +58,7 @@ def test_pods_that_share_a_folder_prepare_once_and_see_nothing_half_done(tmp_pat
 
 
 def test_data_unused_for_a_week_is_removed(tmp_path):
-    old, recent = (cached(tmp_path, it, lambda _: None) for it in ("old", "recent"))
+    old, recent = (cached(tmp_path, key, lambda _: None) for key in ("old", "recent"))
     os.utime(old, (0, 0))
     cached(tmp_path, "new", lambda _: None)
     assert (old.exists(), recent.exists()) == (False, True)
@@ -66,12 +66,12 @@ def test_data_unused_for_a_week_is_removed(tmp_path):
 
 def _say_who_reads(rank):
     locate = dataset.locate
-    dataset.locate = lambda *it: (print("reads the data", flush=True), locate(*it))[1]
+    dataset.locate = lambda *arguments: (print("reads the data", flush=True), locate(*arguments))[1]
 
 
 def test_one_rank_of_a_pod_prepares_and_all_train(work, tmp_path):
-    rows = [LAYOUTS["sharegpt"](*it.values()) for it in tiny.text_rows(6)]
+    rows = [LAYOUTS["sharegpt"](*row.values()) for row in tiny.text_rows(6)]
     data = {"train": {"source": str(tiny.write_rows(tmp_path / "pairs.jsonl", rows))}, "maxSamples": 5}
     run = train(work, tmp_path, tamper=_say_who_reads, data=data)
-    assert [run.log(it).count("reads the data") for it in (0, 1)] == [1, 0]
+    assert [run.log(rank).count("reads the data") for rank in (0, 1)] == [1, 0]
     assert (run.progress().data.train, run.progress().data.dropped) == (5, {"overMaxSamples": 1})

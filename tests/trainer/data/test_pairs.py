@@ -13,7 +13,7 @@ from tests.support.ranks import job_config
 
 ROW = {"prompt": "why the sun", "chosen": " please runs", "rejected": " no rain"}
 LINE = json.dumps(ROW)
-USER, YES, NO = (it[0] for it in tiny.as_chat(ROW).values())
+USER, YES, NO = (messages[0] for messages in tiny.as_chat(ROW).values())
 CHAT = ("<s>[user]\nwhy the sun</s>[assistant]\n", "please runs</s>", "no rain</s>")
 TEXT = ("<s>why the sun", " please runs</s>", " no rain</s>")
 
@@ -36,7 +36,7 @@ def load(tmp_path, tokenizer):
 
 
 def words(tokenizer, pair):
-    return tuple(tokenizer.decode(list(it)) for it in (pair.prompt, pair.chosen, pair.rejected))
+    return tuple(tokenizer.decode(list(ids)) for ids in (pair.prompt, pair.chosen, pair.rejected))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_rows_own_template_arguments_reach_the_template(load, tokenizer):
     [f"{LINE}\n{LINE}", f"\ufeff{LINE}\r\n\r\n{LINE}\r\n", f"[{LINE},{LINE}]", "\n" + json.dumps([ROW] * 2, indent=1)],
 )
 def test_json_and_json_lines_give_the_same_pairs(load, tokenizer, text):
-    assert [words(tokenizer, it) for it in load(text).train] == [TEXT, TEXT]
+    assert [words(tokenizer, pair) for pair in load(text).train] == [TEXT, TEXT]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_every_row_is_counted(load):
 
 def test_eval_fraction_keeps_each_prompt_on_one_side(load):
     data = load([ROW | {"prompt": f"why {n % 20}", "chosen": f" a {n}"} for n in range(60)], evalFraction=0.25)
-    train, held_out = ({tuple(it.prompt) for it in side} for side in (data.train, data.eval))
+    train, held_out = ({tuple(pair.prompt) for pair in side} for side in (data.train, data.eval))
     assert (len(data.train), len(data.eval), len(held_out), train & held_out) == (45, 15, 5, set())
     with pytest.raises(JobError, match="cannot split"):
         load([ROW, ROW], evalFraction=0.5)

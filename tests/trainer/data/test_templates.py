@@ -74,7 +74,7 @@ def preference(model, tokenizer, rows):
         return -model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
 
     return sum(
-        log_probability(it["prompt"] + it["chosen"]) - log_probability(it["prompt"] + it["rejected"]) for it in rows
+        log_probability(row["prompt"] + row["chosen"]) - log_probability(row["prompt"] + row["rejected"]) for row in rows
     )
 
 
@@ -104,5 +104,5 @@ def test_template_trains_a_tiny_model(path, tmp_path, request):
         assert not all(map(torch.equal, tuned.parameters(), start.parameters()))
     else:
         tokenizer = AutoTokenizer.from_pretrained(stage.model)
-        rows = [json.loads(it) for it in stage.data.read_text().splitlines()[:32]]
+        rows = [json.loads(line) for line in stage.data.read_text().splitlines()[:32]]
         assert preference(tuned, tokenizer, rows) > preference(start, tokenizer, rows) + 1e-3

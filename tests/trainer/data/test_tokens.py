@@ -44,17 +44,17 @@ def test_no_bos_and_an_eos_that_pads_or_stands_in_the_prompt(load, words, tokeni
 def test_row_that_the_template_refuses_is_named_though_it_is_in_a_batch(refusal, tokenizer):
     refuse = "{% if messages[0].content == 'rain' %}{{ raise_exception('too wet') }}{% endif %}"
     tokenizer.chat_template = refuse + tiny.TEMPLATE
-    rows = [LAYOUTS["chat"](it, "a", "b") for it in ("sun", "rain", "cat")]
+    rows = [LAYOUTS["chat"](prompt, "a", "b") for prompt in ("sun", "rain", "cat")]
     assert refusal(rows) == "rows.jsonl, line 2: the chat template refuses the row: too wet"
 
 
 @given(st.lists(st.tuples(TEXT, TEXT, TEXT), min_size=1, max_size=3))
 def test_split_keeps_the_tokens_of_the_whole_text_and_scores_all_of_each_answer(triples):
-    examples = [TextExample(DatasetFormat.TEXT, *it) for it in triples]
+    examples = [TextExample(DatasetFormat.TEXT, *triple) for triple in triples]
     for example, encoded in zip(examples, encode(examples, TOKENIZER), strict=True):
         pair = SpecialTokens(TOKENIZER).pair(example, encoded)
-        wholes = [TOKENIZER(f"{example.prompt}{it}</s>")["input_ids"] for it in (example.chosen, example.rejected)]
-        assert [[*pair.prompt, *it] for it in (pair.chosen, pair.rejected)] == wholes
+        wholes = [TOKENIZER(f"{example.prompt}{answer}</s>")["input_ids"] for answer in (example.chosen, example.rejected)]
+        assert [[*pair.prompt, *answer] for answer in (pair.chosen, pair.rejected)] == wholes
         alone, size = TOKENIZER(example.prompt)["input_ids"], len(pair.prompt)
         assert list(pair.prompt) == alone[:size]
         assert size == len(alone) or {pair.chosen[0], pair.rejected[0]} != {alone[size]}
@@ -64,7 +64,7 @@ def test_split_keeps_the_tokens_of_the_whole_text_and_scores_all_of_each_answer(
 @given(st.lists(st.integers(0, 12), min_size=1), st.floats(0.01, 0.99), st.integers(0, 5))
 def test_held_out_prompts_are_those_with_the_lowest_tickets(prompts, fraction, seed):
     """Checkpoints rely on this very split. Tickets that end in zeros are where an array of bytes could go wrong."""
-    sort_keys = [stable_hash(seed, [it])[: 1 + it].ljust(16, b"\0") for it in prompts]
+    sort_keys = [stable_hash(seed, [prompt])[: 1 + prompt].ljust(16, b"\0") for prompt in prompts]
     distinct = sorted(set(sort_keys))
     lowest = distinct[: max(1, min(round(len(distinct) * fraction), len(distinct) - 1))]
-    assert held_out(bytearray(b"".join(sort_keys)), fraction).tolist() == [it in lowest for it in sort_keys]
+    assert held_out(bytearray(b"".join(sort_keys)), fraction).tolist() == [key in lowest for key in sort_keys]

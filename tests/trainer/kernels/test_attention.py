@@ -56,7 +56,7 @@ def test_what_the_backward_pass_keeps_grows_with_the_length_and_not_with_its_squ
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda it: it):
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             packed_attention(
                 None, *inputs, Window(window), pair_layout=PackedLayout(0, ((length,) * 3,)), softcap=softcap
             )
@@ -73,7 +73,7 @@ def stand_in(aligned_at_the_end):
         assert (query_bounds[-1], key_bounds[-1]) == (len(query), len(key))
         assert query_bounds.diff().max() <= most_queries and key_bounds.diff().max() <= most_keys
         outputs, ends = [], (query_bounds, key_bounds, key_bounds)
-        parts = (it.split(bounds.diff().tolist()) for it, bounds in zip((query, key, value), ends, strict=True))
+        parts = (tensor.split(bounds.diff().tolist()) for tensor, bounds in zip((query, key, value), ends, strict=True))
         for sequence in zip(*parts, strict=True):
             asking, seen = map(len, sequence[:2])
             visible = causal_lower_right(asking, seen)._materialize()
@@ -81,7 +81,7 @@ def stand_in(aligned_at_the_end):
                 visible = visible.tril()
             if window_size[0] >= 0:
                 visible = visible.triu((seen - asking) * aligned_at_the_end - window_size[0])
-            heads_first = (it.transpose(0, 1) for it in sequence)
+            heads_first = (tensor.transpose(0, 1) for tensor in sequence)
             attend = torch.nn.functional.scaled_dot_product_attention
             outputs.append(attend(*heads_first, visible, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
         return torch.cat(outputs)
@@ -100,7 +100,7 @@ def test_torchs_own_gpu_operator_takes_the_call_forward_and_backward():
     inputs = [torch.empty(1, heads, sum(LAYOUT.lengths()), 8, device="meta", requires_grad=True) for heads in (4, 2, 2)]
     output = varlen.attend(*inputs, LAYOUT, 0.3, 5)
     assert output.shape == (1, sum(LAYOUT.lengths()), 4, 8)
-    assert [it.shape for it in torch.autograd.grad(output.sum(), inputs)] == [it.shape for it in inputs]
+    assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == [tensor.shape for tensor in inputs]
 
 
 @pytest.mark.parametrize(

@@ -62,5 +62,5 @@ def test_job_trains_rightly_without_exactly_the_kernels_that_are_wrong(work, tmp
 def test_sound_kernels_pass_their_comparison_and_draw_no_random_numbers(dtype):
     before = torch.get_rng_state()
     found = compare_kernels(torch.device("cpu"), dtype)
-    assert [it.problem for it in found] == [None] * 7
+    assert [comparison.problem for comparison in found] == [None] * 7
     assert torch.equal(torch.get_rng_state(), before)

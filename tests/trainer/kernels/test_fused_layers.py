@@ -31,12 +31,12 @@ def test_fused_layers_give_the_models_own_logits_and_gradients(
 ):
     theirs = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, architecture, **changes))
     with torch.no_grad():
-        for vector in (it for it in theirs.parameters() if it.dim() == 1):
+        for vector in (param for param in theirs.parameters() if param.dim() == 1):
             vector += torch.rand_like(vector)
     ours, ids, results, calls = copy.deepcopy(theirs), torch.randint(200, (2, 11)), [], []
     layers, rotate = Kernels(ours).layers, rotary.rotate
     assert (len(layers[Kernel.RMS_NORM]), len(layers[Kernel.SWIGLU])) == (norms, mlps)
-    monkeypatch.setattr(rotary, "rotate", lambda *it: calls.append(1) or rotate(*it))
+    monkeypatch.setattr(rotary, "rotate", lambda *arguments: calls.append(1) or rotate(*arguments))
 
     for model in (ours, theirs):
         output = model(ids, labels=ids)

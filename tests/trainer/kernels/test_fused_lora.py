@@ -31,6 +31,6 @@ def test_output_and_gradients_are_pefts(monkeypatch, settings, fused, shape, use
 
     for model in (ours, theirs):
         torch.manual_seed(1)
-        output, trained = model(given.transpose(0, 1)), [it for it in model.parameters() if it.requires_grad]
+        output, trained = model(given.transpose(0, 1)), [param for param in model.parameters() if param.requires_grad]
         results.append((output, torch.autograd.grad(output.square().sum() * 7 / len(given), [given, *trained])))
     torch.testing.assert_close(*results)

@@ -32,5 +32,5 @@ def test_frozen_head_gives_the_log_softmax_of_the_models_logits_without_trls_ker
     assert torch.equal(ours, scored) and utils._ChunkedLogProbFunction is ChunkedLogProbFunction
     torch.testing.assert_close(ours, expected.float(), atol=1e-5 * sharpness, rtol=1e-5)
     direction = torch.randn_like(ours)
-    found, wanted = (torch.autograd.grad(it, embedded, direction.to(it.dtype))[0] for it in (ours, expected))
+    found, wanted = (torch.autograd.grad(logps, embedded, direction.to(logps.dtype))[0] for logps in (ours, expected))
     assert (found - wanted).norm() < 1e-5 * wanted.norm()

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from dpojob_trainer.kernels import onednn
 
 STORED = {
-    "by rows": lambda it: it,
-    "by columns": lambda it: it.T.contiguous().T,
-    "unaligned, as in ZeRO's flat buffers": lambda it: torch.cat([it.new_zeros(1), it.flatten()])[1:].view_as(it),
-    "with gaps": lambda it: it.repeat(1, 2)[:, : it.shape[1]],
-    "one row repeated": lambda it: it[:1].expand_as(it),
+    "by rows": lambda matrix: matrix,
+    "by columns": lambda matrix: matrix.T.contiguous().T,
+    "unaligned, as in ZeRO's flat buffers": lambda matrix: torch.cat([matrix.new_zeros(1), matrix.flatten()])[1:].view_as(matrix),
+    "with gaps": lambda matrix: matrix.repeat(1, 2)[:, : matrix.shape[1]],
+    "one row repeated": lambda matrix: matrix[:1].expand_as(matrix),
 }
 SIZES, WAYS = st.sampled_from([1, 2, 8, 17, 64, 131]), st.sampled_from(list(STORED))
 
@@ -39,7 +39,7 @@ def test_onednn_takes_only_large_products_in_fp32(count, dtype, taken):
     with torch.profiler.profile() as profile:
         onednn.linear(torch.ones(count, 256, dtype=dtype), torch.ones(256, 256, dtype=dtype))
 
-    assert any(it.name.startswith("mkldnn::") for it in profile.events()) == taken
+    assert any(event.name.startswith("mkldnn::") for event in profile.events()) == taken
 
 
 def test_autocast_reaches_large_products_too():
@@ -54,7 +54,7 @@ def test_products_go_around_the_function_that_zero_3_installs(monkeypatch):
     def through_deepspeed(product):
         with torch.profiler.profile() as profile:
             assert product(*operands).tolist() == [[4] * 4] * 2
-        return any("ZeroStage3" in it.name for it in profile.events())
+        return any("ZeroStage3" in event.name for event in profile.events())
 
     assert through_deepspeed(torch.nn.functional.linear)
     assert not through_deepspeed(onednn.linear)

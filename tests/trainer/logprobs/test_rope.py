@@ -48,13 +48,13 @@ def test_pair_scores_as_its_sequences_do_alone_whatever_shares_or_precedes_its_p
     chance, engine = random.Random(0), engine_of(save(tmp_path, name))
     pairs = [Example([5, 6, *tokens(chance, a - 2)], (tokens(chance, b), tokens(chance, c))) for a, b, c in LENGTHS]
     own = AutoModelForCausalLM.from_pretrained(tmp_path)
-    expected = torch.tensor([[alone(own, it.prompt, answer) for answer in (it.chosen, it.rejected)] for it in pairs])
+    expected = torch.tensor([[alone(own, pair.prompt, answer) for answer in (pair.chosen, pair.rejected)] for pair in pairs])
 
     packed = PackedPairs(RopeScaling.of(engine.model))
     for computer, implementation in ((PlainRows(), "sdpa"), (packed, attention.NAME)):
         engine.model.set_attn_implementation(implementation)
         for rows in (range(7), [0], [6], [0], [2], [1, 2], [3, 6], [4], [5, 1]):
-            found = computer.get_logprobs(engine, [pairs[it] for it in rows]).scores
+            found = computer.get_logprobs(engine, [pairs[row] for row in rows]).scores
             torch.testing.assert_close(found.detach(), expected[list(rows)], atol=1e-4, rtol=0)
     for some in (pairs, pairs[4:5]):
         assert sum(packed.layout(some).lengths()) == packed.cost(some)
@@ -65,7 +65,7 @@ def test_pair_scores_as_its_sequences_do_alone_whatever_shares_or_precedes_its_p
 def test_answer_is_drawn_from_the_logits_that_its_sequence_has_alone(tmp_path, name):
     """Each token's come from a whole pass, or under dynamic scaling from the cache, as in transformers' generate."""
     chance, engine = random.Random(0), engine_of(save(tmp_path, name))
-    prompts, own = [tokens(chance, it) for it in (3, 9, 11, 19)], AutoModelForCausalLM.from_pretrained(tmp_path)
+    prompts, own = [tokens(chance, length) for length in (3, 9, 11, 19)], AutoModelForCausalLM.from_pretrained(tmp_path)
     with engine.evaluating():
         draws = Sampler(engine, 1.0, 250, range(20), bool).sample(prompts, range(8), 6)
     for number, draw in enumerate(draws):
@@ -75,7 +75,7 @@ def test_answer_is_drawn_from_the_logits_that_its_sequence_has_alone(tmp_path, n
             expected += output.logits[0, -1].log_softmax(0)[token].item()
             sequence, cache = [*sequence, token], output.cache if name == "dynamic" else None
         assert draw.log_probability == pytest.approx(expected, abs=1e-4)
-    assert len({len(it.ids) for it in draws}) > 1
+    assert len({len(draw.ids) for draw in draws}) > 1
 
 
 def test_long_sequences_run_apart_where_the_rotary_module_is_of_an_unknown_kind(tmp_path):
@@ -90,11 +90,11 @@ def test_run_that_learns_nothing_has_a_loss_of_ln_2_in_every_epochs_batches(work
     spec = {"model": {"source": str(save(tmp_path / "start", name))}, "zero": {"overrides": SHARD_EVERYTHING}}
     spec["training"] = {"epochs": 2, "globalBatchSize": 8, "learningRate": 1e-12, "gradientCheckpointing": True}
     sides = [
-        [len(it) > LIMIT for it in two] for _, *two in read_pairs(job_config(work, tmp_path, **spec), "train.jsonl")
+        [len(ids) > LIMIT for ids in two] for _, *two in read_pairs(job_config(work, tmp_path, **spec), "train.jsonl")
     ]
-    assert {sum(it) for it in sides} == {0, 1, 2}
+    assert {sum(pair) for pair in sides} == {0, 1, 2}
 
     run = train(work, tmp_path, **spec)
 
-    assert [it["loss"] for it in run.metrics("train")] == pytest.approx([math.log(2)] * 6, abs=1e-5)
+    assert [line["loss"] for line in run.metrics("train")] == pytest.approx([math.log(2)] * 6, abs=1e-5)
     assert "; packed pairs" in run.log()

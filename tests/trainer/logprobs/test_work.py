@@ -34,8 +34,8 @@ def count(folder, rank, room=True):
     counted(
         Engine,
         "__call__",
-        lambda it: "trained" if it.model.training else "scored",
-        lambda **it: it["input_ids"].numel(),
+        lambda engine: "trained" if engine.model.training else "scored",
+        lambda **inputs: inputs["input_ids"].numel(),
     )
     counted(Engine, "backward", lambda *_: "passes", lambda: 1)
     counted(TorchBackend, "all_gather_into_tensor", lambda *_: "gathers", lambda **_: 1)
@@ -54,7 +54,7 @@ def count(folder, rank, room=True):
 
 
 def counts(folder):
-    return [json.loads(it) for it in (folder / "work-0").read_text().splitlines()]
+    return [json.loads(line) for line in (folder / "work-0").read_text().splitlines()]
 
 
 def counted_run(work, folder, spec, ranks=2, **options):
@@ -70,11 +70,11 @@ def test_reference_scores_each_pair_once_in_three_epochs_and_each_prompt_is_read
     tokenizer = tiny.make_tokenizer()
     # Both answers end in one more token. Their last is not read, and the prompt's last is read twice.
     pairs, held_out = (
-        sum(len(tokenizer.encode(it["prompt"] + it["chosen"] + it["rejected"])) + 1 for it in rows)
+        sum(len(tokenizer.encode(row["prompt"] + row["chosen"] + row["rejected"])) + 1 for row in rows)
         for rows in (tiny.text_rows(22), tiny.text_rows(7, seed=1))
     )
-    assert sum(it["trained"] for it in steps) == 3 * pairs
-    assert sum(it.get("scored", 0) for it in steps) == (pairs + held_out) + 3 * held_out
+    assert sum(step["trained"] for step in steps) == 3 * pairs
+    assert sum(step.get("scored", 0) for step in steps) == (pairs + held_out) + 3 * held_out
 
 
 def test_what_all_prompts_begin_with_is_read_once_a_pass_and_the_result_is_trls(work, tmp_path):
@@ -87,7 +87,7 @@ def test_what_all_prompts_begin_with_is_read_once_a_pass_and_the_result_is_trls(
     spec = overlay(METHODS["lora"], {"data": data, "training": {"maxSteps": 3, "learningRate": 5e-4}})
     check(work, tmp_path, spec, ranks=1, tamper=functools.partial(count, tmp_path))
     # The start token and five words once; then each prompt's rest but for its last word, and answers of 3 and 2.
-    assert [it["trained"] for it in counts(tmp_path)] == [6 + (0 + 1 + 2) + 3 * 5] * 3
+    assert [step["trained"] for step in counts(tmp_path)] == [6 + (0 + 1 + 2) + 3 * 5] * 3
 
 
 def test_small_model_is_gathered_once_a_step_and_a_large_one_layer_by_layer_with_the_same_bits(work, tmp_path):
@@ -100,7 +100,7 @@ def test_small_model_is_gathered_once_a_step_and_a_large_one_layer_by_layer_with
     )
     cramped, _ = counted_run(work, tmp_path / "cramped", spec, room=False)
 
-    assert ["gathered between updates" in it.log() for it in (small, large, cramped)] == [True, False, False]
+    assert ["gathered between updates" in run.log() for run in (small, large, cramped)] == [True, False, False]
     assert_undisturbed(small.out, large)
     assert_undisturbed(small.out, cramped)
     # No sync follows the fifth step. A pass gathers each of four layers and the last norm in both directions, and the

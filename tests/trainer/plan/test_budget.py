@@ -24,7 +24,7 @@ def test_every_rank_takes_the_budget_that_fits_the_smallest_and_the_disk_is_as_p
     disk = plan("--json", volume=work, **SPEC, data={"maxLength": 8})[1]["disk"]
     for part, files in (("export", "model/*.safetensors"), ("checkpoint", "checkpoints/*/rank*.safetensors")):
         # The files have headers too.
-        assert disk[part] == pytest.approx(sum(it.stat().st_size for it in run.out.glob(files)), rel=0.05)
+        assert disk[part] == pytest.approx(sum(file.stat().st_size for file in run.out.glob(files)), rel=0.05)
 
 
 def test_job_that_will_not_fit_is_warned_before_any_weight_is_read_and_keeps_its_own_budget(work, tmp_path):
@@ -41,7 +41,7 @@ def test_job_that_will_not_fit_is_warned_before_any_weight_is_read_and_keeps_its
 def test_host_memory_is_held_against_the_pods_limit_even_where_the_device_has_plenty(work, tmp_path):
     spec = {"reference": {"sync": {}}, "workers": {"resources": {"limits": {"memory": "1Ki"}}}}
     run = attempt(work, tmp_path, 1, functools.partial(with_memory, 2**30), **SPEC, **spec)
-    assert any("of host memory, and its limit is" in it for it in run.progress().warnings)
+    assert any("of host memory, and its limit is" in message for message in run.progress().warnings)
 
 
 def without_room_to_keep_activations(history, _rank):

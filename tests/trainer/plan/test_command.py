@@ -45,7 +45,7 @@ def test_70b_with_lora_fits_8_gpus_of_80_gb_under_stage_3_and_no_lighter(plan, c
 
     # The weights alone take 131 GiB, so nothing below stage 3 fits. Two GPUs would hold 71 GB of them each.
     assert (code, report["lightest"], report["job"]["fewestRanks"]) == (0, "stage 3", 3)
-    assert [it["fits"] for it in report["choices"]] == [False, False, False, True, False, True, True]
+    assert [choice["fits"] for choice in report["choices"]] == [False, False, False, True, False, True, True]
     export = 2 * (base + adapter)
     assert report["disk"] == {"checkpoint": 12 * adapter, "export": export, "most": 2 * 12 * adapter + export}
 
@@ -80,7 +80,7 @@ def test_without_a_gpu_it_says_how_large_one_must_be_and_that_one_is_enough(plan
     code, report = plan("--json", **spec)
     assert (code, report["job"]["fits"], report["lightest"], report["gradientCheckpointing"]) == (0, None, None, None)
     least = report["job"]["leastMemory"]
-    assert [plan(f"--gpu-memory={it}", **spec)[0] for it in (least + 2**20, least - 2**20)] == [0, 3]
+    assert [plan(f"--gpu-memory={memory}", **spec)[0] for memory in (least + 2**20, least - 2**20)] == [0, 3]
 
 
 def test_offloading_must_fit_the_pods_memory_limit(plan):
@@ -110,14 +110,14 @@ def test_bad_input_is_named(plan, options, spec, code, words):
 
 def test_quantities_are_read_as_kubernetes_defines_them():
     amounts = {"80Gi": 80 * GIB, "1.5Ki": 1536, "80G": 80 * 10**9, "2k": 2000, "129e6": 129_000_000, "3500m": 3, 7: 7}
-    assert {it: bytes_of(it) for it in amounts} == amounts
+    assert {quantity: bytes_of(quantity) for quantity in amounts} == amounts
 
 
 def test_choices_keep_the_overrides_and_leave_out_stages_that_refuse_them(plan):
     overrides = {"zero_optimization": {"overlap_comm": True, "offload_optimizer": {"pin_memory": False}}}
     spec = SHORT | {"workers": {"gpusPerReplica": 2}, "zero": {"overrides": overrides}}
     report = plan("--gpu-memory=80Gi", "--json", **overlay(spec, {"training": {"precision": "fp16"}}))[1]
-    assert [(it["zero"]["stage"], it["host"] > 0) for it in report["choices"][:3]] == [
+    assert [(choice["zero"]["stage"], choice["host"] > 0) for choice in report["choices"][:3]] == [
         (2, False),
         (3, False),
         (2, True),

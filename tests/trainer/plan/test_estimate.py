@@ -56,7 +56,7 @@ def test_bytes_for_each_weight_on_two_ranks_are_zeros_own(estimator, zero, devic
     made, layout = estimator(zero=zero)
     estimate = made.bound(layout)
     held = estimate.moments["pass"]
-    assert (held.weights, held.gradients, held.optimizer) == tuple(it * WHOLE for it in device)
+    assert (held.weights, held.gradients, held.optimizer) == tuple(size * WHOLE for size in device)
     assert estimate.host.total - estimate.host.buffers == host * WHOLE
 
 
@@ -92,7 +92,7 @@ def test_other_models_stay_in_memory_only_online(estimator, configure):
     # The reference is then a copy of what trains, and the reward model has a head of one row.
     made, layout = estimator(online={"maxNewTokens": 6, "judge": {"rewardModel": other}}, **spec)
     moments = made.at(layout).moments
-    assert {it.reference for it in moments.values()} == {2 * WHOLE + 2 * (WHOLE - LAYER + 32)}
+    assert {moment.reference for moment in moments.values()} == {2 * WHOLE + 2 * (WHOLE - LAYER + 32)}
     # Keys and values of 2 layers for two answers of 16 tokens, and four fp32 copies of their logits.
     assert moments["generation"].activations >= 2 * 2 * 2 * 16 * 16 * 2 + 4 * 4 * 2 * 300 and not made.is_rough
 
@@ -119,10 +119,10 @@ def test_gpu_branches_are_traced_without_a_gpu_and_recomputation_keeps_less(
     configure(architecture, num_hidden_layers=2)
     job = job_config(tmp_path, tmp_path / "out", workers={"gpusPerReplica": 1}, **spec)
     configs, gpu = Configs(Sources(job, Alone(), {})), Device(torch.device("cuda"), precision)
-    traces = [Activations(job, configs.policy(gpu.dtype).model, gpu, recomputes=it) for it in (False, True)]
-    assert all(type(it.computer).__name__ == "PackedPairs" for it in traces)
-    keeping, recomputing = (it.of_pairs([PAIR], backward=True).kept for it in traces)
-    assert 0 < recomputing < keeping / 4 and not any(it.is_rough for it in traces)
+    traces = [Activations(job, configs.policy(gpu.dtype).model, gpu, recomputes=recomputes) for recomputes in (False, True)]
+    assert all(type(trace.computer).__name__ == "PackedPairs" for trace in traces)
+    keeping, recomputing = (trace.of_pairs([PAIR], backward=True).kept for trace in traces)
+    assert 0 < recomputing < keeping / 4 and not any(trace.is_rough for trace in traces)
 
 
 def test_tally_counts_storage_once_and_until_it_is_freed():

@@ -52,7 +52,7 @@ def test_plan_warns_of_each_waste_until_its_remedy_is_followed(plan, configure):
     # Three fp32 numbers for each weight, from two pods.
     assert f"takes {-(-12 * report['model']['weights'] // (2 * 200 * 10**6))} s" in checkpoint
     assert "leaves 6 of the 8 ranks" in batch and "limit of 6.0 GiB" in memory
-    assert code == 0 and all(f"Warning: {it}" in describe(report) for it in report["warnings"])
+    assert code == 0 and all(f"Warning: {warning}" in describe(report) for warning in report["warnings"])
 
     spec = followed(spec, " ".join(report["warnings"]))
     assert plan("--json", **spec)[1]["warnings"] == []
@@ -136,7 +136,7 @@ MODELS = SHAPES | {"135m": _sizes(30, 576, 1536, 9, 3, 49_152), "1.5b": _sizes(2
 @each_template
 def test_template_gets_no_warning(path, tmp_path):
     spec = load(path).spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    (size,) = (it for it in MODELS if f"-{it}-" in spec["model"]["source"].lower())
+    (size,) = (name for name in MODELS if f"-{name}-" in spec["model"]["source"].lower())
     AutoConfig.for_model(**MODELS[size]).save_pretrained(tmp_path / "model")
     spec["model"] = {"source": "pvc://work/model"}
     if requested := spec["workers"].get("resources", {}).get("requests", {}).get("memory"):

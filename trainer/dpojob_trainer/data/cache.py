@@ -31,11 +31,11 @@ _TOKENIZER_OPTIONS = ("chat_template", "split_special_tokens", "sanitize_control
 def _tokenizer_facts(tokenizer: Any) -> list[Any]:
     # A call resets the backend's padding and truncation, so the probe must come first.
     facts = [type(tokenizer).__qualname__, tokenizer(_PROBE)["input_ids"], tokenizer.special_tokens_map]
-    facts += [getattr(tokenizer, it, None) for it in _TOKENIZER_OPTIONS]
+    facts += [getattr(tokenizer, option, None) for option in _TOKENIZER_OPTIONS]
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         return [*facts, backend.to_str()]
-    files = sorted(it for it in Path(tokenizer.name_or_path).glob("*") if it.suffix in (".model", ".txt", ".py"))
-    return [*facts, sorted(map(repr, tokenizer.get_vocab().items())), [file_digest(it) for it in files]]
+    files = sorted(path for path in Path(tokenizer.name_or_path).glob("*") if path.suffix in (".model", ".txt", ".py"))
+    return [*facts, sorted(map(repr, tokenizer.get_vocab().items())), [file_digest(path) for path in files]]
 
 
 @functools.cache
@@ -58,7 +58,7 @@ def cache_key(spec: Spec, tokenizer: Any, origins: list[Origin]) -> str:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    return {it.name: it.stat().st_size for it in folder.iterdir() if it.name != _SEAL}
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _SEAL}
 
 
 def _is_whole(folder: Path) -> bool:

@@ -48,7 +48,7 @@ def load(job: JobConfig, tokenizer: Any, sources: Any, read: Callable[[bytes], I
     commits = _pin_commits(job, sources)
 
     def prepared() -> str:
-        origins = [locate(job, it, commits.get(f"{it}.source")) for it in data_files(job)]
+        origins = [locate(job, field, commits.get(f"{field}.source")) for field in data_files(job)]
         build = functools.partial(prepare, job.spec, tokenizer, origins)
         return str(cached(job.cache / "data", cache_key(job.spec, tokenizer, origins), build))
 
@@ -58,7 +58,7 @@ def load(job: JobConfig, tokenizer: Any, sources: Any, read: Callable[[bytes], I
     summary = Summary.model_validate_json((folder / SUMMARY).read_bytes())
     if sources and len(set(sources.coordinator.gather(summary.digest))) > 1:
         raise bad_data(job.spec.data.train.source, "the pods have read different data. Leave it as it is during a job.")
-    train, held_out = (Records(folder, it, read) for it in ("train", "eval"))
+    train, held_out = (Records(folder, part, read) for part in ("train", "eval"))
     return Dataset(train, held_out, summary.counts, summary.longest, summary.highest_token, summary)
 
 

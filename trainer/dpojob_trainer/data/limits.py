@@ -23,7 +23,7 @@ def measure(value: Any, depth: int = 1) -> int:
         return (len(value) or 1) if isinstance(value, str) else 1
     if depth > MAX_ROW_DEPTH:
         raise RowError(TOO_DEEP)
-    size = sum(measure(it, depth + 1) for it in (value.values() if isinstance(value, dict) else value)) or 1
+    size = sum(measure(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)) or 1
     if isinstance(value, dict):
         size += sum(len(key) for key in value if isinstance(key, str))
     if size > MAX_ROW_CHARACTERS:

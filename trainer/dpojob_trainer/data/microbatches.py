@@ -13,7 +13,7 @@ def _first_fit(pairs: Sequence[Example], members: list[int], budget: int, cost: 
     batches: list[list[int]] = []
     for member in members:
         for batch in batches:
-            if cost([pairs[it] for it in (*batch, member)]) <= budget:
+            if cost([pairs[index] for index in (*batch, member)]) <= budget:
                 batch.append(member)
                 break
         else:
@@ -39,16 +39,16 @@ def micro_batches(pairs: Sequence[Example], ranks: int, budget: int, cost: Cost)
     """
 
     def tokens(batch: list[int]) -> int:
-        return cost([pairs[it] for it in batch]) if batch else 0
+        return cost([pairs[member] for member in batch]) if batch else 0
 
     sizes = [cost([pair]) for pair in pairs]
-    shares = _level(sizes, sorted(range(len(pairs)), key=lambda it: -sizes[it]), ranks)
+    shares = _level(sizes, sorted(range(len(pairs)), key=lambda member: -sizes[member]), ranks)
     tight = [_first_fit(pairs, share, budget, cost) for share in shares]
     passes, plan = max(map(len, tight)), []
     for share, batches in zip(shares, tight, strict=True):
         # The ranks wait for each other in every pass, so passes should be alike. Padding can make that dearer.
         even = _level(sizes, share, passes)
-        fits = all(len(it) < 2 or tokens(it) <= budget for it in even)
+        fits = all(len(batch) < 2 or tokens(batch) <= budget for batch in even)
         best = even if fits and sum(map(tokens, even)) <= sum(map(tokens, batches)) else batches
         plan.append(sorted(best, key=tokens, reverse=True) + [[] for _ in range(passes - len(best))])
     return plan
@@ -62,9 +62,9 @@ def largest_micro_batch(
     pairs: Sequence[Example], batch_size: int, ranks: int, budget: int, cost: Cost
 ) -> list[Example]:
     """As many tokens as any step can put in one pass, with the longest pair among them."""
-    longest = heapq.nlargest(batch_size, pairs, key=lambda it: cost([it]))
+    longest = heapq.nlargest(batch_size, pairs, key=lambda example: cost([example]))
     # Balancing gives no rank more than the mean and one pair.
-    limit = min(budget, math.ceil(sum(cost([it]) for it in longest) / ranks) + cost(longest[:1]))
+    limit = min(budget, math.ceil(sum(cost([example]) for example in longest) / ranks) + cost(longest[:1]))
     batch = longest[:1]
     for pair in longest[1:]:
         if cost([*batch, pair]) > limit:

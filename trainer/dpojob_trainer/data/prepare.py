@@ -101,14 +101,14 @@ class _Writer:
         ids = keep_end(whole, prompt_room(self._spec), self._special_tokens.bos)
         self._keep(ids, len(ids) + online.max_new_tokens, len(whole) - len(ids), 0, max(ids))
         used = set(map(row.key, entry.example.prompt_columns))
-        columns = {name: it for name, it in row.values.items() if name not in used}
+        columns = {name: value for name, value in row.values.items() if name not in used}
         if similarity := online.judge.similarity:
             columns[similarity.column] = as_text(row.get(similarity.column))
         return prompt_record(Prompt(ids, entry.example.prompt, columns))
 
     def _encode(self, batch: list[Entry]) -> list[list[Ids]]:
         heartbeat.tick("the data")
-        return encode([it.example for it in batch], self._tokenizer, self._spec.data.max_length)
+        return encode([entry.example for entry in batch], self._tokenizer, self._spec.data.max_length)
 
     def _records(self, batch: list[Entry]) -> Iterator[bytes]:
         try:
@@ -166,9 +166,9 @@ def prepare(spec: Spec, tokenizer: Any, origins: list[Origin], folder: Path) -> 
         ),
         longest=writer.longest,
         highest_token=writer.highest,
-        digest="".join(file_digest(folder / it) for it in (RECORDS, "train", "eval")),
+        digest="".join(file_digest(folder / name) for name in (RECORDS, "train", "eval")),
         layouts=tally.layouts,
-        files=[name for it in origins for name in it.files],
+        files=[name for origin in origins for name in origin.files],
         lengths=writer.lengths,
         cut=writer.cut,
         warnings=tally.warnings,

@@ -12,7 +12,7 @@ from dpojob_trainer.data.records import read_prompt
 
 def refuse_answer_columns(spec: Spec) -> None:
     given = spec.data.columns.to_json() if spec.online and spec.data.columns else {}
-    if unused := [it for it in given if it not in ("prompt", "input", "system")]:
+    if unused := [name for name in given if name not in ("prompt", "input", "system")]:
         message = f"data.columns.{unused[0]} does nothing with online, where the model writes the answers. Remove it."
         raise JobError(Reason.BAD_SPEC, message)
 

@@ -51,7 +51,7 @@ class Tally:
 def _as_a_whole_table(value: Any) -> str | None:
     """For a row that cannot be read."""
     cells = list(value.values()) if isinstance(value, dict) else []
-    by_index = cells and all(isinstance(it, dict) and it and all(map(str.isdigit, it)) for it in cells)
+    by_index = cells and all(isinstance(cell, dict) and cell and all(map(str.isdigit, cell)) for cell in cells)
     if by_index or (cells and isinstance(value.get("data"), list) and len(cells) <= 3):
         return 'this object holds a whole table. Save an object for each row, as with pandas\' orient="records".'
     return None
@@ -72,7 +72,7 @@ class Reader:
                 yield where, value
 
     def _objects(self) -> Iterator[Row]:
-        return (Row(it) for _, it in self._values() if isinstance(it, dict))
+        return (Row(value) for _, value in self._values() if isinstance(value, dict))
 
     def _example(self, row: Row) -> TextExample:
         if not (online := self._spec.online):
@@ -122,7 +122,7 @@ class Reader:
 
     def _batches(self, room: Callable[[], int | None]) -> Iterator[list[Entry]]:
         tally, filters = self._tally, self._spec.data.filters or ()
-        unseen, row = {it.column for it in filters}, None
+        unseen, row = {rule.column for rule in filters}, None
         batch: list[Entry] = []
         first: dict[DatasetFormat, str] = {}
         size = 0
@@ -132,7 +132,7 @@ class Reader:
                 if not isinstance(value, dict):
                     raise RowError(f"a row must be an object with named columns, and is {quoted(value)}.")
                 row = Row(value)
-                unseen = {it for it in unseen if it not in row}
+                unseen = {column for column in unseen if column not in row}
                 apply_filters(row, filters)
                 if room() == 0:
                     raise DroppedRow(Drop.OVER_MAX_SAMPLES)
@@ -158,7 +158,7 @@ class Reader:
 
     def _warnings(self, first: dict[DatasetFormat, str]) -> Iterator[str]:
         """`first` has the place of the first row in each layout."""
-        yield from (f"{self._origin.source}: {it}" for it in self._layouts.warnings)
+        yield from (f"{self._origin.source}: {warning}" for warning in self._layouts.warnings)
         if len(first) > 1 and (where := first.get(DatasetFormat.IMPLICIT_TEXT)):
             problem = "unlike other rows, this has no prompt, and takes the start that both answers share."
             yield f"{where}: {problem} Give it one, or remove it."

@@ -90,7 +90,7 @@ class Row:
         return not is_blank(self.get(name))
 
     def found(self) -> str:
-        return f"Found: {', '.join(it[:40] for it in list(self.values)[:30]) or 'nothing'}."
+        return f"Found: {', '.join(name[:40] for name in list(self.values)[:30]) or 'nothing'}."
 
     def missing(self, name: str, field: str) -> RowError:
         return RowError(f'"{name}" is missing. {self.found()} Set {field} to one of them.')

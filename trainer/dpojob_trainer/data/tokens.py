@@ -37,7 +37,7 @@ def _plain_texts(examples: list[TextExample], tokenizer: Any) -> list[str]:
     texts = []
     for example in examples:
         texts.append(example.prompt)
-        texts += [(example.prompt + it).removesuffix(tokenizer.eos_token) for it in _answers(example)]
+        texts += [(example.prompt + answer).removesuffix(tokenizer.eos_token) for answer in _answers(example)]
     return texts
 
 
@@ -75,8 +75,8 @@ def _through_template(examples: list[TextExample], tokenizer: Any, **options: An
         return list(apply(conversations) if len(examples) > 1 and conversations else map(apply, conversations))
 
     try:
-        prompts = render([it.prompt for it in examples], add_generation_prompt=True)
-        wholes = iter(render([it.prompt + answer for it in examples for answer in _answers(it)]))
+        prompts = render([example.prompt for example in examples], add_generation_prompt=True)
+        wholes = iter(render([example.prompt + answer for example in examples for answer in _answers(example)]))
         each = len(_answers(examples[0]))
         return [result for prompt in prompts for result in (prompt, *(next(wholes) for _ in range(each)))]
     except MemoryError:
@@ -114,7 +114,7 @@ def encode(examples: Sequence[TextExample], tokenizer: Any, max_length: int = 0)
     results: list[list[Ids]] = [[] for _ in examples]
     limit, total = max_text_bytes(max_length), 0
     for options, numbers in groups.items():
-        group, is_text = [examples[it] for it in numbers], isinstance(options, bool)
+        group, is_text = [examples[number] for number in numbers], isinstance(options, bool)
         texts = (_plain_texts if is_text else _chat_texts)(group, tokenizer)
         sizes = [len(text[: limit + 1].encode(errors="surrogatepass")) for text in texts]
         each, total = 1 + len(_answers(group[0])), total + sum(sizes)
@@ -157,7 +157,7 @@ class SpecialTokens:
         return ids
 
     def pair(self, example: TextExample, encoded: list[Ids]) -> Example:
-        prompt, chosen, rejected = (self._opened(it, example) for it in encoded)
+        prompt, chosen, rejected = (self._opened(ids, example) for ids in encoded)
         chosen, rejected = self._closed(chosen, example.chosen), self._closed(rejected, example.rejected)
         # Tokens can merge across the prompt's end, and a generation prompt can add some that no answer has.
         split = min(shared_start(prompt, chosen), shared_start(prompt, rejected), len(chosen) - 1, len(rejected) - 1)

@@ -96,7 +96,7 @@ def _error(case: _Case, device: torch.device, dtype: torch.dtype) -> float:
         trained = [draw(shape).requires_grad_() for shape in case.trained]
         output = code(*trained, *map(draw, case.frozen))
         gradients = torch.autograd.grad(output, trained, draw(output.shape).to(output.dtype))
-        return [it.detach().float().cpu() for it in (output, *gradients)]
+        return [tensor.detach().float().cpu() for tensor in (output, *gradients)]
 
     # Under ZeRO-3, TRL's head would try to gather these weights.
     with torch.enable_grad(), unsharded():

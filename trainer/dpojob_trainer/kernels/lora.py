@@ -58,7 +58,7 @@ def suits(layer: Any) -> bool:
     return (
         type(layer) is lora.Linear
         and type(layer.base_layer) is torch.nn.Linear
-        and not any(it.requires_grad for it in layer.base_layer.parameters())
+        and not any(param.requires_grad for param in layer.base_layer.parameters())
         and isinstance(layer.lora_dropout["default"], torch.nn.Identity)
         and layer.lora_B["default"].bias is None
     )

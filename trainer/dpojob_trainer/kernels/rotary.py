@@ -35,14 +35,14 @@ class _Rotation(torch.autograd.Function):
 
 
 def rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[Any, ...]:
-    return tuple(_Rotation.apply(it, cos, sin) for it in (query, key))  # type: ignore[no-untyped-call]
+    return tuple(_Rotation.apply(tensor, cos, sin) for tensor in (query, key))  # type: ignore[no-untyped-call]
 
 
 def _rotate_if_plain(theirs: Callable[..., Any], *given: Any, **options: Any) -> Any:
     is_plain = (
-        not options and [it.dim() for it in given if torch.is_tensor(it)] == [4, 4, 3, 3] and not given[2].requires_grad
+        not options and [argument.dim() for argument in given if torch.is_tensor(argument)] == [4, 4, 3, 3] and not given[2].requires_grad
     )
-    if is_plain and len(given) == 4 and len({(it.dtype, it.shape[-1]) for it in given}) == 1:
+    if is_plain and len(given) == 4 and len({(tensor.dtype, tensor.shape[-1]) for tensor in given}) == 1:
         return rotate(*given)
     return theirs(*given, **options)
 

@@ -47,7 +47,7 @@ def _swiglu_backward(
 
 def swiglu_backward(gradient: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     of_gate, of_up, count = gate.new_empty(gate.shape), up.new_empty(up.shape), gate.numel()
-    inputs = (it.contiguous() for it in (gradient, gate, up))
+    inputs = (tensor.contiguous() for tensor in (gradient, gate, up))
     _swiglu_backward[(triton.cdiv(count, _BLOCK),)](*inputs, of_gate, of_up, count, _BLOCK, num_warps=8)
     return of_gate, of_up
 
@@ -86,7 +86,7 @@ def rotate(given: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *, backwar
     """`given` is [rows, heads, tokens, size]. As a model makes it, it lies in memory token by token already."""
     rows, heads, tokens, size = given.shape
     by_token = given.transpose(1, 2).contiguous()
-    cos, sin = (it.expand(rows, tokens, size).contiguous() for it in (cos, sin))
+    cos, sin = (tensor.expand(rows, tokens, size).contiguous() for tensor in (cos, sin))
     output, count, columns = torch.empty_like(by_token), rows * tokens * heads, triton.next_power_of_2(size // 2)
     block = max(1, _BLOCK // 2 // columns)
     _rotate[(triton.cdiv(count, block),)](

@@ -32,7 +32,7 @@ def _shortened(pair: Example, lead: Sequence[int]) -> Example:
 
 @contextmanager
 def _without_dropout(model: Any) -> Iterator[None]:
-    dropouts = torch.nn.ModuleList(it for it in model.modules() if isinstance(it, torch.nn.Dropout) and it.training)
+    dropouts = torch.nn.ModuleList(module for module in model.modules() if isinstance(module, torch.nn.Dropout) and module.training)
     dropouts.eval()
     try:
         yield
@@ -45,7 +45,7 @@ class Probe:
 
     def __init__(self, engine: Engine, data: Sequence[Example]) -> None:
         self._engine, self._own_attention = engine, engine.model.config._attn_implementation
-        self._pairs = [_shortened(it, data[0].prompt) for it in (data[0], data[-1])]
+        self._pairs = [_shortened(example, data[0].prompt) for example in (data[0], data[-1])]
         self._packed = PackedPairs(RopeScaling.of(engine.model))
         self._expected: tuple[torch.Tensor, torch.Tensor] | None = None
 

@@ -31,12 +31,12 @@ class RopeScaling:
     def of(cls, model: Any) -> Self:
         config = model.config.get_text_config()
         parameters = getattr(config, "rope_parameters", None) or {}
-        by_layer_type = [it for it in parameters.values() if isinstance(it, dict)] or [parameters]
+        by_layer_type = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
         # Phi-MoE changes its magnitude at that length, whatever its type of scaling.
-        switching = [it for it in by_layer_type if it.get("rope_type") == "longrope" or "long_mscale" in it]
-        is_dynamic = any("dynamic" in it.get("rope_type", "") for it in by_layer_type)
+        switching = [rope for rope in by_layer_type if rope.get("rope_type") == "longrope" or "long_mscale" in rope]
+        is_dynamic = any("dynamic" in rope.get("rope_type", "") for rope in by_layer_type)
         return cls(
-            tuple(it["original_max_position_embeddings"] for it in switching),
+            tuple(rope["original_max_position_embeddings"] for rope in switching),
             config.max_position_embeddings if is_dynamic else math.inf,
         )
 
@@ -44,16 +44,16 @@ class RopeScaling:
         """The shortest length that has the same embedding as this one."""
         if length > self.grows_after:
             return length
-        return max((it for it in self.switches if it < length), default=0) + 1
+        return max((switch for switch in self.switches if switch < length), default=0) + 1
 
 
 def _rotary_modules(model: Any) -> list[torch.nn.Module]:
     """Those of transformers' kind that run once for all layers. A model with its own code may have none."""
-    layers = (it for it in model.modules() if isinstance(it, GradientCheckpointingLayer))
+    layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
     # Inside a layer, one would run again in the backward pass, without the lengths.
-    recomputed = {it for layer in layers for it in layer.modules()}
-    modules = (it for it in model.modules() if hasattr(it, "rope_type") and it not in recomputed)
-    return [it for it in modules if "position_ids" in inspect.signature(it.forward).parameters]
+    recomputed = {module for layer in layers for module in layer.modules()}
+    modules = (module for module in model.modules() if hasattr(module, "rope_type") and module not in recomputed)
+    return [module for module in modules if "position_ids" in inspect.signature(module.forward).parameters]
 
 
 def can_share_a_pass(model: Any, longest: int) -> bool:
@@ -76,7 +76,7 @@ def _embed(
         own(x, torch.zeros_like(position_ids[..., :1]), *rest, **options)
         # The module takes its highest position for the length, so one more position is added to say it.
         positions = F.pad(position_ids.clamp(max=length - 1), (0, 1), value=length - 1)
-        found = tree_map(lambda it: it[..., :-1, :].contiguous(), own(x, positions, *rest, **options))
+        found = tree_map(lambda table: table[..., :-1, :].contiguous(), own(x, positions, *rest, **options))
         merged = found if merged is None else tree_map(functools.partial(torch.where, mask[..., None]), found, merged)
     return merged
 
@@ -88,8 +88,8 @@ def scaled_for(model: Any, lengths: Sequence[Sequence[int]]) -> Iterator[None]:
     if scaling == RopeScaling():
         yield
         return
-    longest = {scaling.scale(it): it for it in sorted({it for row in lengths for it in row})}
-    taken = torch.tensor([[scaling.scale(it) for it in row] for row in lengths])
+    longest = {scaling.scale(length): length for length in sorted({it for row in lengths for it in row})}
+    taken = torch.tensor([[scaling.scale(length) for length in row] for row in lengths])
 
     def forward(own: Callable[..., Any], x: torch.Tensor, *rest: Any, **options: Any) -> Any:
         groups = {length: (taken == scale).to(x.device) for scale, length in longest.items()}

@@ -55,73 +55,73 @@ def _logistic(margins: torch.Tensor, smoothing: float = 0) -> torch.Tensor:
     return (1 - smoothing) * softplus(-margins) + smoothing * softplus(margins)
 
 
-def _ipo(it: LossInputs) -> torch.Tensor:
+def _ipo(inputs: LossInputs) -> torch.Tensor:
     """Azar et al. (2023), with log-ratios per token."""
-    return ((gap(it.rewards / it.lengths) - 0.5) / it.beta).square()
+    return ((gap(inputs.rewards / inputs.lengths) - 0.5) / inputs.beta).square()
 
 
-def _exo(it: LossInputs) -> torch.Tensor:
+def _exo(inputs: LossInputs) -> torch.Tensor:
     """Ji et al. (2024): the KL divergence from the model's preference to the smoothed label."""
-    log_preference = it.rewards.log_softmax(1)
-    log_label = log_preference.new_tensor([1 - it.smoothing, it.smoothing]).log()
+    log_preference = inputs.rewards.log_softmax(1)
+    log_label = log_preference.new_tensor([1 - inputs.smoothing, inputs.smoothing]).log()
     return (log_preference.exp() * (log_preference - log_label)).sum(1)
 
 
-def _robust(it: LossInputs) -> torch.Tensor:
+def _robust(inputs: LossInputs) -> torch.Tensor:
     """Chowdhury et al. (2024): unbiased when a share of the labels is flipped."""
-    return ((1 - it.smoothing) * softplus(-it.margins) - it.smoothing * softplus(it.margins)) / (1 - 2 * it.smoothing)
+    return ((1 - inputs.smoothing) * softplus(-inputs.margins) - inputs.smoothing * softplus(inputs.margins)) / (1 - 2 * inputs.smoothing)
 
 
-def _udpo(it: LossInputs) -> torch.Tensor:
+def _udpo(inputs: LossInputs) -> torch.Tensor:
     """Levels off for pairs that look mislabelled, and is scaled so that its steepest slope is 1."""
-    if not it.smoothing:
-        return softplus(-it.margins)
-    odds = it.smoothing / (1 - it.smoothing)
+    if not inputs.smoothing:
+        return softplus(-inputs.margins)
+    odds = inputs.smoothing / (1 - inputs.smoothing)
     scale = (1 + math.sqrt(odds)) / (1 - math.sqrt(odds))
-    return scale * (softplus(-it.margins) - softplus(math.log(odds) - it.margins))
+    return scale * (softplus(-inputs.margins) - softplus(math.log(odds) - inputs.margins))
 
 
-def _sppo(it: LossInputs) -> torch.Tensor:
+def _sppo(inputs: LossInputs) -> torch.Tensor:
     """Wu et al. (2024), with hard labels: the rewards go to a half and to minus a half."""
-    return ((it.rewards - it.rewards.new_tensor([0.5, -0.5])) / it.beta).square().sum(1)
+    return ((inputs.rewards - inputs.rewards.new_tensor([0.5, -0.5])) / inputs.beta).square().sum(1)
 
 
-def _aot(it: LossInputs) -> torch.Tensor:
+def _aot(inputs: LossInputs) -> torch.Tensor:
     """Melnyk et al. (2024): compares the policy's and the reference's preferences quantile by quantile."""
-    return _logistic(it.beta * (gap(it.policy).sort().values - gap(it.reference).sort().values), it.smoothing)
+    return _logistic(inputs.beta * (gap(inputs.policy).sort().values - gap(inputs.reference).sort().values), inputs.smoothing)
 
 
-def _discopop(it: LossInputs) -> torch.Tensor:
+def _discopop(inputs: LossInputs) -> torch.Tensor:
     """Lu et al. (2024): logistic for a negative margin, and exponential for a positive one."""
-    gate = (it.margins / _DISCOPOP_TEMPERATURE).sigmoid()
+    gate = (inputs.margins / _DISCOPOP_TEMPERATURE).sigmoid()
     # Far below zero the gate is shut, and an infinite exponential would make that NaN.
-    return (1 - gate) * softplus(-it.margins) + gate * (-it.margins.clamp(min=-50)).exp()
+    return (1 - gate) * softplus(-inputs.margins) + gate * (-inputs.margins.clamp(min=-50)).exp()
 
 
-def _likelihood(it: LossInputs) -> torch.Tensor:
+def _likelihood(inputs: LossInputs) -> torch.Tensor:
     """Its mean over the pairs is the chosen answers' negative log-likelihood per token."""
-    return -it.policy[:, 0] / it.lengths[:, 0].mean()
+    return -inputs.policy[:, 0] / inputs.lengths[:, 0].mean()
 
 
 _LOSSES: dict[LossType, Callable[[LossInputs], torch.Tensor]] = {
     # Rafailov et al. (2023).
-    "sigmoid": lambda it: softplus(-it.margins),
-    "sigmoid_norm": lambda it: softplus(-gap(it.rewards / it.lengths)),
-    "hinge": lambda it: (1 - it.margins).relu(),
+    "sigmoid": lambda inputs: softplus(-inputs.margins),
+    "sigmoid_norm": lambda inputs: softplus(-gap(inputs.rewards / inputs.lengths)),
+    "hinge": lambda inputs: (1 - inputs.margins).relu(),
     "ipo": _ipo,
     "exo_pair": _exo,
     # Chen et al. (2024).
-    "nca_pair": lambda it: softplus(-it.rewards[:, 0]) + softplus(it.rewards).mean(1),
+    "nca_pair": lambda inputs: softplus(-inputs.rewards[:, 0]) + softplus(inputs.rewards).mean(1),
     "robust": _robust,
     "udpo": _udpo,
     # Jung et al. (2024).
-    "bco_pair": lambda it: softplus(-it.rewards[:, 0]) + softplus(it.rewards[:, 1]),
+    "bco_pair": lambda inputs: softplus(-inputs.rewards[:, 0]) + softplus(inputs.rewards[:, 1]),
     "sppo_hard": _sppo,
     "aot": _aot,
-    "aot_unpaired": lambda it: _logistic(gap(it.rewards.sort(0).values), it.smoothing),
+    "aot_unpaired": lambda inputs: _logistic(gap(inputs.rewards.sort(0).values), inputs.smoothing),
     # D'Oosterlinck et al. (2024).
-    "apo_zero": lambda it: (-it.rewards[:, 0]).sigmoid() + it.rewards[:, 1].sigmoid(),
-    "apo_down": lambda it: it.rewards[:, 0].sigmoid() + (-it.margins).sigmoid(),
+    "apo_zero": lambda inputs: (-inputs.rewards[:, 0]).sigmoid() + inputs.rewards[:, 1].sigmoid(),
+    "apo_down": lambda inputs: inputs.rewards[:, 0].sigmoid() + (-inputs.margins).sigmoid(),
     "discopop": _discopop,
     "sft": _likelihood,
 }

@@ -54,10 +54,10 @@ class Activations:
         types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(self._layers)
         # The first is a kind of its own, because its input may need no gradient.
         kinds = [
-            (number == 0, kind, [(it.shape, it.requires_grad) for it in layer.parameters()])
+            (number == 0, kind, [(param.shape, param.requires_grad) for param in layer.parameters()])
             for number, (layer, kind) in enumerate(zip(self._layers, types, strict=False))
         ]
-        alike = [kinds.index(it) for it in kinds]
+        alike = [kinds.index(kind) for kind in kinds]
         self._left_out = alike[max(alike, default=0) + 1 :]
         self._attention = model.config._attn_implementation
         self._packs = job.spec.training.packing and known_obstacle(model) is None
@@ -71,7 +71,7 @@ class Activations:
         for parameter in self._model.parameters():
             if parameter.requires_grad:
                 # From here on a gradient is ZeRO's, and is counted there.
-                parameter.register_post_accumulate_grad_hook(lambda it: setattr(it, "grad", None))
+                parameter.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
         return tracer
 
     @cached_property
@@ -116,7 +116,7 @@ class Activations:
             if backward:
                 result.sum().backward()
         each = [0, *(after - before for before, after in itertools.pairwise(marks[: len(self._layers)]))]
-        more = sum(each[it] for it in self._left_out)
+        more = sum(each[layer] for layer in self._left_out)
         kept = more + sum(each) + max(each[1:2], default=0)
         return Pass(tally.peak + more, kept)
 
@@ -132,7 +132,7 @@ class Activations:
     def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass:
         computer, lengths = self.computer, tuple((len(it.prompt), len(it.chosen), len(it.rejected)) for it in pairs)
         # Prompts that begin alike take less, and a step's may not.
-        unlike = [Example.of(*([number % 2] * it for it in sizes)) for number, sizes in enumerate(lengths)]
+        unlike = [Example.of(*([number % 2] * size for size in sizes)) for number, sizes in enumerate(lengths)]
         key = backward, lengths
         return self._measured(key, lambda: self._logps(computer, unlike), computer.cost(pairs), backward=backward)
 

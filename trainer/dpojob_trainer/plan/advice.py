@@ -12,7 +12,7 @@ from dpojob_trainer.plan.estimate import Estimate, Estimator, ParallelConfig, me
 
 MOST_RANKS = 4096
 # By what they cost in speed: the stage, and whether the optimizer and the weights are offloaded.
-_LIGHTEST_FIRST = [(it, False, False) for it in range(4)] + [(2, True, False), (3, True, False), (3, True, True)]
+_LIGHTEST_FIRST = [(stage, False, False) for stage in range(4)] + [(2, True, False), (3, True, False), (3, True, True)]
 # Tokens in a micro-batch. With fewer, launching a layer's kernels takes a GPU's host about as long as running them.
 _KEEPS_A_GPU_BUSY = 2048
 # From stage 2 on, the ranks also exchange gradients or weights in every pass, whatever its size.
@@ -124,16 +124,16 @@ class Advisor:
     def choices(self, layout: ParallelConfig) -> list[ParallelConfig]:
         """The lightest first."""
         online, own = self._job.spec.online, layout.zero
-        settings = [it for it in _LIGHTEST_FIRST if it[0] == 3 or not online or online.gather_weights is None]
+        settings = [setting for setting in _LIGHTEST_FIRST if setting[0] == 3 or not online or online.gather_weights is None]
         fields = ("stage", "offload_optimizer", "offload_parameters")
-        zeros = [own.model_copy(update=dict(zip(fields, it, strict=True))) for it in settings]
+        zeros = [own.model_copy(update=dict(zip(fields, setting, strict=True))) for setting in settings]
         # On CPUs the host's memory is the device's.
-        zeros = [it for it in zeros if self._estimator.device.is_gpu or not it.offload_optimizer]
-        layouts = [replace(layout, zero=it) for it in zeros + [own] * (own not in zeros)]
+        zeros = [zero for zero in zeros if self._estimator.device.is_gpu or not zero.offload_optimizer]
+        layouts = [replace(layout, zero=zero) for zero in zeros + [own] * (own not in zeros)]
         return list(filter(self._estimator.allows, layouts))
 
     def lightest(self, layout: ParallelConfig) -> Estimate | None:
-        return next((self.best(it) for it in self.choices(layout) if self.fits(self.least(it))), None)
+        return next((self.best(choice) for choice in self.choices(layout) if self.fits(self.least(choice))), None)
 
     def fewest_ranks(self, layout: ParallelConfig) -> int | None:
         """With as many in each pod as now."""

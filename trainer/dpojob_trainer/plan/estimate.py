@@ -64,7 +64,7 @@ class Estimate:
 
     @property
     def peak(self) -> int:
-        return max(it.total for it in self.moments.values())
+        return max(moment.total for moment in self.moments.values())
 
 
 class Estimator:
@@ -83,17 +83,17 @@ class Estimator:
         self._all_prompt = all_prompt
         self._job, self._configs, self.device, self._longest = job, configs, device, longest
         self._moments = len(MOMENTS[job.spec.training.optimizer])
-        others = {it: configs.frozen(it, device.dtype) for it in ("reference.source", REWARD_MODEL)}
-        skeletons = {"policy": configs.policy(device.dtype)} | {name: it for name, it in others.items() if it}
-        self._counts = {name: it.counts for name, it in skeletons.items()}
-        self._traces = {name: Activations(job, it.model, device) for name, it in skeletons.items()}
+        others = {field: configs.frozen(field, device.dtype) for field in ("reference.source", REWARD_MODEL)}
+        skeletons = {"policy": configs.policy(device.dtype)} | {name: skeleton for name, skeleton in others.items() if skeleton}
+        self._counts = {name: skeleton.counts for name, skeleton in skeletons.items()}
+        self._traces = {name: Activations(job, skeleton.model, device) for name, skeleton in skeletons.items()}
         self._passes: Mapping[str, PassMemory] = self._traces
         self.counts: Counts = self._counts["policy"]
         self.can_recompute: bool = skeletons["policy"].model.supports_gradient_checkpointing
 
     @property
     def is_rough(self) -> bool:
-        return any(it.is_rough for it in self._traces.values())
+        return any(trace.is_rough for trace in self._traces.values())
 
     def _training(self, layout: ParallelConfig) -> PassMemory:
         """Tracing spends a model, so recomputation takes a second one, which is built only when it is asked for."""
@@ -123,7 +123,7 @@ class Estimator:
     def bound(self, layout: ParallelConfig) -> Estimate:
         """Far above `at`, and far quicker."""
         cautious = copy.copy(self)
-        cautious._passes = {name: Bound(it.rough) for name, it in self._traces.items()}
+        cautious._passes = {name: Bound(trace.rough) for name, trace in self._traces.items()}
         return replace(cautious.at(replace(layout, recomputes=False)), layout=layout)
 
     def _sharding(self, name: str, layout: ParallelConfig) -> Sharding:
@@ -149,7 +149,7 @@ class Estimator:
 
     def _scoring(self, name: str, layout: ParallelConfig) -> Memory:
         """What a pass without gradients adds."""
-        passes, length = self._passes[name], max(it.length for it in self._longest)
+        passes, length = self._passes[name], max(example.length for example in self._longest)
         if name == REWARD_MODEL:
             rows = max(1, min(layout.budget // length, 2 * math.ceil(len(self._longest) / layout.ranks)))
             traced = passes.of_rows(rows, length, cached=False)
@@ -159,7 +159,7 @@ class Estimator:
 
     def _generating(self, policy: Sharding, layout: ParallelConfig, most: int) -> Memory:
         """Each prompt is read once, and its cache is then copied for the second answer."""
-        prompt = max(len(it.prompt) for it in self._longest)
+        prompt = max(len(example.prompt) for example in self._longest)
         room = CACHED_FOR_EACH_TRAINED * layout.budget // (2 * (prompt + most))
         rows = max(1, min(room, math.ceil(len(self._longest) / layout.ranks)))
         reading = self._passes["policy"].of_rows(rows, prompt, cached=True)
@@ -188,20 +188,20 @@ class Estimator:
         if layout.zero.stage == 3:
             moments["prefetch"] = policy.fetching_ahead()
         # An averaged reference is read before the policy loads, and never runs as a model.
-        others = [it for it in self._counts if it == REWARD_MODEL or (it != "policy" and not spec.sync)]
+        others = [name for name in self._counts if name == REWARD_MODEL or (name != "policy" and not spec.sync)]
         if spec.online:
-            frozen = [self._sharding(it, layout) for it in others]
+            frozen = [self._sharding(name, layout) for name in others]
             if "reference.source" not in others:
                 copied = replace(self.counts, sizes=[self.counts.changing], trained=[])
                 frozen.append(replace(policy, counts=copied))
-            host += Memory(reference=sum(it.on_host().weights for it in frozen))
+            host += Memory(reference=sum(model.on_host().weights for model in frozen))
             moments["generation"] = policy.at_rest() + self._generating(policy, layout, spec.online.max_new_tokens)
-            if scoring := [self._scoring(it, layout) for it in others]:
-                moments["scoring"] = policy.at_rest() + max(scoring, key=lambda it: it.total)
-            beside = Memory(reference=sum(it.at_rest().weights for it in frozen))
-            moments = {name: it + beside for name, it in moments.items()}
+            if scoring := [self._scoring(name, layout) for name in others]:
+                moments["scoring"] = policy.at_rest() + max(scoring, key=lambda memory: memory.total)
+            beside = Memory(reference=sum(model.at_rest().weights for model in frozen))
+            moments = {name: moment + beside for name, moment in moments.items()}
         if not self.device.is_gpu:
-            moments = {name: it + host for name, it in moments.items()}
+            moments = {name: moment + host for name, moment in moments.items()}
         if others and not spec.online:
             alone = self._sharding(others[0], layout)
             weights = alone.at_rest().weights + alone.on_host().weights * (not self.device.is_gpu)
@@ -216,4 +216,4 @@ class Estimator:
     def export_bytes(self) -> int:
         parts = {"model": self.counts.base, "adapter": self.counts.adapter}
         dtype = DTYPES.get(self._job.spec.output.dtype, self.device.dtype)
-        return sum(parts[it] for it in self._job.resolved.exports) * dtype.itemsize
+        return sum(parts[export] for export in self._job.resolved.exports) * dtype.itemsize

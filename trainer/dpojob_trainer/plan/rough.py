@@ -30,10 +30,10 @@ class Rough:
     def __init__(self, model: Any, itemsize: int, *, recomputes: bool) -> None:
         config, self._recomputes = model.config.get_text_config(), recomputes
         widths = [
-            sum(sum(it.shape[-2:]) for it in layer.parameters() if it.dim() > 1)
+            sum(sum(param.shape[-2:]) for param in layer.parameters() if param.dim() > 1)
             for layer in find_layers(model) or [model]
         ]
-        self._layers = [2 * itemsize * it for it in widths]
+        self._layers = [2 * itemsize * width for width in widths]
         self._inputs = 2 * itemsize * getattr(config, "hidden_size", 0) * len(widths)
         self.vocabulary: int = getattr(config, "vocab_size", 0)
         self.heads: int = (getattr(config, "num_attention_heads", None) or 1) * len(widths)
@@ -54,7 +54,7 @@ class Bound:
         return PlainRows()
 
     def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass:
-        return self.of_rows(2 * len(pairs), max(it.length for it in pairs), cached=False)
+        return self.of_rows(2 * len(pairs), max(example.length for example in pairs), cached=False)
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         attention = _THREE_FP32_COPIES * self.rough.heads * rows * length**2

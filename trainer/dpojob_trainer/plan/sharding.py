@@ -37,7 +37,7 @@ class Sharding:
         zero = DeepSpeedZeroConfig(**defaults | self.config["zero_optimization"])
         # An override can give such a section without turning it on.
         unused = [
-            it for it in ("offload_optimizer", "offload_param") if getattr(getattr(zero, it), "device", "") != "cpu"
+            section for section in ("offload_optimizer", "offload_param") if getattr(getattr(zero, section), "device", "") != "cpu"
         ]
         return zero.model_copy(update=dict.fromkeys(unused))
 
@@ -142,7 +142,7 @@ class Sharding:
         zero, counts, everything = self._zero, self.counts, sum(self.counts.sizes)
         if self._stays_gathered:
             return self._whole(everything)
-        small = sum(it for it in counts.sizes if it <= zero.param_persistence_threshold)
+        small = sum(size for size in counts.sizes if size <= zero.param_persistence_threshold)
         # Each fetch asks for another bucket, and finishes the tensor that fills it. Smaller units never catch up.
         gains = counts.unit < zero.prefetch_bucket_size
         ahead = zero.max_live_parameters if gains else min(zero.prefetch_bucket_size, zero.max_live_parameters)

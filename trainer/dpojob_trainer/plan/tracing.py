@@ -33,13 +33,13 @@ class Tally(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.index.Tensor:
             # What a mask selects depends on its values, so it counts as selecting everything.
-            args = args[0], [index for it in args[1] for index in _everything(it)]
+            args = args[0], [index for given in args[1] for index in _everything(given)]
         if func is torch.ops.aten._grouped_mm.default:
             # The experts' product. Its fake takes only bf16, unlike the real one.
             result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(args[0].dtype)
         else:
             result = func(*args, **kwargs or {})
-        self._seen.update(it.untyped_storage() for it in tree_leaves(args) if isinstance(it, torch.Tensor))
+        self._seen.update(arg.untyped_storage() for arg in tree_leaves(args) if isinstance(arg, torch.Tensor))
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and (storage := tensor.untyped_storage()) not in self._seen:
                 self._seen.add(storage)
@@ -63,9 +63,9 @@ class Tracer:
         for module in model.modules():
             holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
             for holder in holders:
-                for name, it in holder.items():
-                    if isinstance(it, torch.Tensor):
-                        holder[name] = fakes[it] if it in fakes else fakes.setdefault(it, self._fake(it, dtype))
+                for name, value in holder.items():
+                    if isinstance(value, torch.Tensor):
+                        holder[name] = fakes[value] if value in fakes else fakes.setdefault(value, self._fake(value, dtype))
 
     def _fake(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         with self._mode:

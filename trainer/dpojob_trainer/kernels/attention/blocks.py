@@ -46,7 +46,7 @@ def _cut(askers: list[_Asker], ways: int) -> Iterator[list[_Asker]]:
     """The last may come twice, so that each block divides into `ways`."""
     askers = askers + askers[-1:] * (-len(askers) % ways)
     count, units = -(-len(askers) // _TOKENS), len(askers) // ways
-    for first, last in itertools.pairwise(units * it // count * ways for it in range(count + 1)):
+    for first, last in itertools.pairwise(units * cut // count * ways for cut in range(count + 1)):
         yield askers[first:last]
 
 

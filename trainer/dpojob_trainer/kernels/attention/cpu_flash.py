@@ -60,7 +60,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, row, sums = ctx.saved_tensors
-        totals = [torch.zeros_like(it) for it in (query, key, value)]
+        totals = [torch.zeros_like(tensor) for tensor in (query, key, value)]
         incoming, output = gradients[0].contiguous().transpose(1, 2), row.transpose(1, 2)
         for asking, seen in _parts(ctx.layout):
             inputs = incoming[:, :, asking], query[:, :, asking], key[:, :, seen], value[:, :, seen]
@@ -72,5 +72,5 @@ class _Attention(torch.autograd.Function):
 
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout, scale: float) -> Any:
     # The operators take any strides but the last, and do not check that.
-    inputs = (it if it.stride(-1) == 1 else it.contiguous() for it in (query, key, value))
+    inputs = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, value))
     return _Attention.apply(*inputs, layout, scale)  # type: ignore[no-untyped-call]

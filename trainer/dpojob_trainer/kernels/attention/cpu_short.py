@@ -32,7 +32,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Any, key: Any, value: Any, plan: Arrangement, scale: float, keep: bool) -> Any:
         queries = _rows(query, plan.queries).mul_(scale)
-        keys, values = (_batch(_rows(it, plan.keys), plan) for it in (key, value))
+        keys, values = (_batch(_rows(tensor, plan.keys), plan) for tensor in (key, value))
         outputs, kept = torch.empty_like(queries), []
         for block in plan.blocks:
             weights = torch.bmm(_batch(queries[block.queries], plan), keys[:, block.keys].mT)
@@ -47,7 +47,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (queries, key, value, *kept), plan = ctx.saved_tensors, ctx.plan
-        keys, values = (_batch(_rows(it, plan.keys), plan) for it in (key, value))
+        keys, values = (_batch(_rows(tensor, plan.keys), plan) for tensor in (key, value))
         incoming = _rows(gradients[0], plan.queries).mul_(plan.counted)
         of_keys, of_values = torch.zeros_like(keys), torch.zeros_like(values)
         for block, weights in zip(plan.blocks, kept, strict=True):
@@ -68,5 +68,5 @@ class _Attention(torch.autograd.Function):
 
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: Blocks, scale: float) -> Any:
     plan = blocks.arranged(key.shape[1], query.shape[1] // key.shape[1])
-    inputs = (it.transpose(1, 2) for it in (query, key, value))
+    inputs = (tensor.transpose(1, 2) for tensor in (query, key, value))
     return _Attention.apply(*inputs, plan, scale, torch.is_grad_enabled())  # type: ignore[no-untyped-call]

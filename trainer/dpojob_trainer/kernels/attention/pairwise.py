@@ -60,13 +60,13 @@ def attend(
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     # One split, because the backward pass of a slice would allocate the whole row for each segment.
-    queries, keys, values = (it.split(layout.lengths(), dim=2) for it in (query, key, value))
+    queries, keys, values = (tensor.split(layout.lengths(), dim=2) for tensor in (query, key, value))
     outputs = []
     for prompt in range(1, len(queries), 3):
         chosen, rejected = prompt + 1, prompt + 2
         # The lead asks together with the first pair.
         first = torch.cat(queries[0 if prompt == 1 else prompt : rejected], dim=2)
         for answer, asking in ((chosen, first), (rejected, queries[rejected])):
-            seen = (torch.cat((it[0], it[prompt], it[answer]), dim=2) for it in (keys, values))
+            seen = (torch.cat((segments[0], segments[prompt], segments[answer]), dim=2) for segments in (keys, values))
             outputs.append(_causal(asking, next(seen), next(seen), scale, window, softcap).transpose(1, 2))
     return torch.cat(outputs, dim=1)

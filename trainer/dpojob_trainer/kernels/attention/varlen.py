@@ -49,12 +49,12 @@ def _sequences(layout: PackedLayout, device: torch.device) -> _Sequences:
         seen += [middle, len(keys)]
     # The lead asks together with the first pair.
     asking[0] += lead
-    leads = [list(range(it, it + lead)) for it in seen[:-1]]
-    places = (keys, firsts, seconds, [keys[it] for it in seconds], leads)
-    ends = (torch.tensor(it, dtype=torch.int32, device=device) for it in ([0, *itertools.accumulate(asking)], seen))
+    leads = [list(range(start, start + lead)) for start in seen[:-1]]
+    places = (keys, firsts, seconds, [keys[place] for place in seconds], leads)
+    ends = (torch.tensor(totals, dtype=torch.int32, device=device) for totals in ([0, *itertools.accumulate(asking)], seen))
     # With a longest query of 1, the kernel would take its path for decoding.
     bounds = next(ends), next(ends), max(2, *asking), max(end - start for start, end in itertools.pairwise(seen))
-    return _Sequences._make((*(torch.tensor(it, dtype=torch.long, device=device) for it in places), bounds))
+    return _Sequences._make((*(torch.tensor(indices, dtype=torch.long, device=device) for indices in places), bounds))
 
 
 class _Repeated(torch.autograd.Function):
@@ -79,8 +79,8 @@ def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout, scale: float, window: int | None
 ) -> torch.Tensor:
     sequences = _sequences(layout, query.device)
-    query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, value))
-    repeated = (_Repeated.apply(it, sequences) for it in (key, value))  # type: ignore[no-untyped-call]
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    repeated = (_Repeated.apply(tensor, sequences) for tensor in (key, value))  # type: ignore[no-untyped-call]
     inputs = query.contiguous(), *repeated, *sequences.bounds
     kernel: Any = varlen_attn
     output: torch.Tensor = kernel(*inputs, scale=scale, window_size=((window or 0) - 1, 0), **_GROUPED)
