@@ -14,7 +14,7 @@ from dpojob_trainer.kernels import lm_head, rotary, swiglu
 from dpojob_trainer.kernels.attention import varlen
 from dpojob_trainer.kernels.compare import compare_kernels
 from tests.support import simulated_gpu
-from tests.support.attention_oracle import LAYOUT, assert_by_definition
+from tests.support.attention_oracle import LAYOUT, MIXED_LAYOUT, assert_by_definition
 
 # No size is a multiple of a kernel's block.
 TOKENS, WIDTH, INTERMEDIATE, WORDS = (13, 32, 333, 9001) if simulated_gpu.is_active() else (2001, 3584, 18944, 152064)
@@ -50,12 +50,12 @@ def test_every_kernel_passes_the_comparison_that_a_job_makes(dtype, record_prope
     assert {comparison.name: comparison.problem for comparison in found if comparison.problem} == {}
 
 
-@pytest.mark.parametrize("window", [None, 3, 600])
+@pytest.mark.parametrize(("layout", "window"), [(LAYOUT, None), (LAYOUT, 3), (LAYOUT, 600), (MIXED_LAYOUT, None)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_variable_length_attention_runs_and_matches_a_dense_mask(monkeypatch, window, dtype):
+def test_variable_length_attention_runs_and_matches_a_dense_mask(monkeypatch, layout, window, dtype):
     kernel, calls = varlen.varlen_attn, []
     monkeypatch.setattr(varlen, "varlen_attn", lambda *given, **options: calls.append(1) or kernel(*given, **options))
-    assert_by_definition(LAYOUT, window, device="cuda", dtype=dtype, atol=0.06, rtol=0.03)
+    assert_by_definition(layout, window, device="cuda", dtype=dtype, atol=0.06, rtol=0.03)
     assert calls == [1]
 
 

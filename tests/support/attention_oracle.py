@@ -7,18 +7,20 @@ from dpojob_trainer.kernels.attention.layout import PackedLayout
 
 # A prompt of one token has an empty segment, and the long pair spans several blocks.
 LAYOUT = PackedLayout(3, ((4, 2, 5), (0, 1, 1), (527, 40, 600)))
+# One, three and four completions, after short, empty and long prompts.
+MIXED_LAYOUT = PackedLayout(3, ((4, 2), (5, 3, 1, 6), (0, 1), (0, 2, 2, 1), (200, 7), (190, 9, 70, 1, 30)))
 
 
 def by_definition(query, key, value, layout, window, softcap):
     """Attention through one dense mask, written from the rule."""
     places = [(-1, 0, at) for at in range(layout.lead)]
-    for pair, lengths in enumerate(layout.pairs):
+    for example, lengths in enumerate(layout.examples):
         for part, length in enumerate(lengths):
-            places += [(pair, part, layout.lead + at + (lengths[0] if part else 0)) for at in range(length)]
-    pair, part, position = torch.tensor(places).T
+            places += [(example, part, layout.lead + at + (lengths[0] if part else 0)) for at in range(length)]
+    example, part, position = torch.tensor(places).T
     distance = position[:, None] - position
-    visible = ((pair[:, None] == pair) | (pair == -1)) & ((part[:, None] == part) | (part == 0)) & (distance >= 0)
-    visible &= distance < (window or len(places))
+    visible = ((example[:, None] == example) | (example == -1)) & ((part[:, None] == part) | (part == 0))
+    visible &= (distance >= 0) & (distance < (window or len(places)))
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     scores = query @ key.mT * 0.3
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
@@ -37,4 +39,6 @@ def assert_by_definition(
     expected = by_definition(*inputs, layout, window, softcap)
     ours, direction = ours.cpu().float(), torch.randn_like(expected)
     torch.testing.assert_close(ours, expected, **tolerance)
-    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, direction) for output in (ours, expected)), **tolerance)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(output, inputs, direction) for output in (ours, expected)), **tolerance
+    )

@@ -74,7 +74,8 @@ def preference(model, tokenizer, rows):
         return -model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
 
     return sum(
-        log_probability(row["prompt"] + row["chosen"]) - log_probability(row["prompt"] + row["rejected"]) for row in rows
+        log_probability(row["prompt"] + row["chosen"]) - log_probability(row["prompt"] + row["rejected"])
+        for row in rows
     )
 
 

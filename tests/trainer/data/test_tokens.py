@@ -53,7 +53,9 @@ def test_split_keeps_the_tokens_of_the_whole_text_and_scores_all_of_each_answer(
     examples = [TextExample(DatasetFormat.TEXT, *triple) for triple in triples]
     for example, encoded in zip(examples, encode(examples, TOKENIZER), strict=True):
         pair = SpecialTokens(TOKENIZER).pair(example, encoded)
-        wholes = [TOKENIZER(f"{example.prompt}{answer}</s>")["input_ids"] for answer in (example.chosen, example.rejected)]
+        wholes = [
+            TOKENIZER(f"{example.prompt}{answer}</s>")["input_ids"] for answer in (example.chosen, example.rejected)
+        ]
         assert [[*pair.prompt, *answer] for answer in (pair.chosen, pair.rejected)] == wholes
         alone, size = TOKENIZER(example.prompt)["input_ids"], len(pair.prompt)
         assert list(pair.prompt) == alone[:size]

@@ -11,9 +11,10 @@ from dpojob_trainer.kernels.attention import Window, packed_attention, varlen
 from dpojob_trainer.kernels.attention.blocks import Blocks
 from dpojob_trainer.kernels.attention.layout import PackedLayout
 from dpojob_trainer.kernels.compare import compare
-from tests.support.attention_oracle import LAYOUT, assert_by_definition
+from tests.support.attention_oracle import LAYOUT, MIXED_LAYOUT, assert_by_definition
 
-PROMPT, ANSWER = st.integers(0, 220), st.integers(1, 220)
+PROMPT, COMPLETIONS = st.integers(0, 220), st.lists(st.integers(1, 220), min_size=1, max_size=3)
+EXAMPLES = st.lists(st.builds(lambda prompt, rest: (prompt, *rest), PROMPT, COMPLETIONS), min_size=1, max_size=3)
 
 
 @pytest.mark.parametrize("softcap", [None, 1.5])
@@ -23,21 +24,24 @@ def test_output_and_gradients_match_a_dense_mask(window, softcap):
 
 
 @settings(max_examples=25)
-@given(PROMPT, st.lists(st.tuples(PROMPT, ANSWER, ANSWER), min_size=1, max_size=3), st.sampled_from([None, 100]))
-def test_any_lengths_match_a_dense_mask(lead, pairs, window):
-    assert_by_definition(PackedLayout(lead, tuple(pairs)), window)
+@given(PROMPT, EXAMPLES, st.sampled_from([None, 100]))
+@example(*MIXED_LAYOUT, None)
+@example(*MIXED_LAYOUT, 100)
+def test_any_lengths_match_a_dense_mask(lead, examples, window):
+    assert_by_definition(PackedLayout(lead, tuple(examples)), window)
 
 
 @settings(max_examples=40)
 @given(
     PROMPT,
-    st.lists(st.tuples(PROMPT, ANSWER, ANSWER), min_size=1, max_size=3),
+    EXAMPLES,
     st.sampled_from([(4, 2, 2), (9, 3, 3), (1, 1, 1)]),
     st.sampled_from([1, 2]),
 )
 @example(*LAYOUT, (3, 1, 1), 2)
-def test_kept_weights_match_a_dense_mask(lead, pairs, heads, threads):
-    blocks = Blocks(layout := PackedLayout(lead, tuple(pairs)))
+@example(*MIXED_LAYOUT, (3, 1, 1), 2)
+def test_kept_weights_match_a_dense_mask(lead, examples, heads, threads):
+    blocks = Blocks(layout := PackedLayout(lead, tuple(examples)))
     with mock.patch("torch.get_num_threads", return_value=threads):
         assert_by_definition(layout, heads=heads, blocks=blocks)
     assert blocks.arranged.cache_info().currsize == 1
@@ -90,17 +94,20 @@ def stand_in(aligned_at_the_end):
 
 
 @pytest.mark.parametrize("window", [None, 1, 3, 600])
-def test_sequences_for_the_gpu_kernel_match_a_dense_mask(monkeypatch, window):
+@pytest.mark.parametrize("layout", [LAYOUT, MIXED_LAYOUT, PackedLayout(0, ((2, 3),))], ids=["pairs", "mixed", "one"])
+def test_sequences_for_the_gpu_kernel_match_a_dense_mask(monkeypatch, layout, window):
     monkeypatch.setattr(varlen, "varlen_attn", stand_in(aligned_at_the_end=True))
     monkeypatch.setattr(varlen, "can_take", lambda _: True)
-    assert_by_definition(LAYOUT, window)
+    assert_by_definition(layout, window)
 
 
 def test_torchs_own_gpu_operator_takes_the_call_forward_and_backward():
     inputs = [torch.empty(1, heads, sum(LAYOUT.lengths()), 8, device="meta", requires_grad=True) for heads in (4, 2, 2)]
     output = varlen.attend(*inputs, LAYOUT, 0.3, 5)
     assert output.shape == (1, sum(LAYOUT.lengths()), 4, 8)
-    assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == [tensor.shape for tensor in inputs]
+    assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == [
+        tensor.shape for tensor in inputs
+    ]
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,12 @@ def know_no_obstacles(_rank):
 
 
 def refuse_packed_rows(_rank):
-    attention.kept.attend = attention.pairwise.attend = None
+    attention.cpu_short.attend = attention.pairwise.attend = None
 
 
 def spoil_five_kernels(rank):
-    attend, project = attention.kept.attend, lora.project
-    attention.kept.attend = lambda query, key, *rest: attend(query, key.detach(), *rest)
+    attend, project = attention.cpu_short.attend, lora.project
+    attention.cpu_short.attend = lambda query, key, *rest: attend(query, key.detach(), *rest)
     # Right as a function, and not what this model computes.
     rms_norm.forward = lambda norm, given: rms_norm.normalize(given, norm.weight, 1.0)
     # No pass through the model shows this, because a new adapter's product is zero.

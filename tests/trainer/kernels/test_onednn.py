@@ -9,7 +9,9 @@ from dpojob_trainer.kernels import onednn
 STORED = {
     "by rows": lambda matrix: matrix,
     "by columns": lambda matrix: matrix.T.contiguous().T,
-    "unaligned, as in ZeRO's flat buffers": lambda matrix: torch.cat([matrix.new_zeros(1), matrix.flatten()])[1:].view_as(matrix),
+    "unaligned, as in ZeRO's flat buffers": lambda matrix: torch.cat([matrix.new_zeros(1), matrix.flatten()])[
+        1:
+    ].view_as(matrix),
     "with gaps": lambda matrix: matrix.repeat(1, 2)[:, : matrix.shape[1]],
     "one row repeated": lambda matrix: matrix[:1].expand_as(matrix),
 }

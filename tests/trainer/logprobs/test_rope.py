@@ -48,13 +48,15 @@ def test_pair_scores_as_its_sequences_do_alone_whatever_shares_or_precedes_its_p
     chance, engine = random.Random(0), engine_of(save(tmp_path, name))
     pairs = [Example([5, 6, *tokens(chance, a - 2)], (tokens(chance, b), tokens(chance, c))) for a, b, c in LENGTHS]
     own = AutoModelForCausalLM.from_pretrained(tmp_path)
-    expected = torch.tensor([[alone(own, pair.prompt, answer) for answer in (pair.chosen, pair.rejected)] for pair in pairs])
+    expected = torch.tensor(
+        [[alone(own, pair.prompt, answer) for answer in (pair.chosen, pair.rejected)] for pair in pairs]
+    )
 
     packed = PackedPairs(RopeScaling.of(engine.model))
     for computer, implementation in ((PlainRows(), "sdpa"), (packed, attention.NAME)):
         engine.model.set_attn_implementation(implementation)
         for rows in (range(7), [0], [6], [0], [2], [1, 2], [3, 6], [4], [5, 1]):
-            found = computer.get_logprobs(engine, [pairs[row] for row in rows]).scores
+            found = computer.get_logprobs(engine, [pairs[row] for row in rows]).logps
             torch.testing.assert_close(found.detach(), expected[list(rows)], atol=1e-4, rtol=0)
     for some in (pairs, pairs[4:5]):
         assert sum(packed.layout(some).lengths()) == packed.cost(some)

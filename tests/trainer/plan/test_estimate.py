@@ -105,7 +105,7 @@ def test_layers_that_are_not_traced_count_as_if_they_were(configure, tmp_path, a
     cpu = Device(torch.device("cpu"), "fp32")
     short, whole = (Activations(job, configs.policy(torch.float32).model, cpu) for _ in range(2))
     whole._left_out = []
-    assert short.of_pairs([PAIR], backward=True).peak == whole.of_pairs([PAIR], backward=True).peak
+    assert short.of_examples([PAIR], backward=True).peak == whole.of_examples([PAIR], backward=True).peak
     assert short._left_out and not short.is_rough and type(short.computer).__name__ == "PackedPairs"
 
 
@@ -119,9 +119,11 @@ def test_gpu_branches_are_traced_without_a_gpu_and_recomputation_keeps_less(
     configure(architecture, num_hidden_layers=2)
     job = job_config(tmp_path, tmp_path / "out", workers={"gpusPerReplica": 1}, **spec)
     configs, gpu = Configs(Sources(job, Alone(), {})), Device(torch.device("cuda"), precision)
-    traces = [Activations(job, configs.policy(gpu.dtype).model, gpu, recomputes=recomputes) for recomputes in (False, True)]
+    traces = [
+        Activations(job, configs.policy(gpu.dtype).model, gpu, recomputes=recomputes) for recomputes in (False, True)
+    ]
     assert all(type(trace.computer).__name__ == "PackedPairs" for trace in traces)
-    keeping, recomputing = (trace.of_pairs([PAIR], backward=True).kept for trace in traces)
+    keeping, recomputing = (trace.of_examples([PAIR], backward=True).kept for trace in traces)
     assert 0 < recomputing < keeping / 4 and not any(trace.is_rough for trace in traces)
 
 

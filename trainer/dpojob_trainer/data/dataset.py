@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.status import DataCounts
@@ -12,11 +12,23 @@ from dpojob_trainer.data.cache import cache_key, cached
 from dpojob_trainer.data.errors import bad_data
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.prepare import SUMMARY, Summary, prepare
-from dpojob_trainer.data.records import Records, read_pair
+from dpojob_trainer.data.records import Records, read_example
 from dpojob_trainer.data.sources.hub import HubDataset, is_on_the_hub
 from dpojob_trainer.data.sources.origin import data_files, locate
+from dpojob_trainer.runtime.ranks import Alone, Ranks
 
 Item = TypeVar("Item")
+
+
+class DataSources(Protocol):
+    """What loading data needs of a run's `Sources`."""
+
+    @property
+    def coordinator(self) -> Ranks: ...
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """The Hub commit that the run has taken for each field of the spec. Loading adds those of the data."""
 
 
 @dataclass(frozen=True)
@@ -30,39 +42,34 @@ class Dataset(Generic[Item]):
     summary: Summary
 
 
-def _pin_commits(job: JobConfig, sources: Any) -> dict[str, str]:
+def _pin_commits(job: JobConfig, ranks: Ranks, commits: dict[str, str]) -> None:
     """Every pod and attempt reads the same commit, and so do two splits of one dataset."""
-    commits: dict[str, str] = sources.commits if sources else {}
     pinned: dict[tuple[str, str | None], str] = {}
     for field, spec in data_files(job).items():
         if is_on_the_hub(spec):
             pin, name = HubDataset(spec).commit, f"{field}.source"
             commit = commits.get(name) or pinned.get((spec.source, spec.revision))
-            commits[name] = pinned[spec.source, spec.revision] = commit or (
-                sources.coordinator.run_on_leader(pin) if sources else pin()
-            )
-    return commits
+            commits[name] = pinned[spec.source, spec.revision] = commit or ranks.run_on_leader(pin)
 
 
-def load(job: JobConfig, tokenizer: Any, sources: Any, read: Callable[[bytes], Item]) -> Dataset[Item]:
-    commits = _pin_commits(job, sources)
+def load(job: JobConfig, tokenizer: Any, sources: DataSources | None, read: Callable[[bytes], Item]) -> Dataset[Item]:
+    ranks, commits = (sources.coordinator, sources.commits) if sources else (Alone(), {})
+    _pin_commits(job, ranks, commits)
 
     def prepared() -> str:
         origins = [locate(job, field, commits.get(f"{field}.source")) for field in data_files(job)]
         build = functools.partial(prepare, job.spec, tokenizer, origins)
         return str(cached(job.cache / "data", cache_key(job.spec, tokenizer, origins), build))
 
-    folder = Path(
-        sources.coordinator.run_on_leader(prepared, group=sources.coordinator.node) if sources else prepared()
-    )
+    folder = Path(ranks.run_on_leader(prepared, group=ranks.node))
     summary = Summary.model_validate_json((folder / SUMMARY).read_bytes())
-    if sources and len(set(sources.coordinator.gather(summary.digest))) > 1:
+    if len(set(ranks.gather(summary.digest))) > 1:
         raise bad_data(job.spec.data.train.source, "the pods have read different data. Leave it as it is during a job.")
     train, held_out = (Records(folder, part, read) for part in ("train", "eval"))
     return Dataset(train, held_out, summary.counts, summary.longest, summary.highest_token, summary)
 
 
-def load_dataset(job: JobConfig, tokenizer: Any, sources: Any = None) -> Dataset[Example]:
+def load_dataset(job: JobConfig, tokenizer: Any, sources: DataSources | None = None) -> Dataset[Example]:
     """Every rank calls it. `sources` is the run's `Sources`, or None in a single process."""
     assert job.spec.online is None, "an online run has prompts"
-    return load(job, tokenizer, sources, read_pair)
+    return load(job, tokenizer, sources, read_example)

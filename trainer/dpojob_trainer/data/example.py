@@ -1,19 +1,36 @@
 """What the model trains on, as token ids."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from dpojob_api.schema import Json
 
+Mask = Sequence[int]
+"""For each token of a completion, whether it is scored: whether it counts in the completion's log-probability."""
+
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """A prompt and its completions. None of them is empty."""
+    """A prompt and one or more completions, none of them empty."""
 
     prompt: Sequence[int]
     completions: tuple[Sequence[int], ...]
     """Of a preference pair: the chosen one, and then the rejected one."""
+    masks: tuple[Mask | None, ...] = field(default=(), kw_only=True)
+    """One for each completion, or none at all. Without a mask, every token is scored.
+
+    The model still reads a token that is not scored, such as a tool's output between two turns of the assistant.
+    """
+
+    def __post_init__(self) -> None:
+        """Brings the masks to one form, so that equal examples compare equal and have the same record."""
+        if not self.masks:
+            return
+        if any(mask is not None and len(mask) != len(completion) for completion, mask in self.with_masks()):
+            raise ValueError("a mask must be as long as its completion")
+        masks = tuple(None if mask is None or all(mask) else bytes(map(bool, mask)) for mask in self.masks)
+        object.__setattr__(self, "masks", masks if any(masks) else ())
 
     @classmethod
     def of(cls, prompt: Sequence[int], *completions: Sequence[int]) -> "Example":
@@ -29,16 +46,30 @@ class Example:
 
     @property
     def length(self) -> int:
-        """The prompt and the longest completion."""
+        """The tokens in the prompt and the longest completion."""
         return len(self.prompt) + max(map(len, self.completions))
 
     @property
     def tokens(self) -> int:
+        """The tokens in the prompt and all the completions."""
         return len(self.prompt) + sum(map(len, self.completions))
 
+    @property
+    def scored_lengths(self) -> list[int]:
+        """How many tokens of each completion are scored."""
+        return [len(completion) if mask is None else sum(mask) for completion, mask in self.with_masks()]
 
-# What a rank runs when it has no pair, so that it still takes part in ZeRO's collectives.
-FILLER = Example((0, 0), ((0,), (0,)))
+    def with_masks(self) -> Iterator[tuple[Sequence[int], Mask | None]]:
+        """Each completion with its mask."""
+        return zip(self.completions, self.masks or [None] * len(self.completions), strict=True)
+
+
+def completions_in_each(examples: Sequence[Example]) -> int:
+    """The columns of a batch's log-probabilities. An empty batch is taken to be one of pairs."""
+    counts = {len(example.completions) for example in examples}
+    if len(counts) > 1:
+        raise ValueError(f"the examples of a batch must have equally many completions, and have {sorted(counts)}")
+    return max(counts, default=2)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Spreads a step's pairs over ranks and micro-batches."""
+"""Spreads a step's examples over ranks and micro-batches."""
 
 import heapq
 import math
@@ -9,11 +9,11 @@ from dpojob_trainer.data.example import Example
 Cost = Callable[[Sequence[Example]], int]
 
 
-def _first_fit(pairs: Sequence[Example], members: list[int], budget: int, cost: Cost) -> list[list[int]]:
+def _first_fit(examples: Sequence[Example], members: list[int], budget: int, cost: Cost) -> list[list[int]]:
     batches: list[list[int]] = []
     for member in members:
         for batch in batches:
-            if cost([pairs[index] for index in (*batch, member)]) <= budget:
+            if cost([examples[index] for index in (*batch, member)]) <= budget:
                 batch.append(member)
                 break
         else:
@@ -22,7 +22,7 @@ def _first_fit(pairs: Sequence[Example], members: list[int], budget: int, cost: 
 
 
 def _level(sizes: Sequence[int], members: Sequence[int], parts: int) -> list[list[int]]:
-    """Each member, from the largest down, joins the lightest part."""
+    """Divides the members into parts of about equal size: each, from the largest down, joins the lightest part."""
     shares: list[list[int]] = [[] for _ in range(parts)]
     loads = [(0, part) for part in range(parts)]
     for member in members:
@@ -32,18 +32,18 @@ def _level(sizes: Sequence[int], members: Sequence[int], parts: int) -> list[lis
     return shares
 
 
-def micro_batches(pairs: Sequence[Example], ranks: int, budget: int, cost: Cost) -> list[list[list[int]]]:
-    """For each rank, its micro-batches as indices into `pairs`.
+def micro_batches(examples: Sequence[Example], ranks: int, budget: int, cost: Cost) -> list[list[list[int]]]:
+    """For each rank, its micro-batches as indices into `examples`.
 
     All ranks get the same number, because ZeRO communicates in every pass; an empty one stands for a filler.
     """
 
     def tokens(batch: list[int]) -> int:
-        return cost([pairs[member] for member in batch]) if batch else 0
+        return cost([examples[member] for member in batch]) if batch else 0
 
-    sizes = [cost([pair]) for pair in pairs]
-    shares = _level(sizes, sorted(range(len(pairs)), key=lambda member: -sizes[member]), ranks)
-    tight = [_first_fit(pairs, share, budget, cost) for share in shares]
+    sizes = [cost([example]) for example in examples]
+    shares = _level(sizes, sorted(range(len(examples)), key=lambda member: -sizes[member]), ranks)
+    tight = [_first_fit(examples, share, budget, cost) for share in shares]
     passes, plan = max(map(len, tight)), []
     for share, batches in zip(shares, tight, strict=True):
         # The ranks wait for each other in every pass, so passes should be alike. Padding can make that dearer.
@@ -54,21 +54,25 @@ def micro_batches(pairs: Sequence[Example], ranks: int, budget: int, cost: Cost)
     return plan
 
 
-def _shortened(pair: Example, share: float) -> Example:
-    return Example.of(*(it[: max(1, int(len(it) * share))] for it in (pair.prompt, pair.chosen, pair.rejected)))
+def _shortened(example: Example, share: float) -> Example:
+    return Example.of(*(ids[: max(1, int(len(ids) * share))] for ids in (example.prompt, *example.completions)))
 
 
 def largest_micro_batch(
-    pairs: Sequence[Example], batch_size: int, ranks: int, budget: int, cost: Cost
+    examples: Sequence[Example], batch_size: int, ranks: int, budget: int, cost: Cost
 ) -> list[Example]:
-    """As many tokens as any step can put in one pass, with the longest pair among them."""
-    longest = heapq.nlargest(batch_size, pairs, key=lambda example: cost([example]))
-    # Balancing gives no rank more than the mean and one pair.
+    """A micro-batch with as many tokens as any step can put in one pass, and with the longest example.
+
+    It has no masks: the output head needs memory for each scored token, and shorter examples may score all of theirs.
+    """
+    costliest = heapq.nlargest(batch_size, examples, key=lambda example: cost([example]))
+    longest = [Example(example.prompt, example.completions) for example in costliest]
+    # Balancing gives no rank more than the mean and one example.
     limit = min(budget, math.ceil(sum(cost([example]) for example in longest) / ranks) + cost(longest[:1]))
     batch = longest[:1]
-    for pair in longest[1:]:
-        if cost([*batch, pair]) > limit:
-            rest = _shortened(pair, max(0, limit - cost(batch)) / (cost([pair]) + 1))
+    for example in longest[1:]:
+        if cost([*batch, example]) > limit:
+            rest = _shortened(example, max(0, limit - cost(batch)) / (cost([example]) + 1))
             return [*batch, rest] if cost([*batch, rest]) <= limit else batch
-        batch.append(pair)
+        batch.append(example)
     return batch

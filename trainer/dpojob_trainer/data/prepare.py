@@ -17,7 +17,7 @@ from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, bad_data
 from dpojob_trainer.data.example import Prompt
 from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.reader import Entry, Reader, Tally
-from dpojob_trainer.data.records import RECORDS, pair_record, prompt_record
+from dpojob_trainer.data.records import RECORDS, example_record, prompt_record
 from dpojob_trainer.data.row import as_text
 from dpojob_trainer.data.schedule import as_sortable, stable_hash
 from dpojob_trainer.data.sources.origin import Origin
@@ -90,9 +90,9 @@ class _Writer:
         if pair.chosen == pair.rejected:
             raise DroppedRow(Drop.IDENTICAL_ONCE_TRUNCATED)
         prompt_cut = len(whole.prompt) - len(pair.prompt)
-        highest = max(max(pair.prompt), max(pair.chosen), max(pair.rejected))
+        highest = max(map(max, (pair.prompt, *pair.completions)))
         self._keep(pair.prompt, pair.length, prompt_cut, whole.tokens - pair.tokens - prompt_cut, highest)
-        return pair_record(pair)
+        return example_record(pair)
 
     def _prompt(self, entry: Entry, encoded: list[Ids]) -> bytes:
         online, row, whole = self._spec.online, entry.row, self._special_tokens.prompt(entry.example, encoded)

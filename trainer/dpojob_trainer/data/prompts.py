@@ -5,7 +5,7 @@ from typing import Any
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.spec import Spec
 from dpojob_api.status.failures import JobError, Reason
-from dpojob_trainer.data.dataset import Dataset, load
+from dpojob_trainer.data.dataset import Dataset, DataSources, load
 from dpojob_trainer.data.example import Prompt
 from dpojob_trainer.data.records import read_prompt
 
@@ -17,7 +17,7 @@ def refuse_answer_columns(spec: Spec) -> None:
         raise JobError(Reason.BAD_SPEC, message)
 
 
-def load_prompts(job: JobConfig, tokenizer: Any, sources: Any = None) -> Dataset[Prompt]:
+def load_prompts(job: JobConfig, tokenizer: Any, sources: DataSources | None = None) -> Dataset[Prompt]:
     """Every rank calls it. `sources` is the run's `Sources`, or None in a single process."""
     assert job.spec.online
     refuse_answer_columns(job.spec)

@@ -1,5 +1,14 @@
-"""Pairs and prompts on disk. The ranks of a pod map the same files, so the pod holds them once."""
+"""Examples and prompts on disk. The ranks of a pod map the same files, so the pod holds them once.
 
+An example's record is made of 32-bit words, in one of two forms:
+
+- A pair with no masks: the lengths of the prompt and of the chosen answer, then the tokens. Checkpoints hold a digest
+  of the records, so this form cannot change.
+- Any other: minus the number of completions, the lengths of the prompt and of each completion, then the tokens. If
+  it has masks, one byte follows for each token of the completions.
+"""
+
+import itertools
 import json
 import mmap
 from array import array
@@ -15,16 +24,32 @@ RECORDS = "records"
 _WORD = array("i").itemsize
 
 
-def pair_record(pair: Example) -> bytes:
-    parts = ((len(pair.prompt), len(pair.chosen)), pair.prompt, pair.chosen, pair.rejected)
-    return b"".join(array("i", it).tobytes() for it in parts)
+def example_record(example: Example) -> bytes:
+    parts = (example.prompt, *example.completions)
+    lengths, count = list(map(len, parts)), len(example.completions)
+    header = lengths[:2] if count == 2 and not example.masks else [-count, *lengths]
+    record = b"".join(array("i", words).tobytes() for words in (header, *parts))
+    if example.masks:
+        record += b"".join(bytes(mask or [True] * len(completion)) for completion, mask in example.with_masks())
+    return record
 
 
-def read_pair(record: bytes) -> Example:
-    words = array("i", record)
-    chosen = 2 + words[0]
-    rejected = chosen + words[1]
-    return Example(words[2:chosen], (words[chosen:rejected], words[rejected:]))
+def _split(items: Sequence[int], lengths: Sequence[int]) -> list[Sequence[int]]:
+    return [items[start:end] for start, end in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
+
+
+def read_example(record: bytes) -> Example:
+    if (first := array("i", record[:_WORD])[0]) > 0:
+        words = array("i", record)
+        chosen = 2 + first
+        rejected = chosen + words[1]
+        return Example(words[2:chosen], (words[chosen:rejected], words[rejected:]))
+    start = _WORD * (2 - first)
+    lengths = array("i", record[_WORD:start])
+    end = start + _WORD * sum(lengths)
+    prompt, *completions = _split(array("i", record[start:end]), lengths)
+    masks = _split(record[end:], lengths[1:]) if end < len(record) else ()
+    return Example(prompt, tuple(completions), masks=tuple(masks))
 
 
 def prompt_record(prompt: Prompt) -> bytes:

@@ -183,9 +183,10 @@ def keep_end(prompt: Sequence[int], keep: int, bos_id: int | None) -> Sequence[i
     return kept
 
 
-def truncate(pair: Example, max_length: int, max_prompt_length: int | None, bos_id: int | None) -> Example:
-    """The prompt loses its start, and then the answers their ends. Each can count on half of `max_length`."""
-    room = max(max_length - (pair.length - len(pair.prompt)), max_length // 2)
-    keep = min(len(pair.prompt), room, max_prompt_length or room)
-    prompt = keep_end(pair.prompt, keep, bos_id)
-    return Example(prompt, (pair.chosen[: max_length - keep], pair.rejected[: max_length - keep]))
+def truncate(example: Example, max_length: int, max_prompt_length: int | None, bos_id: int | None) -> Example:
+    """Cuts the start of the prompt, and then the ends of the completions. Each can count on half of `max_length`."""
+    room = max(max_length - (example.length - len(example.prompt)), max_length // 2)
+    keep = min(len(example.prompt), room, max_prompt_length or room)
+    completions = tuple(completion[: max_length - keep] for completion in example.completions)
+    masks = tuple(mask and mask[: max_length - keep] for mask in example.masks)
+    return Example(keep_end(example.prompt, keep, bos_id), completions, masks=masks)

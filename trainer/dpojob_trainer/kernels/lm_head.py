@@ -54,7 +54,9 @@ def _others(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, me
     """The log-sum-exp of every logit but the label's. Adds to `mean` those words' rows, weighted by their softmax."""
     kernel, size = (_others_on_gpu, GPU_LOGITS // len(weight)) if hidden.is_cuda else (_others_on_cpu, _TOKENS)
     blocks = (slice(start, start + size) for start in range(0, len(hidden), size))
-    return torch.cat([kernel(hidden[block], weight, labels[block], None if mean is None else mean[block]) for block in blocks])
+    return torch.cat(
+        [kernel(hidden[block], weight, labels[block], None if mean is None else mean[block]) for block in blocks]
+    )
 
 
 class _LogProbabilities(torch.autograd.Function):

@@ -40,7 +40,9 @@ def rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch
 
 def _rotate_if_plain(theirs: Callable[..., Any], *given: Any, **options: Any) -> Any:
     is_plain = (
-        not options and [argument.dim() for argument in given if torch.is_tensor(argument)] == [4, 4, 3, 3] and not given[2].requires_grad
+        not options
+        and [argument.dim() for argument in given if torch.is_tensor(argument)] == [4, 4, 3, 3]
+        and not given[2].requires_grad
     )
     if is_plain and len(given) == 4 and len({(tensor.dtype, tensor.shape[-1]) for tensor in given}) == 1:
         return rotate(*given)

@@ -1,4 +1,4 @@
-"""What the loop needs from a way of laying out pairs."""
+"""The interface of the two ways to compute log-probabilities: from one packed row, or from padded rows."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -10,9 +10,12 @@ from dpojob_trainer.engine.engine import Engine
 
 
 class Logprobs(NamedTuple):
+    """The result of one forward pass."""
+
     logps: torch.Tensor
-    """[pairs, 2] in fp32: the log-probability of each chosen and rejected answer, given its prompt."""
+    """[examples, completions] in fp32: the sum of the log-probabilities of each completion's scored tokens."""
     balance: torch.Tensor | None
+    """The load-balancing loss of a mixture of experts, if it was asked for."""
 
 
 def router_arguments(routed: bool) -> dict[str, bool]:
@@ -20,8 +23,10 @@ def router_arguments(routed: bool) -> dict[str, bool]:
 
 
 class LogprobsComputer(Protocol):
-    def cost(self, pairs: Sequence[Example]) -> int:
-        """The most tokens that one pass over pairs of these lengths computes."""
+    """Lays out a micro-batch and runs it through the model. Its examples have equally many completions."""
 
-    def get_logprobs(self, engine: Engine, pairs: Sequence[Example], *, routed: bool = False) -> Logprobs:
-        """With `routed`, a mixture of experts also gives its load-balancing loss."""
+    def cost(self, examples: Sequence[Example]) -> int:
+        """The most tokens that one pass over examples of these lengths computes."""
+
+    def get_logprobs(self, engine: Engine, examples: Sequence[Example], *, routed: bool = False) -> Logprobs:
+        """Runs one forward pass. With `routed`, a mixture of experts also gives its load-balancing loss."""

@@ -24,15 +24,21 @@ _log = logging.getLogger(__name__)
 _TOLERANCE = {"fp32": (1e-3, 1e-3), "fp16": (0.02, 0.1), "bf16": (0.1, 0.4)}
 
 
-def _shortened(pair: Example, lead: Sequence[int]) -> Example:
-    """Its prompt begins as `lead` does. It is no longer than it was, for a model may have no more positions."""
-    start = lead[: min(3, len(pair.prompt) - 1)]
-    return Example([*start, *pair.prompt[len(start) :][-9:]], (pair.chosen[:8], pair.rejected[:10]))
+def _shortened(example: Example, lead: Sequence[int]) -> Example:
+    """A short copy with no masks, whose prompt begins as `lead` does.
+
+    It is never longer than the example, because the model may have no more positions.
+    """
+    start = lead[: min(3, len(example.prompt) - 1)]
+    *others, last = example.completions
+    return Example.of([*start, *example.prompt[len(start) :][-9:]], *(other[:8] for other in others), last[:10])
 
 
 @contextmanager
 def _without_dropout(model: Any) -> Iterator[None]:
-    dropouts = torch.nn.ModuleList(module for module in model.modules() if isinstance(module, torch.nn.Dropout) and module.training)
+    dropouts = torch.nn.ModuleList(
+        module for module in model.modules() if isinstance(module, torch.nn.Dropout) and module.training
+    )
     dropouts.eval()
     try:
         yield
@@ -45,7 +51,7 @@ class Probe:
 
     def __init__(self, engine: Engine, data: Sequence[Example]) -> None:
         self._engine, self._own_attention = engine, engine.model.config._attn_implementation
-        self._pairs = [_shortened(example, data[0].prompt) for example in (data[0], data[-1])]
+        self._examples = [_shortened(example, data[0].prompt) for example in (data[0], data[-1])]
         self._packed = PackedPairs(RopeScaling.of(engine.model))
         self._expected: tuple[torch.Tensor, torch.Tensor] | None = None
 
@@ -66,8 +72,8 @@ class Probe:
         self.set_up(kernels, packed=packed)
         hook = engine.model.get_input_embeddings().register_forward_hook(capture)
         with hook, engine.no_grad_sync(), _without_dropout(engine.model):
-            logps = (self._packed if packed else PlainRows()).get_logprobs(engine, self._pairs).logps
-            (gradient,) = torch.autograd.grad(logps[-1, 1], embedded[0])
+            logps = (self._packed if packed else PlainRows()).get_logprobs(engine, self._examples).logps
+            (gradient,) = torch.autograd.grad(logps[-1, -1], embedded[0])
         return logps.detach(), gradient.float()
 
     def _problem_here(self, kernels: Sequence[Kernel], *, packed: bool) -> str | None:
@@ -85,10 +91,12 @@ class Probe:
             return problem
         own = gradient[-1]
         if packed:
-            lead, *earlier, prompt, chosen, rejected = gradient[0].split(self._packed.layout(self._pairs).lengths())
-            if any(it.any() for it in (*earlier, chosen)):
+            layout = self._packed.layout(self._examples)
+            lead, *segments, last = gradient[0].split(layout.lengths())
+            prompt = segments.pop(1 - len(layout.examples[-1]))
+            if any(segment.any() for segment in segments):
                 return "one answer would see another"
-            own = torch.cat((lead, prompt, rejected))
+            own = torch.cat((lead, prompt, last))
         both = (logps, expected[0]), (own, expected[1][-1, : len(own)])
         for (ours, theirs), tolerance in zip(both, _TOLERANCE[self._engine.device.precision], strict=True):
             if not (ours - theirs).norm() <= tolerance * theirs.norm():

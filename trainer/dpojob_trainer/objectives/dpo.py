@@ -25,12 +25,13 @@ class LossInputs:
     policy: torch.Tensor
     reference: torch.Tensor
     lengths: torch.Tensor
+    """The scored tokens of each completion. One that has none counts as 1, because losses divide by this."""
     beta: float
     smoothing: float
 
     @classmethod
     def of(cls, pairs: Sequence[Example], policy: torch.Tensor, reference: torch.Tensor, loss: Loss) -> "LossInputs":
-        lengths = policy.new_tensor([(len(it.chosen), len(it.rejected)) for it in pairs])
+        lengths = policy.new_tensor([[max(1, length) for length in pair.scored_lengths] for pair in pairs])
         return cls(policy, reference.to(policy.device), lengths, loss.beta, loss.label_smoothing)
 
     def with_logprobs(self, rows: list[int], logps: torch.Tensor) -> "LossInputs":
@@ -69,7 +70,9 @@ def _exo(inputs: LossInputs) -> torch.Tensor:
 
 def _robust(inputs: LossInputs) -> torch.Tensor:
     """Chowdhury et al. (2024): unbiased when a share of the labels is flipped."""
-    return ((1 - inputs.smoothing) * softplus(-inputs.margins) - inputs.smoothing * softplus(inputs.margins)) / (1 - 2 * inputs.smoothing)
+    return ((1 - inputs.smoothing) * softplus(-inputs.margins) - inputs.smoothing * softplus(inputs.margins)) / (
+        1 - 2 * inputs.smoothing
+    )
 
 
 def _udpo(inputs: LossInputs) -> torch.Tensor:
@@ -88,7 +91,9 @@ def _sppo(inputs: LossInputs) -> torch.Tensor:
 
 def _aot(inputs: LossInputs) -> torch.Tensor:
     """Melnyk et al. (2024): compares the policy's and the reference's preferences quantile by quantile."""
-    return _logistic(inputs.beta * (gap(inputs.policy).sort().values - gap(inputs.reference).sort().values), inputs.smoothing)
+    return _logistic(
+        inputs.beta * (gap(inputs.policy).sort().values - gap(inputs.reference).sort().values), inputs.smoothing
+    )
 
 
 def _discopop(inputs: LossInputs) -> torch.Tensor:

@@ -92,9 +92,9 @@ class Activations:
                 return packed
         return PlainRows()
 
-    def _logps(self, computer: LogprobsComputer, pairs: Sequence[Example]) -> torch.Tensor:
+    def _logps(self, computer: LogprobsComputer, examples: Sequence[Example]) -> torch.Tensor:
         self._model.set_attn_implementation(attention.NAME if isinstance(computer, PackedPairs) else self._attention)
-        return computer.get_logprobs(self._engine, pairs).logps
+        return computer.get_logprobs(self._engine, examples).logps
 
     def _trace(self, forward: Callable[[], Any], engine: Engine, *, backward: bool) -> Pass:
         tracer, marks = self._tracer, list[int]()
@@ -129,12 +129,13 @@ class Activations:
                 self._known[key], self.is_rough = self.rough.of_tokens(tokens, backward=backward), True
         return self._known[key]
 
-    def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass:
-        computer, lengths = self.computer, tuple((len(it.prompt), len(it.chosen), len(it.rejected)) for it in pairs)
-        # Prompts that begin alike take less, and a step's may not.
+    def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass:
+        computer = self.computer
+        lengths = tuple((len(example.prompt), *map(len, example.completions)) for example in examples)
+        # A shared lead and masks both save memory, and a step may have neither.
         unlike = [Example.of(*([number % 2] * size for size in sizes)) for number, sizes in enumerate(lengths)]
         key = backward, lengths
-        return self._measured(key, lambda: self._logps(computer, unlike), computer.cost(pairs), backward=backward)
+        return self._measured(key, lambda: self._logps(computer, unlike), computer.cost(examples), backward=backward)
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         def forward() -> Any:

@@ -124,7 +124,9 @@ class Advisor:
     def choices(self, layout: ParallelConfig) -> list[ParallelConfig]:
         """The lightest first."""
         online, own = self._job.spec.online, layout.zero
-        settings = [setting for setting in _LIGHTEST_FIRST if setting[0] == 3 or not online or online.gather_weights is None]
+        settings = [
+            setting for setting in _LIGHTEST_FIRST if setting[0] == 3 or not online or online.gather_weights is None
+        ]
         fields = ("stage", "offload_optimizer", "offload_parameters")
         zeros = [own.model_copy(update=dict(zip(fields, setting, strict=True))) for setting in settings]
         # On CPUs the host's memory is the device's.

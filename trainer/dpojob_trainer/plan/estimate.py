@@ -84,7 +84,9 @@ class Estimator:
         self._job, self._configs, self.device, self._longest = job, configs, device, longest
         self._moments = len(MOMENTS[job.spec.training.optimizer])
         others = {field: configs.frozen(field, device.dtype) for field in ("reference.source", REWARD_MODEL)}
-        skeletons = {"policy": configs.policy(device.dtype)} | {name: skeleton for name, skeleton in others.items() if skeleton}
+        skeletons = {"policy": configs.policy(device.dtype)} | {
+            name: skeleton for name, skeleton in others.items() if skeleton
+        }
         self._counts = {name: skeleton.counts for name, skeleton in skeletons.items()}
         self._traces = {name: Activations(job, skeleton.model, device) for name, skeleton in skeletons.items()}
         self._passes: Mapping[str, PassMemory] = self._traces
@@ -105,12 +107,12 @@ class Estimator:
     def _training_pass(self, layout: ParallelConfig, batch: Sequence[Example]) -> Pass:
         """The head needs most for answers, and the layers for prompts, whose keys are kept once for each answer."""
         passes = self._training(layout)
-        traced = passes.of_pairs(batch, backward=True)
+        traced = passes.of_examples(batch, backward=True)
         if self._all_prompt is None:
             return traced
         count, cost = len(self._longest), passes.computer.cost
         prompts = largest_micro_batch([self._all_prompt] * count, count, layout.ranks, cost(batch), cost)
-        other = passes.of_pairs(prompts, backward=True)
+        other = passes.of_examples(prompts, backward=True)
         # A mixture can need the whole of the head's memory together with nearly all those keys.
         more = max(0, other.kept - traced.kept)
         return Pass(max(traced.peak + more, other.peak), traced.kept + more)
@@ -154,7 +156,7 @@ class Estimator:
             rows = max(1, min(layout.budget // length, 2 * math.ceil(len(self._longest) / layout.ranks)))
             traced = passes.of_rows(rows, length, cached=False)
         else:
-            traced = passes.of_pairs(self._batch(name, layout), backward=False)
+            traced = passes.of_examples(self._batch(name, layout), backward=False)
         return self._sharding(name, layout).gathered() + Memory(activations=traced.peak)
 
     def _generating(self, policy: Sharding, layout: ParallelConfig, most: int) -> Memory:

@@ -18,7 +18,7 @@ class PassMemory(Protocol):
     @property
     def computer(self) -> LogprobsComputer: ...
 
-    def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass: ...
+    def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass: ...
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         """Reading prompts into a cache, or texts for a reward."""
@@ -53,8 +53,9 @@ class Bound:
     def computer(self) -> LogprobsComputer:
         return PlainRows()
 
-    def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass:
-        return self.of_rows(2 * len(pairs), max(example.length for example in pairs), cached=False)
+    def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass:
+        rows = sum(len(example.completions) for example in examples)
+        return self.of_rows(rows, max(example.length for example in examples), cached=False)
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         attention = _THREE_FP32_COPIES * self.rough.heads * rows * length**2

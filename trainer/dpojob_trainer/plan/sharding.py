@@ -37,7 +37,9 @@ class Sharding:
         zero = DeepSpeedZeroConfig(**defaults | self.config["zero_optimization"])
         # An override can give such a section without turning it on.
         unused = [
-            section for section in ("offload_optimizer", "offload_param") if getattr(getattr(zero, section), "device", "") != "cpu"
+            section
+            for section in ("offload_optimizer", "offload_param")
+            if getattr(getattr(zero, section), "device", "") != "cpu"
         ]
         return zero.model_copy(update=dict.fromkeys(unused))
 

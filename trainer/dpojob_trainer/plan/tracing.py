@@ -65,7 +65,9 @@ class Tracer:
             for holder in holders:
                 for name, value in holder.items():
                     if isinstance(value, torch.Tensor):
-                        holder[name] = fakes[value] if value in fakes else fakes.setdefault(value, self._fake(value, dtype))
+                        holder[name] = (
+                            fakes[value] if value in fakes else fakes.setdefault(value, self._fake(value, dtype))
+                        )
 
     def _fake(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         with self._mode:

@@ -12,7 +12,7 @@ from dpojob_trainer.kernels.attention.layout import PackedLayout
 _TOKENS = 64
 
 
-class _Asker(NamedTuple):
+class _Query(NamedTuple):
     token: int
     start: int
     end: int
@@ -26,39 +26,47 @@ class Block(NamedTuple):
     mask: torch.Tensor
 
 
-def _line_up(layout: PackedLayout) -> tuple[list[int], list[list[_Asker]]]:
-    """The keys, and each pair's queries. With the chosen answer backwards before the prompt, none sees a gap."""
-    keys, pairs = list[int](), list[list[_Asker]]()
-    for prompt, chosen, rejected, end in layout.bounds():
-        keys += reversed(range(chosen, rejected))
-        start = len(keys)
-        keys += (*range(layout.lead), *range(prompt, chosen))
-        fork = len(keys)
-        keys += range(rejected, end)
-        askers = [_Asker(it, start, fork - (chosen - 1 - it)) for it in range(prompt if pairs else 0, chosen)]
-        askers += [_Asker(it, start - (it + 1 - chosen), fork) for it in range(chosen, rejected)]
-        askers += [_Asker(it, start, fork + (it + 1 - rejected)) for it in range(rejected, end)]
-        pairs.append(askers)
-    return keys, pairs
+def _line_up(layout: PackedLayout) -> tuple[list[int], list[list[_Query]]]:
+    """Orders the keys so that each query sees one unbroken stretch of them. Returns them, and the queries in runs.
+
+    Two completions share a copy of their prompt: one lies backwards before it, and the other follows it. The queries
+    that use one copy make a run.
+    """
+    keys, runs = list[int](), list[list[_Query]]()
+    for prompt, fork, *ends in layout.bounds():
+        completions = [range(0)] * (len(ends) % 2) + list(map(range, (fork, *ends), ends))
+        unasked = range(prompt if runs else 0, fork)
+        for before, after in zip(completions[::2], completions[1::2], strict=True):
+            keys += reversed(before)
+            start = len(keys)
+            keys += (*range(layout.lead), *range(prompt, fork))
+            end = len(keys)
+            keys += after
+            run = [_Query(token, start, end - (fork - 1 - token)) for token in unasked]
+            run += [_Query(token, start - count, end) for count, token in enumerate(before, 1)]
+            run += [_Query(token, start, end + count) for count, token in enumerate(after, 1)]
+            runs.append(run)
+            unasked = range(0)
+    return keys, runs
 
 
-def _cut(askers: list[_Asker], ways: int) -> Iterator[list[_Asker]]:
+def _cut(queries: list[_Query], ways: int) -> Iterator[list[_Query]]:
     """The last may come twice, so that each block divides into `ways`."""
-    askers = askers + askers[-1:] * (-len(askers) % ways)
-    count, units = -(-len(askers) // _TOKENS), len(askers) // ways
+    queries = queries + queries[-1:] * (-len(queries) % ways)
+    count, units = -(-len(queries) // _TOKENS), len(queries) // ways
     for first, last in itertools.pairwise(units * cut // count * ways for cut in range(count + 1)):
-        yield askers[first:last]
+        yield queries[first:last]
 
 
-def _block(askers: list[_Asker], first_row: int, heads: int, groups: int) -> Block:
-    _, starts, ends = zip(*askers, strict=True)
+def _block(queries: list[_Query], first_row: int, heads: int, groups: int) -> Block:
+    _, starts, ends = zip(*queries, strict=True)
     keys = slice(min(starts), max(ends))
     first = min(ends) if max(starts) == keys.start else keys.start
     last = max(starts) if min(ends) == keys.stop else keys.stop
     columns, bounds = torch.arange(first, max(first, last)), torch.tensor([starts, ends])[..., None, None]
     mask = torch.where((columns < bounds[0]) | (columns >= bounds[1]), -torch.inf, 0.0)
     masked = slice(first - keys.start, last - keys.start)
-    return Block(slice(first_row, first_row + len(askers) * heads * groups), keys, masked, mask)
+    return Block(slice(first_row, first_row + len(queries) * heads * groups), keys, masked, mask)
 
 
 class Arrangement:
@@ -68,13 +76,13 @@ class Arrangement:
         self.heads, self.groups = heads, groups
         # Threads take whole products from a batch, and an odd number would leave some waiting.
         self.ways = 2 if heads % 2 and torch.get_num_threads() > 1 else 1
-        keys, pairs = _line_up(layout)
+        keys, runs = _line_up(layout)
         self.key_tokens = torch.tensor(keys)
         self.keys = (self.key_tokens * heads + torch.arange(heads).repeat_interleave(self.ways)[:, None]).flatten()
         self.blocks, queries, every = list[Block](), [], torch.arange(heads * groups).view(heads, 1, groups)
-        for askers in (it for pair in pairs for it in _cut(pair, self.ways)):
-            self.blocks.append(_block(askers, self.blocks[-1].queries.stop if self.blocks else 0, heads, groups))
-            queries.append((torch.tensor([[it.token * heads * groups] for it in askers]) + every).flatten())
+        for piece in (piece for run in runs for piece in _cut(run, self.ways)):
+            self.blocks.append(_block(piece, self.blocks[-1].queries.stop if self.blocks else 0, heads, groups))
+            queries.append((torch.tensor([[query.token * heads * groups] for query in piece]) + every).flatten())
         self.queries = torch.cat(queries)
         places = torch.arange(len(self.queries))
         self.back = places.new_empty(sum(layout.lengths()) * heads * groups).scatter_(0, self.queries, places)

@@ -29,12 +29,13 @@ def _causal(start: int, end: int) -> Parts:
 def _parts(layout: PackedLayout) -> Parts:
     """The tokens that ask, and the tokens that they see. A token's first part is the causal square that holds it."""
     yield from _causal(0, layout.lead)
-    for start, chosen, rejected, end in layout.bounds():
-        apart = chosen if rejected - start > _SMALL else rejected
-        for first, last in itertools.pairwise((start, apart, rejected, end)):
+    for start, fork, *ends in layout.bounds():
+        # A short prompt shares one causal square with its first completion.
+        apart = fork if ends[0] - start > _SMALL else ends[0]
+        for first, last in itertools.pairwise((start, apart, *ends)):
             yield from _causal(first, last)
-        if start < chosen:
-            yield slice(apart, end), slice(start, chosen)
+        if start < fork and apart < ends[-1]:
+            yield slice(apart, ends[-1]), slice(start, fork)
     if layout.lead:
         yield slice(layout.lead, None), slice(0, layout.lead)
 

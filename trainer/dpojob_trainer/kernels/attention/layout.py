@@ -1,25 +1,28 @@
-"""Where things lie in a packed row."""
+"""Where each prompt and completion lies in a packed row."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 
 class PackedLayout(NamedTuple):
+    """The lengths of a packed row's segments: the lead, and then each example's prompt and completions."""
+
     lead: int
     """The tokens that every prompt begins with, such as a system prompt. They come first, and only once."""
-    pairs: tuple[tuple[int, int, int], ...]
-    """The lengths of the rest of each prompt, and of its two answers."""
+    examples: tuple[tuple[int, ...], ...]
+    """The lengths of the rest of each prompt, and of each of its completions."""
 
     def lengths(self) -> list[int]:
-        return [self.lead, *(it for pair in self.pairs for it in pair)]
+        return [self.lead, *itertools.chain(*self.examples)]
 
     def longest(self) -> int:
-        return self.lead + max(prompt + max(answers) for prompt, *answers in self.pairs)
+        """The most tokens that any token sees."""
+        return self.lead + max(prompt + max(completions) for prompt, *completions in self.examples)
 
-    def bounds(self) -> Iterator[tuple[int, int, int, int]]:
-        """Where each pair's prompt, chosen answer and rejected answer start, and where it ends."""
+    def bounds(self) -> Iterator[tuple[int, ...]]:
+        """For each example: where its prompt starts, where each completion starts, and where the last one ends."""
         start = self.lead
-        for prompt, chosen, rejected in self.pairs:
-            end = start + prompt + chosen + rejected
-            yield start, start + prompt, end - rejected, end
-            start = end
+        for lengths in self.examples:
+            yield tuple(itertools.accumulate(lengths, initial=start))
+            start += sum(lengths)

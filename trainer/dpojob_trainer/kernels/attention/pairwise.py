@@ -1,4 +1,4 @@
-"""Two calls of torch's attention for each pair. It takes any device, type, window and soft cap."""
+"""One call of torch's attention for each completion. It takes any device, type, window and soft cap."""
 
 import torch
 import torch.nn.functional as F
@@ -61,12 +61,12 @@ def attend(
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     # One split, because the backward pass of a slice would allocate the whole row for each segment.
     queries, keys, values = (tensor.split(layout.lengths(), dim=2) for tensor in (query, key, value))
-    outputs = []
-    for prompt in range(1, len(queries), 3):
-        chosen, rejected = prompt + 1, prompt + 2
-        # The lead asks together with the first pair.
-        first = torch.cat(queries[0 if prompt == 1 else prompt : rejected], dim=2)
-        for answer, asking in ((chosen, first), (rejected, queries[rejected])):
-            seen = (torch.cat((segments[0], segments[prompt], segments[answer]), dim=2) for segments in (keys, values))
+    outputs, prompt = [], 1
+    for lengths in layout.examples:
+        # The prompt's queries go with its first completion's, and the lead's with the first prompt's.
+        first = torch.cat(queries[0 if prompt == 1 else prompt : prompt + 2], dim=2)
+        for completion, asking in enumerate((first, *queries[prompt + 2 : prompt + len(lengths)]), prompt + 1):
+            seen = (torch.cat((parts[0], parts[prompt], parts[completion]), dim=2) for parts in (keys, values))
             outputs.append(_causal(asking, next(seen), next(seen), scale, window, softcap).transpose(1, 2))
+        prompt += len(lengths)
     return torch.cat(outputs, dim=1)

@@ -1,7 +1,8 @@
 """One call of variable-length flash attention for the whole row, on GPUs in 16 bits.
 
-A pair is two sequences: `prompt | chosen` over itself, and `rejected` over `prompt | rejected`. The kernel aligns a
-sequence's queries with its last keys. The queries lie in the row as they are, and only the prompt's keys are repeated.
+Each completion is one sequence, whose keys are `prompt | completion`. Its queries are the completion, and for an
+example's first completion also the prompt. The kernel aligns a sequence's queries with its last keys. So the queries
+stay as they lie in the row, and only the prompt's keys are repeated.
 """
 
 import functools
@@ -36,22 +37,24 @@ class _Sequences(NamedTuple):
 @functools.lru_cache(maxsize=1)
 def _sequences(layout: PackedLayout, device: torch.device) -> _Sequences:
     """Every layer of a pass asks for the same, so only the first waits for the copies to the device."""
-    keys, asking, seen, lead = list[int](), [], [0], layout.lead
+    keys, asking, seen, lead = list[int](), list[int](), [0], layout.lead
     firsts, seconds = list(range(lead)), list[int]()
-    for start, chosen, rejected, end in layout.bounds():
-        keys += (*range(lead), *range(start, rejected))
-        middle = len(keys)
-        keys += (*range(lead), *range(start, chosen), *range(rejected, end))
-        fork = len(keys) - (end - rejected)
-        firsts += (*range(seen[-1] + lead, middle), *range(fork, len(keys)))
-        seconds += range(middle + lead, fork)
-        asking += [rejected - start, end - rejected]
-        seen += [middle, len(keys)]
-    # The lead asks together with the first pair.
+    for start, fork, *ends in layout.bounds():
+        for first, last in itertools.pairwise((fork, *ends)):
+            keys += (*range(lead), *range(start, fork), *range(first, last))
+            # The tokens that no earlier sequence holds: the completion, and with the first one its prompt.
+            new = last - (start if first == fork else first)
+            firsts += range(len(keys) - new, len(keys))
+            seconds += range(seen[-1] + lead, len(keys) - new)
+            asking.append(new)
+            seen.append(len(keys))
+    # The lead's queries go with the first sequence.
     asking[0] += lead
     leads = [list(range(start, start + lead)) for start in seen[:-1]]
     places = (keys, firsts, seconds, [keys[place] for place in seconds], leads)
-    ends = (torch.tensor(totals, dtype=torch.int32, device=device) for totals in ([0, *itertools.accumulate(asking)], seen))
+    ends = (
+        torch.tensor(totals, dtype=torch.int32, device=device) for totals in ([0, *itertools.accumulate(asking)], seen)
+    )
     # With a longest query of 1, the kernel would take its path for decoding.
     bounds = next(ends), next(ends), max(2, *asking), max(end - start for start, end in itertools.pairwise(seen))
     return _Sequences._make((*(torch.tensor(indices, dtype=torch.long, device=device) for indices in places), bounds))
