@@ -91,8 +91,8 @@ def test_frozen_head_matches_the_log_softmax_without_trls_kernel(monkeypatch, dt
 
     assert_same(lambda *inputs: lm_head.log_probabilities(*inputs, labels), plain, [hidden], [weight])
     with torch.no_grad():
-        scored = lm_head.log_probabilities(hidden, weight, labels)
-    assert torch.equal(scored, lm_head.log_probabilities(hidden.requires_grad_(), weight, labels))
+        without_gradient = lm_head.log_probabilities(hidden, weight, labels)
+    assert torch.equal(without_gradient, lm_head.log_probabilities(hidden.requires_grad_(), weight, labels))
 
 
 def test_triton_kernels_compile_for_real_gpus(tmp_path):

@@ -57,7 +57,7 @@ def words(tokenizer, pair):
     ],
     ids=["text", "implicit", "own-bos-eos", "merge", "prefix", "no-prompt", "chat", "implicit-chat", "chat-prefix"],
 )
-def test_layouts(load, tokenizer, row, expected):
+def test_each_format_gives_its_prompt_and_answers(load, tokenizer, row, expected):
     assert words(tokenizer, load([row]).train[0]) == expected
 
 

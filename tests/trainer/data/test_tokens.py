@@ -64,8 +64,8 @@ def test_split_keeps_the_tokens_of_the_whole_text_and_scores_all_of_each_answer(
 
 
 @given(st.lists(st.integers(0, 12), min_size=1), st.floats(0.01, 0.99), st.integers(0, 5))
-def test_held_out_prompts_are_those_with_the_lowest_tickets(prompts, fraction, seed):
-    """Checkpoints rely on this very split. Tickets that end in zeros are where an array of bytes could go wrong."""
+def test_held_out_prompts_are_those_with_the_lowest_sort_keys(prompts, fraction, seed):
+    """Checkpoints rely on this very split. Keys that end in zeros are where an array of bytes could go wrong."""
     sort_keys = [stable_hash(seed, [prompt])[: 1 + prompt].ljust(16, b"\0") for prompt in prompts]
     distinct = sorted(set(sort_keys))
     lowest = distinct[: max(1, min(round(len(distinct) * fraction), len(distinct) - 1))]

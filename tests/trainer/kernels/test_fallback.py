@@ -26,7 +26,7 @@ def spoil_five_kernels(rank):
     attention.cpu_short.attend = lambda query, key, *rest: attend(query, key.detach(), *rest)
     # Right as a function, and not what this model computes.
     rms_norm.forward = lambda norm, given: rms_norm.normalize(given, norm.weight, 1.0)
-    # No pass through the model shows this, because a new adapter's product is zero.
+    # No pass through the model shows this, because a new adapter's output is zero.
     lora.project = lambda *given: project(*given[:-1], 2 * given[-1])
     # It raises in the middle of a layer, which ZeRO-3 has then entered and never leaves.
     rotary.forward = lambda *_, **__: 1 / 0

@@ -27,9 +27,9 @@ def test_frozen_head_gives_the_log_softmax_of_the_models_logits_without_trls_ker
     with lm_head.in_place_of_trls():
         ours = model(inputs_embeds=embedded, shift_labels=labels, fused_lm_head=True).log_probs
         with torch.no_grad():
-            scored = model(inputs_embeds=embedded, shift_labels=labels, fused_lm_head=True).log_probs
+            without_gradient = model(inputs_embeds=embedded, shift_labels=labels, fused_lm_head=True).log_probs
 
-    assert torch.equal(ours, scored) and utils._ChunkedLogProbFunction is ChunkedLogProbFunction
+    assert torch.equal(ours, without_gradient) and utils._ChunkedLogProbFunction is ChunkedLogProbFunction
     torch.testing.assert_close(ours, expected.float(), atol=1e-5 * sharpness, rtol=1e-5)
     direction = torch.randn_like(ours)
     found, wanted = (torch.autograd.grad(logps, embedded, direction.to(logps.dtype))[0] for logps in (ours, expected))

@@ -1,4 +1,4 @@
-"""Where rotary scaling follows the length, a sequence scores as it does alone in a model that has run nothing else."""
+"""Where rotary scaling follows the length, each sequence gets the result that a fresh model gives it alone."""
 
 import copy
 import math
@@ -35,7 +35,7 @@ def engine_of(folder):
 
 
 def alone(model, prompt, answer):
-    """A copy, because dynamic scaling keeps state."""
+    """The log-probability from a copy of the model, because dynamic scaling keeps state."""
     return log_probabilities(copy.deepcopy(model), [(len(prompt), [*prompt, *answer])]).item()
 
 
@@ -44,7 +44,7 @@ def tokens(chance, count):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_pair_scores_as_its_sequences_do_alone_whatever_shares_or_precedes_its_pass(tmp_path, name):
+def test_pair_has_the_logprobs_of_its_sequences_alone_whatever_shares_or_precedes_its_pass(tmp_path, name):
     chance, engine = random.Random(0), engine_of(save(tmp_path, name))
     pairs = [Example([5, 6, *tokens(chance, a - 2)], (tokens(chance, b), tokens(chance, c))) for a, b, c in LENGTHS]
     own = AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -65,7 +65,7 @@ def test_pair_scores_as_its_sequences_do_alone_whatever_shares_or_precedes_its_p
 
 @pytest.mark.parametrize("name", ["longrope", "dynamic", "by-layer-type"])
 def test_answer_is_drawn_from_the_logits_that_its_sequence_has_alone(tmp_path, name):
-    """Each token's come from a whole pass, or under dynamic scaling from the cache, as in transformers' generate."""
+    """A token's logits come from a whole pass or, under dynamic scaling, from the cache, as in `generate`."""
     chance, engine = random.Random(0), engine_of(save(tmp_path, name))
     prompts, own = [tokens(chance, length) for length in (3, 9, 11, 19)], AutoModelForCausalLM.from_pretrained(tmp_path)
     with engine.evaluating():

@@ -34,7 +34,7 @@ def count(folder, rank, room=True):
     counted(
         Engine,
         "__call__",
-        lambda engine: "trained" if engine.model.training else "scored",
+        lambda engine: "trained" if engine.model.training else "evaluated",
         lambda **inputs: inputs["input_ids"].numel(),
     )
     counted(Engine, "backward", lambda *_: "passes", lambda: 1)
@@ -63,7 +63,7 @@ def counted_run(work, folder, spec, ranks=2, **options):
     return run, counts(folder)
 
 
-def test_reference_scores_each_pair_once_in_three_epochs_and_each_prompt_is_read_once(work, tmp_path):
+def test_reference_runs_each_pair_once_in_three_epochs_and_each_prompt_is_read_once(work, tmp_path):
     changes = {"training": {"maxSteps": None, "epochs": 3, "evalEverySteps": 4, "microBatchTokens": 1}}
     _, steps = counted_run(work, tmp_path, overlay(METHODS["all-weights"], changes), ranks=1)
 
@@ -74,7 +74,7 @@ def test_reference_scores_each_pair_once_in_three_epochs_and_each_prompt_is_read
         for rows in (tiny.text_rows(22), tiny.text_rows(7, seed=1))
     )
     assert sum(step["trained"] for step in steps) == 3 * pairs
-    assert sum(step.get("scored", 0) for step in steps) == (pairs + held_out) + 3 * held_out
+    assert sum(step.get("evaluated", 0) for step in steps) == (pairs + held_out) + 3 * held_out
 
 
 def test_what_all_prompts_begin_with_is_read_once_a_pass_and_the_result_is_trls(work, tmp_path):

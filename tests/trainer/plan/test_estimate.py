@@ -53,45 +53,45 @@ WIDE_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
 )
 def test_bytes_for_each_weight_on_two_ranks_are_zeros_own(estimator, zero, device, host):
     """As in the ZeRO paper: 2 for a weight, 2 for its gradient and 12 for Adam. By default gradients add up in 4."""
-    made, layout = estimator(zero=zero)
-    estimate = made.bound(layout)
+    made, parallel = estimator(zero=zero)
+    estimate = made.bound(parallel)
     held = estimate.moments["pass"]
     assert (held.weights, held.gradients, held.optimizer) == tuple(size * WHOLE for size in device)
     assert estimate.host.total - estimate.host.buffers == host * WHOLE
 
 
 def test_host_memory_counts_the_rounding_of_small_pinned_shards(estimator):
-    made, layout = estimator(zero={"offloadParameters": True}, lora={"rank": 2, "targetModules": ["k_proj"]})
+    made, parallel = estimator(zero={"offloadParameters": True}, lora={"rank": 2, "targetModules": ["k_proj"]})
     # Two ranks hold a byte for each weight. The adapter's first blocks stay in torch's cache.
     rounded = sum(2 ** math.ceil(math.log2(count)) for count in made.counts.sizes)
-    assert made.bound(layout).host.total == rounded + 2 * 2 * (32 + 16) > 1.1 * WHOLE
+    assert made.bound(parallel).host.total == rounded + 2 * 2 * (32 + 16) > 1.1 * WHOLE
 
 
 def test_what_trains_follows_from_lora_and_lisa(estimator):
     lora = {"rank": 2, "targetModules": ["k_proj"], "modulesToSave": ["lm_head"]}
     assert sum(estimator(lora=lora)[0].counts.trained) == 2 * 2 * (32 + 16) + EMBEDDING
-    made, layout = estimator(lisa={"activeLayers": 1}, reference={"sync": {}}, training={"optimizer": "rmsprop"})
+    made, parallel = estimator(lisa={"activeLayers": 1}, reference={"sync": {}}, training={"optimizer": "rmsprop"})
     assert sum(made.counts.trained) == WHOLE - LAYER
-    host = made.bound(layout).host
+    host = made.bound(parallel).host
     assert (host.optimizer, host.reference) == (4 * LAYER / 2, 4 * WHOLE / 2)
     assert made.checkpoint_bytes() == 4 * (2 * WHOLE + WHOLE - LAYER)
 
 
 def test_bucket_size_counts_twice_where_reductions_overlap(estimator):
-    made, layout = estimator(zero={"stage": 2, "overrides": {"zero_optimization": {"reduce_bucket_size": 1000}}})
-    assert made.bound(layout).moments["pass"].buffers == 2 * 1000 * 2
+    made, parallel = estimator(zero={"stage": 2, "overrides": {"zero_optimization": {"reduce_bucket_size": 1000}}})
+    assert made.bound(parallel).moments["pass"].buffers == 2 * 1000 * 2
 
 
 def test_other_models_stay_in_memory_only_online(estimator, configure):
     configure(name="other", num_hidden_layers=1, num_labels=1)
     other, spec = {"source": "pvc://work/other"}, {"zero": {"stage": 2}}
-    made, layout = estimator(reference=other, **spec)
-    moments = made.bound(layout).moments
+    made, parallel = estimator(reference=other, **spec)
+    moments = made.bound(parallel).moments
     assert (moments["pass"].reference, moments["scoring"].weights) == (0, 0)
     assert moments["scoring"].reference == 2 * (WHOLE - LAYER)
     # The reference is then a copy of what trains, and the reward model has a head of one row.
-    made, layout = estimator(online={"maxNewTokens": 6, "judge": {"rewardModel": other}}, **spec)
-    moments = made.at(layout).moments
+    made, parallel = estimator(online={"maxNewTokens": 6, "judge": {"rewardModel": other}}, **spec)
+    moments = made.at(parallel).moments
     assert {moment.reference for moment in moments.values()} == {2 * WHOLE + 2 * (WHOLE - LAYER + 32)}
     # Keys and values of 2 layers for two answers of 16 tokens, and four fp32 copies of their logits.
     assert moments["generation"].activations >= 2 * 2 * 2 * 16 * 16 * 2 + 4 * 4 * 2 * 300 and not made.is_rough

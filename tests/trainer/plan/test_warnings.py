@@ -81,9 +81,9 @@ def estimated(folder, spec, memory, pair):
 
 
 def trainers_warnings(folder, spec, memory):
-    job, estimator, layout = estimated(folder, spec, memory, Example(range(8), (range(2040), range(2040))))
+    job, estimator, parallel = estimated(folder, spec, memory, Example(range(8), (range(2040), range(2040))))
     found = []
-    budget._choose(job, estimator, layout, estimator.device, SimpleNamespace(say=print, warn=found.append))
+    budget._choose(job, estimator, parallel, estimator.device, SimpleNamespace(say=print, warn=found.append))
     return found
 
 
@@ -142,5 +142,5 @@ def test_template_gets_no_warning(path, tmp_path):
     if requested := spec["workers"].get("resources", {}).get("requests", {}).get("memory"):
         # Some clusters make the request the limit.
         spec = overlay(spec, limited(requested))
-    job, estimator, layout = estimated(tmp_path, spec, None, Example([0], ([0], [0])))
-    assert warnings(job, estimator, Advisor(job, estimator), estimator.bound(layout)) == []
+    job, estimator, parallel = estimated(tmp_path, spec, None, Example([0], ([0], [0])))
+    assert warnings(job, estimator, Advisor(job, estimator), estimator.bound(parallel)) == []

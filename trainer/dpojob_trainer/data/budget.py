@@ -1,6 +1,6 @@
 """Bounds the memory and the processor time of work whose cost cannot be known beforehand.
 
-A compressed page says nothing true of its size until it is unpacked, and a chat template is a program.
+A compressed page's true size is known only once it is unpacked, and a chat template is a program.
 """
 
 import resource
@@ -20,15 +20,15 @@ _steps = 0
 
 
 class OverBudget(Exception):
-    """Its text names the limit, as in "more than 512 MiB of memory"."""
+    """Work has passed a limit. The message names it, as in "more than 512 MiB of memory"."""
 
 
 class _TimeIsUp(BaseException):
-    """Not an Exception, which Jinja would catch and go on."""
+    """Interrupts work that takes too long. It is not an Exception, which Jinja would catch and ignore."""
 
 
 def step_done() -> None:
-    """The next step of the work has `STEP_SECONDS` again."""
+    """Restarts the clock, so that the next step of the work has `STEP_SECONDS` again."""
     global _steps
     _steps += 1
 
@@ -46,7 +46,7 @@ def _memory_cap(more_bytes: int) -> Iterator[None]:
 
 @contextmanager
 def _time_cap() -> Iterator[None]:
-    """It counts this thread's processor time, so neither slow storage nor a busy machine uses it up."""
+    """Limits each step's processor time in this thread, so neither slow storage nor a busy machine uses it up."""
     seen, since = _steps, time.thread_time()
 
     def check(*_: object) -> None:

@@ -29,6 +29,7 @@ _TOKENIZER_OPTIONS = ("chat_template", "split_special_tokens", "sanitize_control
 
 
 def _tokenizer_facts(tokenizer: Any) -> list[Any]:
+    """Everything about a tokenizer that can change the ids that it gives."""
     # A call resets the backend's padding and truncation, so the probe must come first.
     facts = [type(tokenizer).__qualname__, tokenizer(_PROBE)["input_ids"], tokenizer.special_tokens_map]
     facts += [getattr(tokenizer, option, None) for option in _TOKENIZER_OPTIONS]
@@ -44,7 +45,7 @@ def _code() -> list[str]:
 
 
 def cache_key(spec: Spec, tokenizer: Any, origins: list[Origin]) -> str:
-    """All that the prepared data follows from, the code that prepares it included."""
+    """A hash of all that the prepared data depends on, including the code that prepares it."""
     contents = []
     for origin in origins:
         for name, path in origin.files.items():
@@ -61,7 +62,7 @@ def _sizes(folder: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _SEAL}
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     try:
         return bool(json.loads((folder / _SEAL).read_bytes()) == _sizes(folder))
     except (FileNotFoundError, ValueError):
@@ -69,6 +70,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _seal(folder: Path) -> None:
+    """Flushes the files, and then records their sizes to mark the folder as complete."""
     for path in folder.iterdir():
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -76,8 +78,8 @@ def _seal(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _turn(folder: Path) -> Iterator[None]:
-    """While another pod prepares the same data, its progress is this one's."""
+def _locked(folder: Path) -> Iterator[None]:
+    """Holds the folder's lock. While another pod has it, the growth of its files counts as this pod's heartbeat."""
     lock, sizes = FileLock(f"{folder}.lock"), None
     while True:
         with contextlib.suppress(Timeout):
@@ -93,7 +95,7 @@ def _turn(folder: Path) -> Iterator[None]:
 
 
 def _remove_unused(root: Path) -> None:
-    """A run that has mapped these files keeps them until it ends."""
+    """Deletes folders that were not used for a week. A run that has mapped their files keeps them until it ends."""
 
     def is_unused(folder: Path) -> bool:
         return folder.is_dir() and folder.stat().st_mtime < time.time() - _KEEP_SECONDS
@@ -107,6 +109,7 @@ def _remove_unused(root: Path) -> None:
 
 
 def _writable(root: Path) -> Path:
+    """`root` or, if that cannot be written, a temporary folder."""
     with contextlib.suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
         if os.access(root, os.W_OK):
@@ -117,10 +120,10 @@ def _writable(root: Path) -> Path:
 
 
 def cached(root: Path, key: str, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` has filled, now or earlier."""
+    """The folder for `key`. `build` fills it, unless an earlier call has done so."""
     folder = _writable(root) / key
-    with _turn(folder):
-        if not _is_whole(folder):
+    with _locked(folder):
+        if not _is_complete(folder):
             shutil.rmtree(folder, ignore_errors=True)
             _remove_unused(folder.parent)
             folder.mkdir(exist_ok=True)

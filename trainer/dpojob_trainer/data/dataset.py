@@ -33,6 +33,8 @@ class DataSources(Protocol):
 
 @dataclass(frozen=True)
 class Dataset(Generic[Item]):
+    """A run's training and held-out items, with their statistics."""
+
     train: Sequence[Item]
     eval: Sequence[Item]
     counts: DataCounts
@@ -43,7 +45,7 @@ class Dataset(Generic[Item]):
 
 
 def _pin_commits(job: JobConfig, ranks: Ranks, commits: dict[str, str]) -> None:
-    """Every pod and attempt reads the same commit, and so do two splits of one dataset."""
+    """Adds each Hub dataset to `commits`, so that all pods, attempts and splits read the same commit of it."""
     pinned: dict[tuple[str, str | None], str] = {}
     for field, spec in data_files(job).items():
         if is_on_the_hub(spec):
@@ -53,6 +55,7 @@ def _pin_commits(job: JobConfig, ranks: Ranks, commits: dict[str, str]) -> None:
 
 
 def load(job: JobConfig, tokenizer: Any, sources: DataSources | None, read: Callable[[bytes], Item]) -> Dataset[Item]:
+    """Prepares the data on one rank of each pod, unless it is cached, and maps it. `read` decodes a record."""
     ranks, commits = (sources.coordinator, sources.commits) if sources else (Alone(), {})
     _pin_commits(job, ranks, commits)
 
@@ -70,6 +73,6 @@ def load(job: JobConfig, tokenizer: Any, sources: DataSources | None, read: Call
 
 
 def load_dataset(job: JobConfig, tokenizer: Any, sources: DataSources | None = None) -> Dataset[Example]:
-    """Every rank calls it. `sources` is the run's `Sources`, or None in a single process."""
+    """Loads the preference pairs of an offline run. Every rank calls it; a single process may omit `sources`."""
     assert job.spec.online is None, "an online run has prompts"
     return load(job, tokenizer, sources, read_example)

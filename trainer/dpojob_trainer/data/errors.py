@@ -8,7 +8,7 @@ from dpojob_api.status.failures import JobError, Reason
 
 
 class Drop(StrEnum):
-    """The keys of `status.training.data.dropped`."""
+    """Why a row is left out. These are the keys of `status.training.data.dropped`."""
 
     FILTERED = "filtered"
     NO_FILTER_VALUE = "noFilterValue"
@@ -22,11 +22,11 @@ class Drop(StrEnum):
 
 
 class RowError(Exception):
-    """What is wrong with one row, and how to mend it."""
+    """A malformed row. The message says what is wrong, and how to mend it."""
 
 
 class DroppedRow(Exception):
-    """The row is well formed, and has nothing to teach."""
+    """A row that is well formed, but is left out of training."""
 
     def __init__(self, reason: Drop) -> None:
         self.reason = reason
@@ -37,5 +37,6 @@ def bad_data(where: str, problem: str) -> JobError:
 
 
 def quoted(value: Any) -> str:
+    """The value as JSON, shortened for an error message."""
     text = json.dumps(value, default=str)
     return text if len(text) <= 40 else f"{text[:37]}..."

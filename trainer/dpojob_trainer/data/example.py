@@ -74,10 +74,10 @@ def completions_in_each(examples: Sequence[Example]) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """What online training has in place of a pair."""
+    """An item of online training, where the model generates the completions."""
 
     ids: Sequence[int]
-    """Not empty, and ready for an answer to follow."""
+    """Not empty, and ready for a completion to follow."""
     given: Any
     """The text, or the list of messages, before any truncation."""
     columns: Json

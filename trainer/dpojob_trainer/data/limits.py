@@ -18,7 +18,7 @@ TOO_DEEP = f"the row is nested more than {MAX_ROW_DEPTH} levels deep. Flatten it
 
 
 def measure(value: Any, depth: int = 1) -> int:
-    """About how many characters a JSON value has. One that is past a limit is refused."""
+    """About how many characters a JSON value has. Raises RowError if it is too large or too deep."""
     if not isinstance(value, dict | list):
         return (len(value) or 1) if isinstance(value, str) else 1
     if depth > MAX_ROW_DEPTH:
@@ -32,17 +32,19 @@ def measure(value: Any, depth: int = 1) -> int:
 
 
 def max_text_bytes(max_length: int) -> int:
-    """Of a prompt and one answer, as the tokenizer gets them."""
+    """The most bytes of text that the tokenizer is given for a prompt and one answer."""
     return max(_TEXT_BYTES, _TEXT_BYTES_PER_TOKEN * max_length)
 
 
 def check_unpacked(name: str, unpacked_bytes: int, stored_bytes: int, ratio: int) -> None:
+    """Refuses a file that unpacks to far more than its size."""
     if unpacked_bytes > max(_UNPACKED_BYTES, ratio * stored_bytes):
         problem = f"the file unpacks to more than {_UNPACKED_BYTES // 2**20} MiB, and over {ratio:,} times its size."
         raise bad_data(name, f"{problem} Remove what is blank or repeated, or save it as plain JSON Lines.")
 
 
 def check_row_count(name: str, rows: int, stored_bytes: int) -> None:
+    """Refuses a file with far more rows than its size can explain."""
     if rows > max(_ROWS, stored_bytes):
         problem = f"the file has more than {_ROWS:,} rows, and more rows than bytes."
         raise bad_data(name, f"{problem} Remove the repeated rows, or save it as plain JSON Lines.")

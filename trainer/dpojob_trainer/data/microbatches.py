@@ -35,7 +35,7 @@ def _level(sizes: Sequence[int], members: Sequence[int], parts: int) -> list[lis
 def micro_batches(examples: Sequence[Example], ranks: int, budget: int, cost: Cost) -> list[list[list[int]]]:
     """For each rank, its micro-batches as indices into `examples`.
 
-    All ranks get the same number, because ZeRO communicates in every pass; an empty one stands for a filler.
+    All ranks get the same number, because ZeRO communicates in every pass. For an empty one, a rank runs a filler.
     """
 
     def tokens(batch: list[int]) -> int:
@@ -46,7 +46,7 @@ def micro_batches(examples: Sequence[Example], ranks: int, budget: int, cost: Co
     tight = [_first_fit(examples, share, budget, cost) for share in shares]
     passes, plan = max(map(len, tight)), []
     for share, batches in zip(shares, tight, strict=True):
-        # The ranks wait for each other in every pass, so passes should be alike. Padding can make that dearer.
+        # The ranks wait for each other in every pass, so even micro-batches are better, unless they add padding.
         even = _level(sizes, share, passes)
         fits = all(len(batch) < 2 or tokens(batch) <= budget for batch in even)
         best = even if fits and sum(map(tokens, even)) <= sum(map(tokens, batches)) else batches

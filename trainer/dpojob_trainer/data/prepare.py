@@ -34,12 +34,15 @@ _REMEDIES = {
 
 
 class Summary(Record):
+    """What preparing the data found. It is stored beside the records."""
+
     counts: DataCounts
     longest: int
     highest_token: int
     digest: str
-    """Of the records, and of which ones are held out."""
+    """A hash of the records and of which ones are held out. Checkpoints store it."""
     layouts: dict[str, int]
+    """How many rows have each dataset format."""
     files: list[str]
     lengths: dict[int, int]
     """How many rows have each length, before truncation."""
@@ -55,7 +58,10 @@ def prompt_room(spec: Spec) -> int:
 
 
 def held_out(sort_keys: bytearray, fraction: float) -> NDArray[np.bool_]:
-    """About `fraction` of the prompts, and at least one. With two prompts or more, one stays to train on."""
+    """Which rows are held out: those of about `fraction` of the prompts.
+
+    At least one prompt is held out and, if there are two or more, at least one is left to train on.
+    """
     drawn = as_sortable(sort_keys)
     ordered = np.sort(drawn)
     is_new = np.concatenate(([True], ordered[1:] != ordered[:-1]))
@@ -64,7 +70,9 @@ def held_out(sort_keys: bytearray, fraction: float) -> NDArray[np.bool_]:
     return np.asarray(drawn <= ordered[np.flatnonzero(is_new)[count - 1]])
 
 
-class _Writer:
+class _RecordWriter:
+    """Tokenizes and truncates rows, appends their records to a file, and keeps the statistics."""
+
     def __init__(self, spec: Spec, tokenizer: Any, file: BinaryIO) -> None:
         self._spec, self._tokenizer, self._file, self._special_tokens = spec, tokenizer, file, SpecialTokens(tokenizer)
         self.tally, self.sort_keys = Tally(), bytearray()
@@ -114,7 +122,7 @@ class _Writer:
         try:
             together = self._encode(batch) if len(batch) > 1 else None
         except RowError:
-            together = None  # One at a time, the error will have a line.
+            together = None  # Encoding the rows one at a time finds the line at fault.
         for number, entry in enumerate(batch):
             try:
                 encoded = together[number] if together else self._encode([entry])[0]
@@ -125,7 +133,7 @@ class _Writer:
                 raise bad_data(entry.where, str(error)) from None
 
     def write(self, origin: Origin, most: int | None) -> NDArray[np.int64]:
-        """The start and the end of each record."""
+        """Writes at most `most` records from a source. Returns the start and the end of each in the file."""
         ends, before = array("q", [self._file.tell()]), self.tally.dropped.copy()
         reader = Reader(self._spec, origin, Template(self._tokenizer.chat_template), self.tally)
         with closing(reader.batches(lambda: most and most - (len(ends) - 1))) as batches:
@@ -141,12 +149,12 @@ class _Writer:
 
 
 def prepare(spec: Spec, tokenizer: Any, origins: list[Origin], folder: Path) -> None:
-    """`origins` are those of `data.train` and, if there is one, `data.eval`."""
+    """Fills the folder. `origins` are those of `data.train` and, if there is one, `data.eval`."""
     held_spec = spec.data.eval
     if held_spec and not held_spec.split and held_spec.source not in origins[1].files and origins[0] == origins[1]:
         raise bad_data(held_spec.source, "data.eval would read the files of data.train. Use data.evalFraction instead.")
     with (folder / RECORDS).open("wb") as file:
-        writer = _Writer(spec, tokenizer, file)
+        writer = _RecordWriter(spec, tokenizer, file)
         train = writer.write(origins[0], spec.data.max_samples)
         held = writer.write(origins[1], None) if origins[1:] else train[:0]
     if spec.data.eval_fraction:

@@ -18,7 +18,7 @@ def refuse_answer_columns(spec: Spec) -> None:
 
 
 def load_prompts(job: JobConfig, tokenizer: Any, sources: DataSources | None = None) -> Dataset[Prompt]:
-    """Every rank calls it. `sources` is the run's `Sources`, or None in a single process."""
+    """Loads the prompts of an online run. Every rank calls it; a single process may omit `sources`."""
     assert job.spec.online
     refuse_answer_columns(job.spec)
     return load(job, tokenizer, sources, read_prompt)

@@ -1,4 +1,4 @@
-"""Goes through a source's rows, and accounts for each."""
+"""Reads a source's rows in batches, and counts each one as used or dropped."""
 
 import functools
 import sys
@@ -35,6 +35,8 @@ _TOO_COSTLY = "Remove very large cells and long runs of blank lines, or save Par
 
 @dataclass(frozen=True)
 class Entry:
+    """A usable row, with its place in the file and the texts that were found in it."""
+
     where: str
     row: Row
     example: TextExample
@@ -42,6 +44,8 @@ class Entry:
 
 @dataclass
 class Tally:
+    """The counts and warnings from reading one or more sources."""
+
     rows: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     layouts: Counter[str] = field(default_factory=Counter)
@@ -49,7 +53,7 @@ class Tally:
 
 
 def _as_a_whole_table(value: Any) -> str | None:
-    """For a row that cannot be read."""
+    """A better error message for an unusable row, if it seems to hold a whole table."""
     cells = list(value.values()) if isinstance(value, dict) else []
     by_index = cells and all(isinstance(cell, dict) and cell and all(map(str.isdigit, cell)) for cell in cells)
     if by_index or (cells and isinstance(value.get("data"), list) and len(cells) <= 3):
@@ -58,9 +62,11 @@ def _as_a_whole_table(value: Any) -> str | None:
 
 
 class Reader:
+    """Filters a source's rows and detects their format, within a budget of memory and time."""
+
     def __init__(self, spec: Spec, origin: Origin, template: Template, tally: Tally) -> None:
         self._spec, self._origin, self._tally = spec, origin, tally
-        self._layouts = FormatDetector(spec.data, template, self._objects)
+        self._detector = FormatDetector(spec.data, template, self._objects)
         self._place = origin.source
 
     def _values(self) -> Iterator[tuple[str, Any]]:
@@ -76,8 +82,8 @@ class Reader:
 
     def _example(self, row: Row) -> TextExample:
         if not (online := self._spec.online):
-            return self._layouts.pair(row)
-        example = self._layouts.prompt(row)
+            return self._detector.pair(row)
+        example = self._detector.prompt(row)
         if similarity := online.judge.similarity:
             if (name := similarity.column) not in row:
                 raise row.missing(name, "online.judge.similarity.column")
@@ -103,7 +109,10 @@ class Reader:
             done.set()
 
     def batches(self, room: Callable[[], int | None]) -> Generator[list[Entry], None, None]:
-        """`room` says how many more usable rows are wanted. Rows past that are counted, and not looked into."""
+        """Yields the usable rows in batches.
+
+        `room` says how many more are wanted. Rows past that are filtered and counted, but not checked.
+        """
         largest = 0
         for name, path in self._origin.files.items():
             with reading(path, name):
@@ -157,8 +166,8 @@ class Reader:
         tally.warnings += self._warnings(first)
 
     def _warnings(self, first: dict[DatasetFormat, str]) -> Iterator[str]:
-        """`first` has the place of the first row in each layout."""
-        yield from (f"{self._origin.source}: {warning}" for warning in self._layouts.warnings)
+        """The warnings about the whole source. `first` has the place of the first row in each format."""
+        yield from (f"{self._origin.source}: {warning}" for warning in self._detector.warnings)
         if len(first) > 1 and (where := first.get(DatasetFormat.IMPLICIT_TEXT)):
             problem = "unlike other rows, this has no prompt, and takes the start that both answers share."
             yield f"{where}: {problem} Give it one, or remove it."

@@ -67,7 +67,10 @@ def _mapped(path: Path) -> mmap.mmap | bytes:
 
 
 class Records(Sequence[Item]):
-    """The file named `part` holds the start and the end of each of its records, as 64-bit numbers."""
+    """The items of one split, decoded on demand from the mapped records.
+
+    The file named `part` holds the start and the end of each of its records, as 64-bit numbers.
+    """
 
     def __init__(self, folder: Path, part: str, read: Callable[[bytes], Item]) -> None:
         self._bytes, self._read = _mapped(folder / RECORDS), read

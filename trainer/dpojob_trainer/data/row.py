@@ -23,7 +23,10 @@ class Written(float):
 
 
 def as_text(value: Any) -> str | None:
-    """Text, or a number as its text. None for all else, and for NaN, which is how pandas writes a missing value."""
+    """Text as it is, a number as its text, and None for all else.
+
+    NaN gives None too, because pandas writes it for a missing value.
+    """
     if isinstance(value, str):
         return value
     if isinstance(value, Written):
@@ -58,6 +61,8 @@ def _spellings(names: tuple[str, ...]) -> dict[str, list[str]]:
 
 
 class Row:
+    """A row whose columns are found under any spelling of their names. A dot in a name reaches into an object."""
+
     def __init__(self, values: Json) -> None:
         self.values = values
         self.spellings = _spellings(tuple(values))
@@ -90,7 +95,9 @@ class Row:
         return not is_blank(self.get(name))
 
     def found(self) -> str:
+        """A sentence for an error message, which lists the columns."""
         return f"Found: {', '.join(name[:40] for name in list(self.values)[:30]) or 'nothing'}."
 
     def missing(self, name: str, field: str) -> RowError:
+        """The error for a missing column. `field` is the setting that names it."""
         return RowError(f'"{name}" is missing. {self.found()} Set {field} to one of them.')

@@ -13,12 +13,12 @@ from dpojob_trainer.destination.identity import Origin
 
 
 def stable_hash(*key: object) -> bytes:
-    """A random sort key that no library's version can change."""
+    """A pseudo-random 16-byte hash of the key, which no library's version can change."""
     return hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
 
 
 def as_sortable(sort_keys: bytearray) -> NDArray[np.bytes_]:
-    """Lottery tickets that lie end to end, as an array that sorts as they do."""
+    """Views concatenated hashes as an array that sorts as their bytes do."""
     return np.frombuffer(sort_keys, "S16")
 
 
@@ -27,6 +27,8 @@ def in_chunks(rows: Sequence[int], size: int) -> list[list[int]]:
 
 
 class Schedule:
+    """The run's steps: how many there are, the rows of each, and which ones evaluate."""
+
     def __init__(self, pairs: int, training: Training, epochs: int | None, origin: Origin | None = None) -> None:
         self._pairs, self._training, self._seed = pairs, training, training.seed
         self.batch_size = training.global_batch_size
@@ -61,7 +63,7 @@ class Schedule:
         return rows
 
     def once(self, steps: range) -> list[list[int]]:
-        """The pairs of these steps, each only in the first that has it."""
+        """The rows of each of these steps, less those that an earlier one of them has. Empty steps are left out."""
         seen, left = bytearray(self._pairs), self._pairs
         batches = []
         for step in steps:
@@ -75,5 +77,5 @@ class Schedule:
         return batches
 
     def evaluates(self, step: int) -> bool:
-        """Whether held-out pairs are scored after this step."""
+        """Whether an evaluation follows this step."""
         return step in (self.first, self.steps) or bool(self._eval_every and step % self._eval_every == 0)

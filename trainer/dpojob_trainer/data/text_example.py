@@ -1,4 +1,4 @@
-"""A row as the tokenizer gets it, whichever layout it had."""
+"""A row as the tokenizer gets it, whichever format it had."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from dpojob_api.schema import Json
 
 
 class DatasetFormat(StrEnum):
+    """The arrangements of columns that are recognised. The values appear in reports."""
+
     TEXT = "text"
     IMPLICIT_TEXT = "text, implicit prompt"
     CHAT = "chat"
@@ -24,7 +26,7 @@ class DatasetFormat(StrEnum):
 
     @property
     def is_trls(self) -> bool:
-        """These are taken as TRL takes them: the prompt is complete, and an answer may be empty."""
+        """Whether it is one of TRL's formats, and read as TRL does: the prompt is complete, an answer may be empty."""
         return self in (
             DatasetFormat.TEXT,
             DatasetFormat.IMPLICIT_TEXT,
@@ -35,7 +37,7 @@ class DatasetFormat(StrEnum):
 
 @dataclass(frozen=True)
 class TextExample:
-    """The three parts are all text, or all lists of messages. For online training there are no answers."""
+    """A prompt and two answers, all as text or all as lists of messages. Online training has no answers."""
 
     layout: DatasetFormat
     prompt: Any

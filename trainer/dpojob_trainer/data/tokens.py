@@ -34,6 +34,7 @@ def _answers(example: TextExample) -> tuple[Any, ...]:
 
 
 def _plain_texts(examples: list[TextExample], tokenizer: Any) -> list[str]:
+    """Each example's prompt alone, and then with each answer."""
     texts = []
     for example in examples:
         texts.append(example.prompt)
@@ -42,7 +43,7 @@ def _plain_texts(examples: list[TextExample], tokenizer: Any) -> list[str]:
 
 
 def _calls(texts: list[str]) -> Iterator[list[str]]:
-    """The tokenizer keeps far more than the ids until a call returns, so a call gets only so much text."""
+    """Groups texts into calls of bounded size, because the tokenizer keeps far more than the ids until it returns."""
     call, size = list[str](), 0
     for text in texts:
         if call and size + len(text) > _CALL_CHARACTERS:
@@ -62,7 +63,7 @@ def _text_ids(texts: list[str], tokenizer: Any, *, add_special_tokens: bool) -> 
 
 
 def _through_template(examples: list[TextExample], tokenizer: Any, **options: Any) -> list[Any]:
-    """The texts or the ids, in the order of `_plain_texts`."""
+    """Applies the chat template. Returns the texts or the ids, in the order of `_plain_texts`."""
 
     def render(conversations: list[Any], **more: Any) -> list[Any]:
         arguments = more | examples[0].template_arguments | options
@@ -102,9 +103,10 @@ def _text_is_all_it_needs(tokenizer: Any, arguments: Json) -> bool:
 
 
 def encode(examples: Sequence[TextExample], tokenizer: Any, max_length: int = 0) -> list[list[Ids]]:
-    """For each, the prompt alone and then with each answer. Those that take the same options go in one call.
+    """Tokenizes each example's prompt alone, and then with each answer.
 
-    Several examples can be too much together, so after a RowError, try them one at a time.
+    Examples with the same options share a call. Several can be too large together, so after a RowError, try them one
+    at a time.
     """
     bos, groups = tokenizer.bos_token, dict[Any, list[int]]()
     for number, example in enumerate(examples):
@@ -131,7 +133,7 @@ def encode(examples: Sequence[TextExample], tokenizer: Any, max_length: int = 0)
 
 
 class SpecialTokens:
-    """A tokenizer's start and end, of which a sequence has one each, wherever they come from."""
+    """Gives a sequence one BOS and one EOS token, whether the text, the template or the tokenizer adds them."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.bos: int | None = tokenizer.bos_token_id
@@ -157,6 +159,7 @@ class SpecialTokens:
         return ids
 
     def pair(self, example: TextExample, encoded: list[Ids]) -> Example:
+        """Splits the result of `encode` into a prompt and its two completions."""
         prompt, chosen, rejected = (self._opened(ids, example) for ids in encoded)
         chosen, rejected = self._closed(chosen, example.chosen), self._closed(rejected, example.rejected)
         # Tokens can merge across the prompt's end, and a generation prompt can add some that no answer has.
@@ -166,6 +169,7 @@ class SpecialTokens:
         )
 
     def prompt(self, example: TextExample, encoded: list[Ids]) -> Ids:
+        """The prompt from the result of `encode`, without an EOS token that the tokenizer has appended."""
         ids, bos_text = self._opened(encoded[0], example), self._bos_text
         if (
             self._appends_eos
@@ -177,6 +181,7 @@ class SpecialTokens:
 
 
 def keep_end(prompt: Sequence[int], keep: int, bos_id: int | None) -> Sequence[int]:
+    """The last `keep` tokens. A leading BOS token stays, in place of the first of them."""
     kept = array("i", prompt[-keep:])
     if keep > 1 and prompt[0] == bos_id:
         kept[0] = prompt[0]

@@ -1,7 +1,7 @@
 """Compares each fast kernel, forward and backward, with plain code in fp32 on the CPU. It needs no model.
 
 Random inputs reach what a short pass through a model does not: a sliding window, the weights' gradients, and the
-product of a LoRA adapter, which starts at zero.
+output of a LoRA adapter, which starts at zero.
 """
 
 import functools
@@ -29,6 +29,8 @@ TRLS_HEAD = "TRL's output head"
 
 @dataclass(frozen=True)
 class Comparison:
+    """How one kernel compared with the plain code."""
+
     name: str
     error: float | None
     """The largest relative error of the output and the gradients, or None if the kernel did not run."""
@@ -105,6 +107,7 @@ def _error(case: _Case, device: torch.device, dtype: torch.dtype) -> float:
 
 
 def compare(name: str, device: torch.device, dtype: torch.dtype) -> Comparison:
+    """Runs one kernel on the device, against the plain code. A failure is reported as its problem, not raised."""
     try:
         error = _error(_cases()[name], device, dtype)
     except Exception as failure:  # Triton runs a C compiler and loads what it builds, which can raise anything.

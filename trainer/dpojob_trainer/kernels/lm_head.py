@@ -51,7 +51,10 @@ def _others_on_gpu(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Ten
 
 
 def _others(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, mean: torch.Tensor | None) -> Any:
-    """The log-sum-exp of every logit but the label's. Adds to `mean` those words' rows, weighted by their softmax."""
+    """The log-sum-exp of every logit but the label's.
+
+    It also adds to `mean` the weight's rows for those other tokens, weighted by their softmax.
+    """
     kernel, size = (_others_on_gpu, GPU_LOGITS // len(weight)) if hidden.is_cuda else (_others_on_cpu, _TOKENS)
     blocks = (slice(start, start + size) for start in range(0, len(hidden), size))
     return torch.cat(
@@ -80,17 +83,18 @@ def _apply(hidden: torch.Tensor, weight: torch.Tensor, bias: Any, labels: torch.
     plain = bias is None and softcap is None and not weight.requires_grad and hidden.dtype == weight.dtype
     if not (plain and (hidden.is_cuda or hidden.dtype == torch.float32)):
         return ChunkedLogProbFunction.apply(hidden, weight, bias, labels, *settings)
-    scores = _LogProbabilities.apply(hidden * (scale / temperature), weight, labels)  # type: ignore[no-untyped-call]
-    return scores, *[None] * 5
+    logps = _LogProbabilities.apply(hidden * (scale / temperature), weight, labels)  # type: ignore[no-untyped-call]
+    return logps, *[None] * 5
 
 
 def log_probabilities(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> Any:
-    """Of each label, through the kernel that a model with this head would get."""
+    """The log-probability of each label, through the kernel that a model with this head would get."""
     return _apply(hidden, weight, None, labels, 1.0, _WORDS, None, 1.0, ("log_probs",), None, None)[0]
 
 
 @contextmanager
 def in_place_of_trls() -> Iterator[None]:
+    """Makes TRL's fused head call this kernel, within the block."""
     utils._ChunkedLogProbFunction = SimpleNamespace(apply=_apply)
     try:
         yield

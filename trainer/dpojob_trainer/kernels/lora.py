@@ -8,11 +8,12 @@ from peft.tuners import lora
 from dpojob_trainer.kernels.onednn import linear
 
 
-def _sum_of_products(
+def _sum_of_matmuls(
     rows: torch.Tensor, weight: torch.Tensor, thin: torch.Tensor, up: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
+    """`rows @ weight.T + thin @ up.T + bias`."""
     if rows.is_cuda:
-        # The thin product is bound by memory and the large one is not, so the large one does the adding.
+        # The thin matmul is bound by memory and the large one is not, so the large one does the adding.
         return linear(thin, up, bias).addmm_(rows, weight.T)
     return linear(rows, weight, bias).addmm_(thin, up.T)
 
@@ -24,7 +25,7 @@ class _Projection(torch.autograd.Function):
     ) -> torch.Tensor:
         rows = given.reshape(-1, given.shape[-1])
         thin = linear(rows, down).mul_(scale)
-        output = _sum_of_products(rows, weight, thin, up, bias)
+        output = _sum_of_matmuls(rows, weight, thin, up, bias)
         # The parameters themselves: a view would keep alive what ZeRO-3 has let go of.
         ctx.save_for_backward(rows, thin, weight, down, up)
         ctx.scale = scale
@@ -38,11 +39,12 @@ class _Projection(torch.autograd.Function):
         of_thin, of_given = linear(flat, up.T).mul_(ctx.scale), None
         of_up = linear(thin.T, flat.T).T.contiguous()
         if ctx.needs_input_grad[0]:
-            of_given = _sum_of_products(flat, weight.T, of_thin, down.T).view(*gradients[0].shape[:-1], rows.shape[1])
+            of_given = _sum_of_matmuls(flat, weight.T, of_thin, down.T).view(*gradients[0].shape[:-1], rows.shape[1])
         return of_given, None, None, linear(of_thin.T, rows.T), of_up, None
 
 
 def project(given: torch.Tensor, weight: Any, bias: torch.Tensor | None, down: Any, up: Any, scale: float) -> Any:
+    """A frozen linear layer's output plus its scaled adapter's."""
     return _Projection.apply(given, weight, bias, down, up, scale)  # type: ignore[no-untyped-call]
 
 

@@ -29,7 +29,7 @@ class _Norm(torch.autograd.Function):
 
 def normalize(given: torch.Tensor, weight: torch.Tensor, epsilon: float) -> Any:
     if given.is_cuda:
-        # One kernel there. On CPUs it is many, and keeps what they make.
+        # torch's own is one kernel on a GPU. On CPUs it is many, and keeps their intermediate results.
         return torch.rms_norm(given, weight.shape, weight, epsilon)
     return _Norm.apply(given, weight, epsilon)  # type: ignore[no-untyped-call]
 

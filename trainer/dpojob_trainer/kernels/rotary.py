@@ -51,7 +51,7 @@ def _rotate_if_plain(theirs: Callable[..., Any], *given: Any, **options: Any) ->
 
 @functools.cache
 def _is_llamas(theirs: Callable[..., Any]) -> bool:
-    """Families have a function of this name each, and some pair a head's numbers in another way."""
+    """Whether a family's rotary function computes what Llama's does. Some pair a head's numbers in another way."""
     numbers = torch.arange(192.0, device="cpu").sin().view(4, 1, 2, 3, 8)
     given = numbers[0], numbers[1], numbers[2, :, 0], numbers[3, :, 0]
     try:
@@ -61,7 +61,11 @@ def _is_llamas(theirs: Callable[..., Any]) -> bool:
 
 
 def forward(layer: Any, *inputs: Any, **options: Any) -> Any:
-    """transformers has no hook for this function. Other models of the family keep their own."""
+    """Runs an attention layer with the fused rotation.
+
+    transformers has no hook for it, so the family's function is swapped, and only for this call: other models of the
+    family keep their own.
+    """
     family = sys.modules[type(layer).__module__]
     theirs = getattr(family, _NAME)
     setattr(family, _NAME, functools.partial(_rotate_if_plain, theirs))

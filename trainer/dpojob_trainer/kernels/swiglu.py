@@ -31,6 +31,7 @@ class _Gating(torch.autograd.Function):
 
 
 def gated(gate: torch.Tensor, up: torch.Tensor) -> Any:
+    """`silu(gate) * up`."""
     if (gate.dtype, gate.shape) != (up.dtype, up.shape):
         return F.silu(gate) * up
     return _Gating.apply(gate, up)  # type: ignore[no-untyped-call]

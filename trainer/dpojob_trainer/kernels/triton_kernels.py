@@ -83,7 +83,10 @@ def _rotate(
 
 
 def rotate(given: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *, backward: bool) -> torch.Tensor:
-    """`given` is [rows, heads, tokens, size]. As a model makes it, it lies in memory token by token already."""
+    """Applies the rotary embedding, or its transpose, to a tensor of [rows, heads, tokens, size].
+
+    A model makes that tensor token by token in memory, so the transpose below needs no copy.
+    """
     rows, heads, tokens, size = given.shape
     by_token = given.transpose(1, 2).contiguous()
     cos, sin = (tensor.expand(rows, tokens, size).contiguous() for tensor in (cos, sin))

@@ -1,4 +1,4 @@
-"""Chooses packed pairs and each fast kernel where they give the model's own result, and the plain way elsewhere."""
+"""Chooses packing and each fast kernel where they give the model's own result, and the model's code elsewhere."""
 
 from collections.abc import Container, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from dpojob_trainer.logprobs.rope import RopeScaling
 
 
 def known_obstacle(model: Any) -> str | None:
-    """What a short probe would miss, or could not run."""
+    """A reason why the model cannot take packed rows, of those that a short probe would miss or could not run."""
     config = model.config.get_text_config()
     if model.is_remote_code() or not model.is_backend_compatible():
         return "the model's attention cannot be replaced"
@@ -39,14 +39,17 @@ def _device_problem(engine: Engine, name: str) -> str | None:
 
 
 def _head_obstacle(engine: Engine, left_out: Container[Kernel]) -> str | None:
-    """Packed pairs need TRL's head if ours is left out, or if the head trains."""
+    """What is wrong with TRL's head, if packed rows need it: they do if ours is left out, or if the head trains."""
     needs_trls = Kernel.LM_HEAD in left_out or engine.model.get_output_embeddings().weight.requires_grad
     problem = _device_problem(engine, TRLS_HEAD) if needs_trls else None
     return problem and f"they need {TRLS_HEAD}, and {problem}"
 
 
 def choose_computer(engine: Engine, data: Sequence[Example], *, packing: bool) -> tuple[LogprobsComputer, str]:
-    """Sets the engine's kernels, and returns the scorer with a line for the log. All ranks come to one choice."""
+    """Chooses packed or padded rows, and sets the engine's kernels. All ranks come to the same choice.
+
+    Returns the computer, and a line for the log.
+    """
     obstacle = known_obstacle(engine.model) if packing else "training.packing is false"
     kernels = _usable(engine.kernels.suitable, packed=obstacle is None)
     left_out = {kernel: problem for kernel in kernels if (problem := _device_problem(engine, kernel))}

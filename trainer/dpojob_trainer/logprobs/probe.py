@@ -1,4 +1,4 @@
-"""A short pass, forward and backward, that compares a faster way to score pairs with the model's own code."""
+"""A short pass, forward and backward, that compares packing and the fast kernels with the model's own code."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,8 +19,8 @@ from dpojob_trainer.runtime.diagnosis import diagnose
 
 _log = logging.getLogger(__name__)
 
-# The relative error that rounding explains, in the scores and in the gradient. In bf16, sound kernels move SmolLM2's
-# scores by up to 1% and its gradient by up to 12%. A leak between answers is caught exactly, at any precision.
+# The relative error that rounding explains, in the log-probabilities and in the gradient. In bf16, sound kernels move
+# those of SmolLM2 by up to 1% and 12%. A leak between completions is caught exactly, at any precision.
 _TOLERANCE = {"fp32": (1e-3, 1e-3), "fp16": (0.02, 0.1), "bf16": (0.1, 0.4)}
 
 
@@ -47,7 +47,10 @@ def _without_dropout(model: Any) -> Iterator[None]:
 
 
 class Probe:
-    """Every method is collective. No weight receives a gradient."""
+    """Compares a choice of packing and kernels with the model's own code, on two short examples.
+
+    Every method is collective. No weight receives a gradient.
+    """
 
     def __init__(self, engine: Engine, data: Sequence[Example]) -> None:
         self._engine, self._own_attention = engine, engine.model.config._attn_implementation
@@ -56,13 +59,14 @@ class Probe:
         self._expected: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def set_up(self, kernels: Sequence[Kernel], *, packed: bool) -> None:
+        """Activates exactly these kernels, and the attention for packed or padded rows."""
         self._engine.kernels.use(kernels)
         wanted = attention.NAME if packed else self._own_attention
         if self._engine.model.config._attn_implementation != wanted:
             self._engine.model.set_attn_implementation(wanted)
 
     def _run(self, kernels: Sequence[Kernel], *, packed: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """The scores, and the gradient of the last one at each input position."""
+        """The log-probabilities, and the gradient of the last one at each input position."""
         engine, embedded = self._engine, list[torch.Tensor]()
 
         def capture(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
@@ -109,7 +113,7 @@ class Probe:
 
 
 def shared(engine: Engine, problem: str | None) -> str | None:
-    """Collective. A problem on one rank becomes every rank's."""
+    """This rank's problem or, if only another rank has one, a note of that. It is collective."""
     if engine.device.on_any_rank(problem is not None)[0]:
         return problem or "another rank saw a difference"
     return None

@@ -48,7 +48,7 @@ class RopeScaling:
 
 
 def _rotary_modules(model: Any) -> list[torch.nn.Module]:
-    """Those of transformers' kind that run once for all layers. A model with its own code may have none."""
+    """The rotary modules of transformers' kind that run once for all layers. Remote code may have none."""
     layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
     # Inside a layer, one would run again in the backward pass, without the lengths.
     recomputed = {module for layer in layers for module in layer.modules()}
@@ -69,12 +69,15 @@ def _embed(
     *rest: Any,
     **options: Any,
 ) -> Any:
-    """`groups` holds, for each length, a mask of the tokens that take its embedding."""
+    """Calls a rotary module's own forward once for each length, and merges the results.
+
+    `groups` holds, for each length, a mask of the tokens that take its embedding.
+    """
     merged = None
     for length, mask in groups.items():
         # A short sequence makes dynamic scaling forget the longest that it has seen.
         own(x, torch.zeros_like(position_ids[..., :1]), *rest, **options)
-        # The module takes its highest position for the length, so one more position is added to say it.
+        # The module takes its highest position for the length, so a last position of length - 1 is appended.
         positions = F.pad(position_ids.clamp(max=length - 1), (0, 1), value=length - 1)
         found = tree_map(lambda table: table[..., :-1, :].contiguous(), own(x, positions, *rest, **options))
         merged = found if merged is None else tree_map(functools.partial(torch.where, mask[..., None]), found, merged)
@@ -83,12 +86,15 @@ def _embed(
 
 @contextmanager
 def scaled_for(model: Any, lengths: Sequence[Sequence[int]]) -> Iterator[None]:
-    """Around one forward pass. `lengths` is [rows, tokens] or [rows, 1]: the length of each token's own sequence."""
+    """Gives each token the rotary embedding of its own sequence's length, for one forward pass.
+
+    `lengths` is [rows, tokens] or [rows, 1].
+    """
     scaling = RopeScaling.of(model)
     if scaling == RopeScaling():
         yield
         return
-    longest = {scaling.scale(length): length for length in sorted({it for row in lengths for it in row})}
+    longest = {scaling.scale(length): length for length in sorted(set().union(*lengths))}
     taken = torch.tensor([[scaling.scale(length) for length in row] for row in lengths])
 
     def forward(own: Callable[..., Any], x: torch.Tensor, *rest: Any, **options: Any) -> Any:

@@ -20,7 +20,7 @@ _DISCOPOP_TEMPERATURE = 0.05
 
 @dataclass(frozen=True)
 class LossInputs:
-    """All the pairs of a step, or of an evaluation."""
+    """The log-probabilities and settings that a loss takes, for all the pairs of a step or of an evaluation."""
 
     policy: torch.Tensor
     reference: torch.Tensor
@@ -35,6 +35,7 @@ class LossInputs:
         return cls(policy, reference.to(policy.device), lengths, loss.beta, loss.label_smoothing)
 
     def with_logprobs(self, rows: list[int], logps: torch.Tensor) -> "LossInputs":
+        """A copy in which these rows of the policy's log-probabilities are replaced."""
         policy = self.policy.clone()
         policy[rows] = logps
         return replace(self, policy=policy)
@@ -49,6 +50,7 @@ class LossInputs:
 
 
 def gap(values: torch.Tensor) -> torch.Tensor:
+    """Chosen minus rejected, for each pair."""
     return values[:, 0] - values[:, 1]
 
 
@@ -76,7 +78,7 @@ def _robust(inputs: LossInputs) -> torch.Tensor:
 
 
 def _udpo(inputs: LossInputs) -> torch.Tensor:
-    """Levels off for pairs that look mislabelled, and is scaled so that its steepest slope is 1."""
+    """A logistic loss that levels off for pairs that look mislabelled, scaled so that its steepest slope is 1."""
     if not inputs.smoothing:
         return softplus(-inputs.margins)
     odds = inputs.smoothing / (1 - inputs.smoothing)
@@ -104,7 +106,7 @@ def _discopop(inputs: LossInputs) -> torch.Tensor:
 
 
 def _likelihood(inputs: LossInputs) -> torch.Tensor:
-    """Its mean over the pairs is the chosen answers' negative log-likelihood per token."""
+    """The SFT term. Its mean over the pairs is the chosen answers' negative log-likelihood per token."""
     return -inputs.policy[:, 0] / inputs.lengths[:, 0].mean()
 
 
@@ -133,7 +135,7 @@ _LOSSES: dict[LossType, Callable[[LossInputs], torch.Tensor]] = {
 
 
 def couples_pairs(loss: Loss) -> bool:
-    """Whether one pair's gradient depends on the scores of the others."""
+    """Whether one pair's gradient depends on the log-probabilities of the others."""
     return loss.type in ("aot", "aot_unpaired")
 
 
@@ -142,6 +144,7 @@ def mean_loss(batch: LossInputs, loss: Loss) -> torch.Tensor:
 
 
 def finite(value: float | torch.Tensor) -> float | None:
+    """The value as a float, or None for NaN and infinity, which JSON cannot hold."""
     return float(value) if math.isfinite(value) else None
 
 

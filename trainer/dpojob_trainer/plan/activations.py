@@ -32,7 +32,7 @@ _PROBE = [Example([0] * 4, ([0] * 4, [0] * 4))]
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The libraries log what a fake tensor cannot do, and then raise it too."""
+    """Silences logging. The libraries log what a fake tensor cannot do, and then raise it too."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -42,7 +42,10 @@ def _quietly() -> Iterator[None]:
 
 
 class Activations:
-    """It spends the model. Layers of one kind keep equally much, so it runs only up to the last new kind."""
+    """Traces a model's passes to find their memory. The model is of no other use afterwards.
+
+    Layers of one kind keep equally much, so it runs only up to the last new kind.
+    """
 
     def __init__(self, job: JobConfig, model: Any, device: Device, *, recomputes: bool = False) -> None:
         self._job, self._model, self._device = job, model, Device(torch.device("cpu"), device.precision)
@@ -84,7 +87,7 @@ class Activations:
 
     @cached_property
     def computer(self) -> LogprobsComputer:
-        """The one that the trainer will choose, as far as that shows without weights."""
+        """The computer that the trainer will choose, as far as that can be told without weights."""
         with contextlib.suppress(Exception):
             if self._packs:
                 packed = PackedPairs(RopeScaling.of(self._model))
@@ -97,16 +100,16 @@ class Activations:
         return computer.get_logprobs(self._engine, examples).logps
 
     def _trace(self, forward: Callable[[], Any], engine: Engine, *, backward: bool) -> Pass:
-        tracer, marks = self._tracer, list[int]()
+        tracer, after_layers = self._tracer, list[int]()
         tally: Tally
 
-        def mark(_module: Any, _inputs: Any, output: Any) -> None:
-            marks.append(tally.now)
+        def note(_module: Any, _inputs: Any, output: Any) -> None:
+            after_layers.append(tally.now)
 
         engine.model.train(backward)
         with contextlib.ExitStack() as stack:
             for layer in self._layers:
-                stack.enter_context(layer.register_forward_hook(mark))
+                stack.enter_context(layer.register_forward_hook(note))
             stack.enter_context(_quietly())
             if self._gpu:
                 stack.enter_context(gpu_branches(self._gpu))
@@ -115,7 +118,7 @@ class Activations:
             result = forward()
             if backward:
                 result.sum().backward()
-        each = [0, *(after - before for before, after in itertools.pairwise(marks[: len(self._layers)]))]
+        each = [0, *(after - before for before, after in itertools.pairwise(after_layers[: len(self._layers)]))]
         more = sum(each[layer] for layer in self._left_out)
         kept = more + sum(each) + max(each[1:2], default=0)
         return Pass(tally.peak + more, kept)

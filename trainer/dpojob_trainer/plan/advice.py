@@ -27,18 +27,20 @@ def name_of(zero: Zero) -> str:
 
 
 def as_quantity(size: float) -> str:
-    """Rounded up, as a spec would give it."""
+    """Bytes as a Kubernetes quantity, rounded up to whole GiB."""
     return f"{math.ceil(size / 2**30)}Gi"
 
 
 def memory_limit(job: JobConfig) -> int | None:
-    """Of a pod."""
+    """A pod's memory limit in bytes, if it has one."""
     resources = job.spec.workers.resources
     limit = (resources.limits or {}).get("memory") if resources else None
     return None if limit is None else bytes_of(limit)
 
 
 class Advisor:
+    """Searches the estimates for settings that fit, among those that the spec leaves open."""
+
     def __init__(self, job: JobConfig, estimator: Estimator) -> None:
         self._job, self._estimator = job, estimator
         self.is_given = job.spec.training.micro_batch_tokens is not None
@@ -46,23 +48,23 @@ class Advisor:
         self.forbids_recomputing = job.spec.training.gradient_checkpointing is False and estimator.can_recompute
 
     def host_need(self, estimate: Estimate) -> float:
-        """Of a pod."""
+        """The bytes of tensors that a pod keeps in host memory."""
         return estimate.host.total * min(self._job.resolved.processes_per_replica, estimate.layout.ranks)
 
-    def least_memory(self, layout: ParallelConfig) -> int:
+    def least_memory(self, parallel: ParallelConfig) -> int:
         """What a rank's device must have for the job to fit."""
         memory = 0
         # With more memory a model may stay gathered, which takes more.
-        while (need := memory_for(self.least(layout).peak, self._estimator.device)) > memory:
-            memory, layout = need, replace(layout, memory=max(need, layout.memory or 0))
+        while (need := memory_for(self.least(parallel).peak, self._estimator.device)) > memory:
+            memory, parallel = need, replace(parallel, memory=max(need, parallel.memory or 0))
         return memory
 
     def pod_need(self, estimate: Estimate) -> int:
         """The least that a pod's memory limit must be: its tensors in host memory, and its processes."""
-        layout, here = estimate.layout, self._job.resolved.processes_per_replica
+        parallel, here = estimate.layout, self._job.resolved.processes_per_replica
         if not self._estimator.device.is_gpu:
-            return here * self.least_memory(layout)
-        waiting = min(PART_BYTES, self._estimator.checkpoint_bytes() // layout.ranks)
+            return here * self.least_memory(parallel)
+        waiting = min(PART_BYTES, self._estimator.checkpoint_bytes() // parallel.ranks)
         return here * (estimate.host.total + waiting + _PROCESS_BYTES)
 
     def fits_on_host(self, estimate: Estimate) -> bool:
@@ -75,55 +77,55 @@ class Advisor:
     def fits(self, estimate: Estimate) -> bool:
         return self.fits_on_device(estimate) and self.fits_on_host(estimate)
 
-    def _smallest(self, layout: ParallelConfig) -> Estimate:
-        return self._estimator.at(replace(layout, budget=min(layout.budget, self._estimator.least_budget())))
+    def _smallest(self, parallel: ParallelConfig) -> Estimate:
+        return self._estimator.at(replace(parallel, budget=min(parallel.budget, self._estimator.least_budget())))
 
-    def least(self, layout: ParallelConfig) -> Estimate:
-        """With the smallest micro-batch that the spec allows, and recomputation if it allows that."""
-        layout = replace(layout, recomputes=layout.recomputes or self.may_recompute)
-        return self._estimator.at(layout) if self.is_given else self._smallest(layout)
+    def least(self, parallel: ParallelConfig) -> Estimate:
+        """The estimate with the smallest micro-batch that the spec allows, and recomputation if it allows that."""
+        parallel = replace(parallel, recomputes=parallel.recomputes or self.may_recompute)
+        return self._estimator.at(parallel) if self.is_given else self._smallest(parallel)
 
-    def largest_that_fits(self, layout: ParallelConfig) -> Estimate | None:
+    def largest_that_fits(self, parallel: ParallelConfig) -> Estimate | None:
         """Halves the budget until it fits. Such coarse steps keep a small difference in memory from changing it."""
-        if not self.fits_on_device(smallest := self._smallest(layout)):
+        if not self.fits_on_device(smallest := self._smallest(parallel)):
             return None
-        while layout.budget > smallest.layout.budget:
-            if self.fits_on_device(estimate := self._estimator.at(layout)):
+        while parallel.budget > smallest.layout.budget:
+            if self.fits_on_device(estimate := self._estimator.at(parallel)):
                 return estimate
-            layout = replace(layout, budget=layout.budget // 2)
+            parallel = replace(parallel, budget=parallel.budget // 2)
         return smallest
 
-    def _fitting(self, layout: ParallelConfig) -> Estimate | None:
+    def _fitting(self, parallel: ParallelConfig) -> Estimate | None:
         if not self.is_given:
-            return self.largest_that_fits(layout)
-        return estimate if self.fits_on_device(estimate := self._estimator.at(layout)) else None
+            return self.largest_that_fits(parallel)
+        return estimate if self.fits_on_device(estimate := self._estimator.at(parallel)) else None
 
-    def _worthwhile_budget(self, layout: ParallelConfig) -> int:
-        """Micro-batches below it are taken to cost more time than recomputation does."""
-        zero = layout.zero
+    def _worthwhile_budget(self, parallel: ParallelConfig) -> int:
+        """The budget below which small micro-batches are taken to cost more time than recomputation does."""
+        zero = parallel.zero
         if not self._estimator.device.is_gpu:
             return 1
         if zero.offload_optimizer or zero.offload_parameters:
             # Every pass crosses the slow link to the host.
-            return layout.budget
-        return _HIDES_COMMUNICATION if zero.stage >= 2 and layout.ranks > 1 else _KEEPS_A_GPU_BUSY
+            return parallel.budget
+        return _HIDES_COMMUNICATION if zero.stage >= 2 and parallel.ranks > 1 else _KEEPS_A_GPU_BUSY
 
-    def best(self, layout: ParallelConfig) -> Estimate:
+    def best(self, parallel: ParallelConfig) -> Estimate:
         """What the trainer will run, whether it fits or not.
 
         Recomputation costs a forward pass, so it is chosen only where the micro-batch would be too small without it.
         """
-        kept = self._fitting(layout)
-        is_enough = kept and kept.layout.budget >= min(layout.budget, self._worthwhile_budget(layout))
+        kept = self._fitting(parallel)
+        is_enough = kept and kept.layout.budget >= min(parallel.budget, self._worthwhile_budget(parallel))
         if self.may_recompute and not is_enough:
-            recomputed = self._fitting(replace(layout, recomputes=True))
+            recomputed = self._fitting(replace(parallel, recomputes=True))
             if recomputed and (kept is None or recomputed.tokens > kept.tokens):
                 return recomputed
-        return kept or self.least(layout)
+        return kept or self.least(parallel)
 
-    def choices(self, layout: ParallelConfig) -> list[ParallelConfig]:
-        """The lightest first."""
-        online, own = self._job.spec.online, layout.zero
+    def choices(self, parallel: ParallelConfig) -> list[ParallelConfig]:
+        """The ZeRO settings that the job could take, those that cost least speed first."""
+        online, own = self._job.spec.online, parallel.zero
         settings = [
             setting for setting in _LIGHTEST_FIRST if setting[0] == 3 or not online or online.gather_weights is None
         ]
@@ -131,16 +133,17 @@ class Advisor:
         zeros = [own.model_copy(update=dict(zip(fields, setting, strict=True))) for setting in settings]
         # On CPUs the host's memory is the device's.
         zeros = [zero for zero in zeros if self._estimator.device.is_gpu or not zero.offload_optimizer]
-        layouts = [replace(layout, zero=zero) for zero in zeros + [own] * (own not in zeros)]
-        return list(filter(self._estimator.allows, layouts))
+        candidates = [replace(parallel, zero=zero) for zero in zeros + [own] * (own not in zeros)]
+        return list(filter(self._estimator.allows, candidates))
 
-    def lightest(self, layout: ParallelConfig) -> Estimate | None:
-        return next((self.best(choice) for choice in self.choices(layout) if self.fits(self.least(choice))), None)
+    def lightest(self, parallel: ParallelConfig) -> Estimate | None:
+        """The estimate for the first of the choices that fits."""
+        return next((self.best(choice) for choice in self.choices(parallel) if self.fits(self.least(choice))), None)
 
-    def fewest_ranks(self, layout: ParallelConfig) -> int | None:
-        """With as many in each pod as now."""
+    def fewest_ranks(self, parallel: ParallelConfig) -> int | None:
+        """The fewest ranks on which the job fits, with as many in each pod as now."""
 
         def enough(ranks: int) -> bool:
-            return self.fits(self.least(replace(layout, ranks=ranks)))
+            return self.fits(self.least(replace(parallel, ranks=ranks)))
 
         return bisect.bisect_left(range(1, MOST_RANKS), True, key=enough) + 1 if enough(MOST_RANKS) else None

@@ -1,4 +1,4 @@
-"""One job's need of memory and disk, on any layout."""
+"""One job's need of memory and disk, under any ZeRO settings, number of ranks and micro-batch size."""
 
 import copy
 import math
@@ -25,7 +25,7 @@ from dpojob_trainer.zero.resident import may_stay_gathered
 
 _FP32 = 4
 _RECOMPUTING = "policy, recomputing"
-# The rest allows for fragmentation, and for the estimate's own error.
+# The share of a device that the plan may fill. The rest allows for fragmentation, and for the estimate's own error.
 _FILLED = 0.9
 # By whether it is a GPU: CUDA's context and NCCL's buffers, or else Python and the libraries.
 _RUNTIME = {True: 2**31, False: 2**29}
@@ -33,16 +33,19 @@ _RUNTIME = {True: 2**31, False: 2**29}
 
 @dataclass(frozen=True)
 class ParallelConfig:
+    """One way to run a job: its ZeRO settings, ranks, micro-batch size and recomputation."""
+
     zero: Zero
     ranks: int
     budget: int
-    """microBatchTokens."""
+    """The value of microBatchTokens."""
     memory: int | None
     """All that a rank's device has, if that is known."""
     recomputes: bool = False
-    """gradientCheckpointing."""
+    """The value of gradientCheckpointing."""
 
     def usable(self, device: Device) -> int:
+        """The bytes of a rank's device that tensors may take."""
         return max(0, int((self.memory or 0) * _FILLED) - _RUNTIME[device.is_gpu])
 
 
@@ -53,13 +56,13 @@ def memory_for(peak: int, device: Device) -> int:
 
 @dataclass(frozen=True)
 class Estimate:
-    """For one rank."""
+    """The memory that one rank needs."""
 
     layout: ParallelConfig
     tokens: int
-    """In the largest micro-batch."""
+    """The tokens in the largest micro-batch."""
     moments: dict[str, Memory]
-    """On its device. On CPUs that includes `host`."""
+    """What its device holds at each moment that may be the peak. On CPUs that includes `host`."""
     host: Memory
 
     @property
@@ -68,6 +71,8 @@ class Estimate:
 
 
 class Estimator:
+    """Estimates one job's memory under any `ParallelConfig`, and its disk space."""
+
     def __init__(
         self,
         job: JobConfig,
@@ -89,7 +94,7 @@ class Estimator:
         }
         self._counts = {name: skeleton.counts for name, skeleton in skeletons.items()}
         self._traces = {name: Activations(job, skeleton.model, device) for name, skeleton in skeletons.items()}
-        self._passes: Mapping[str, PassMemory] = self._traces
+        self._pass_memory: Mapping[str, PassMemory] = self._traces
         self.counts: Counts = self._counts["policy"]
         self.can_recompute: bool = skeletons["policy"].model.supports_gradient_checkpointing
 
@@ -97,74 +102,77 @@ class Estimator:
     def is_rough(self) -> bool:
         return any(trace.is_rough for trace in self._traces.values())
 
-    def _training(self, layout: ParallelConfig) -> PassMemory:
-        """Tracing spends a model, so recomputation takes a second one, which is built only when it is asked for."""
-        if layout.recomputes and _RECOMPUTING not in self._passes:
+    def _training(self, parallel: ParallelConfig) -> PassMemory:
+        """The policy's pass memory. A model can be traced only one way, so recomputation builds a second on demand."""
+        if parallel.recomputes and _RECOMPUTING not in self._pass_memory:
             model = self._configs.policy(self.device.dtype).model
             self._traces[_RECOMPUTING] = Activations(self._job, model, self.device, recomputes=True)
-        return self._passes[_RECOMPUTING if layout.recomputes else "policy"]
+        return self._pass_memory[_RECOMPUTING if parallel.recomputes else "policy"]
 
-    def _training_pass(self, layout: ParallelConfig, batch: Sequence[Example]) -> Pass:
-        """The head needs most for answers, and the layers for prompts, whose keys are kept once for each answer."""
-        passes = self._training(layout)
-        traced = passes.of_examples(batch, backward=True)
+    def _training_pass(self, parallel: ParallelConfig, batch: Sequence[Example]) -> Pass:
+        """The memory of a training pass, for the worse shape of pairs if the data is unknown.
+
+        The head needs most for answers, and the layers for prompts, whose keys are kept once for each answer.
+        """
+        memory = self._training(parallel)
+        traced = memory.of_examples(batch, backward=True)
         if self._all_prompt is None:
             return traced
-        count, cost = len(self._longest), passes.computer.cost
-        prompts = largest_micro_batch([self._all_prompt] * count, count, layout.ranks, cost(batch), cost)
-        other = passes.of_examples(prompts, backward=True)
+        count, cost = len(self._longest), memory.computer.cost
+        prompts = largest_micro_batch([self._all_prompt] * count, count, parallel.ranks, cost(batch), cost)
+        other = memory.of_examples(prompts, backward=True)
         # A mixture can need the whole of the head's memory together with nearly all those keys.
         more = max(0, other.kept - traced.kept)
         return Pass(max(traced.peak + more, other.peak), traced.kept + more)
 
     def least_budget(self) -> int:
-        """Below it nothing is saved, because a longer pair runs alone."""
-        alone = self._passes["policy"].computer.cost(self._longest[:1])
+        """The budget below which no memory is saved, because a longer pair runs alone."""
+        alone = self._pass_memory["policy"].computer.cost(self._longest[:1])
         return max(1, alone // CACHED_FOR_EACH_TRAINED) if self._job.spec.online else alone
 
-    def bound(self, layout: ParallelConfig) -> Estimate:
-        """Far above `at`, and far quicker."""
+    def bound(self, parallel: ParallelConfig) -> Estimate:
+        """An upper bound that needs no trace: far above the estimate of `at`, and far quicker."""
         cautious = copy.copy(self)
-        cautious._passes = {name: Bound(trace.rough) for name, trace in self._traces.items()}
-        return replace(cautious.at(replace(layout, recomputes=False)), layout=layout)
+        cautious._pass_memory = {name: Bound(trace.rough) for name, trace in self._traces.items()}
+        return replace(cautious.at(replace(parallel, recomputes=False)), layout=parallel)
 
-    def _sharding(self, name: str, layout: ParallelConfig) -> Sharding:
-        spec = self._job.spec.model_copy(update={"zero": layout.zero})
+    def _sharding(self, name: str, parallel: ParallelConfig) -> Sharding:
+        spec = self._job.spec.model_copy(update={"zero": parallel.zero})
         config = deepspeed_config(spec.zero, max_grad_norm=spec.training.max_grad_norm, on_gpus=self.device.is_gpu)
         config = complete_config(config, spec, self.device)
         stays = name == "policy" and may_stay_gathered(self._job.model_copy(update={"spec": spec}))
-        room = (layout.memory or 0) * stays
-        return Sharding(self._counts[name], config, self.device, layout.ranks, spec.training.optimizer, room)
+        room = (parallel.memory or 0) * stays
+        return Sharding(self._counts[name], config, self.device, parallel.ranks, spec.training.optimizer, room)
 
-    def allows(self, layout: ParallelConfig) -> bool:
-        """zero.overrides that suit one stage may be refused on another."""
+    def allows(self, parallel: ParallelConfig) -> bool:
+        """Whether DeepSpeed takes these settings. zero.overrides that suit one stage may be refused on another."""
         try:
-            config = self._sharding("policy", layout).config
+            config = self._sharding("policy", parallel).config
         except JobError:
             return False
         # DeepSpeed refuses this one only as the engine starts.
-        return layout.zero.stage >= 2 or not config["zero_optimization"]["overlap_comm"]
+        return parallel.zero.stage >= 2 or not config["zero_optimization"]["overlap_comm"]
 
-    def _batch(self, name: str, layout: ParallelConfig) -> list[Example]:
-        cost = self._passes[name].computer.cost
-        return largest_micro_batch(self._longest, len(self._longest), layout.ranks, layout.budget, cost)
+    def _batch(self, name: str, parallel: ParallelConfig) -> list[Example]:
+        cost = self._pass_memory[name].computer.cost
+        return largest_micro_batch(self._longest, len(self._longest), parallel.ranks, parallel.budget, cost)
 
-    def _scoring(self, name: str, layout: ParallelConfig) -> Memory:
+    def _scoring(self, name: str, parallel: ParallelConfig) -> Memory:
         """What a pass without gradients adds."""
-        passes, length = self._passes[name], max(example.length for example in self._longest)
+        memory, length = self._pass_memory[name], max(example.length for example in self._longest)
         if name == REWARD_MODEL:
-            rows = max(1, min(layout.budget // length, 2 * math.ceil(len(self._longest) / layout.ranks)))
-            traced = passes.of_rows(rows, length, cached=False)
+            rows = max(1, min(parallel.budget // length, 2 * math.ceil(len(self._longest) / parallel.ranks)))
+            traced = memory.of_rows(rows, length, cached=False)
         else:
-            traced = passes.of_examples(self._batch(name, layout), backward=False)
-        return self._sharding(name, layout).gathered() + Memory(activations=traced.peak)
+            traced = memory.of_examples(self._batch(name, parallel), backward=False)
+        return self._sharding(name, parallel).gathered() + Memory(activations=traced.peak)
 
-    def _generating(self, policy: Sharding, layout: ParallelConfig, most: int) -> Memory:
-        """Each prompt is read once, and its cache is then copied for the second answer."""
+    def _generating(self, policy: Sharding, parallel: ParallelConfig, most: int) -> Memory:
+        """What generation adds. Each prompt is read once, and its cache is then copied for the second answer."""
         prompt = max(len(example.prompt) for example in self._longest)
-        room = CACHED_FOR_EACH_TRAINED * layout.budget // (2 * (prompt + most))
-        rows = max(1, min(room, math.ceil(len(self._longest) / layout.ranks)))
-        reading = self._passes["policy"].of_rows(rows, prompt, cached=True)
+        room = CACHED_FOR_EACH_TRAINED * parallel.budget // (2 * (prompt + most))
+        rows = max(1, min(room, math.ceil(len(self._longest) / parallel.ranks)))
+        reading = self._pass_memory["policy"].of_rows(rows, prompt, cached=True)
         # The logits in fp32, their noise, and what is made of the two.
         drawing = 2 * rows * self._traces["policy"].rough.vocabulary * _FP32 * 4
         held = Memory(activations=max(reading.peak, 2 * reading.kept * (prompt + most) / prompt + drawing))
@@ -172,46 +180,47 @@ class Estimator:
             return held + Memory(buffers=sum(self.counts.sizes) * self.device.dtype.itemsize)
         return held + policy.gathered()
 
-    def _in_host_memory(self, layout: ParallelConfig) -> Memory:
+    def _in_host_memory(self, parallel: ParallelConfig) -> Memory:
         """TR-DPO's average, and the masters of LISA's resting layers."""
         spec, counts = self._job.spec, self.counts
         resting = (counts.changing - sum(counts.trained)) * (self.device.precision != "fp32")
         averaged = counts.changing if spec.sync else 0
-        return Memory(optimizer=resting * _FP32 / layout.ranks, reference=averaged * _FP32 / layout.ranks)
+        return Memory(optimizer=resting * _FP32 / parallel.ranks, reference=averaged * _FP32 / parallel.ranks)
 
-    def at(self, layout: ParallelConfig) -> Estimate:
-        spec, policy, batch = self._job.spec, self._sharding("policy", layout), self._batch("policy", layout)
-        traced = self._training_pass(layout, batch)
-        host = policy.on_host() + self._in_host_memory(layout)
+    def at(self, parallel: ParallelConfig) -> Estimate:
+        """The estimate for these settings, from traced passes."""
+        spec, policy, batch = self._job.spec, self._sharding("policy", parallel), self._batch("policy", parallel)
+        traced = self._training_pass(parallel, batch)
+        host = policy.on_host() + self._in_host_memory(parallel)
         moments = {"pass": policy.transient(traced), "reduction": policy.reducing(traced), "step": policy.stepping()}
         # A file of the checkpoint waits in host memory.
-        waiting = min(PART_BYTES, self.checkpoint_bytes() / layout.ranks) * (not self.device.is_gpu)
+        waiting = min(PART_BYTES, self.checkpoint_bytes() / parallel.ranks) * (not self.device.is_gpu)
         moments["saving"] = policy.saving() + Memory(buffers=waiting)
-        if layout.zero.stage == 3:
+        if parallel.zero.stage == 3:
             moments["prefetch"] = policy.fetching_ahead()
         # An averaged reference is read before the policy loads, and never runs as a model.
         others = [name for name in self._counts if name == REWARD_MODEL or (name != "policy" and not spec.sync)]
         if spec.online:
-            frozen = [self._sharding(name, layout) for name in others]
+            frozen = [self._sharding(name, parallel) for name in others]
             if "reference.source" not in others:
                 copied = replace(self.counts, sizes=[self.counts.changing], trained=[])
                 frozen.append(replace(policy, counts=copied))
             host += Memory(reference=sum(model.on_host().weights for model in frozen))
-            moments["generation"] = policy.at_rest() + self._generating(policy, layout, spec.online.max_new_tokens)
-            if scoring := [self._scoring(name, layout) for name in others]:
+            moments["generation"] = policy.at_rest() + self._generating(policy, parallel, spec.online.max_new_tokens)
+            if scoring := [self._scoring(name, parallel) for name in others]:
                 moments["scoring"] = policy.at_rest() + max(scoring, key=lambda memory: memory.total)
             beside = Memory(reference=sum(model.at_rest().weights for model in frozen))
             moments = {name: moment + beside for name, moment in moments.items()}
         if not self.device.is_gpu:
             moments = {name: moment + host for name, moment in moments.items()}
         if others and not spec.online:
-            alone = self._sharding(others[0], layout)
+            alone = self._sharding(others[0], parallel)
             weights = alone.at_rest().weights + alone.on_host().weights * (not self.device.is_gpu)
-            moments["scoring"] = Memory(reference=weights) + self._scoring(others[0], layout)
-        return Estimate(layout, self._passes["policy"].computer.cost(batch), moments, host)
+            moments["scoring"] = Memory(reference=weights) + self._scoring(others[0], parallel)
+        return Estimate(parallel, self._pass_memory["policy"].computer.cost(batch), moments, host)
 
     def checkpoint_bytes(self) -> int:
-        """With LISA, once every layer has been drawn."""
+        """A checkpoint's size. With LISA, that is once every layer has been drawn."""
         counts = self.counts
         return _FP32 * (counts.changing * (2 if self._job.spec.sync else 1) + self._moments * sum(counts.trained))
 

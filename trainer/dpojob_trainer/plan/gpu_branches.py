@@ -25,11 +25,11 @@ _USUAL_CAPABILITY = (8, 0)
 
 
 def _nothing(*_: Any, **__: Any) -> None:
-    """A kernel that works in place."""
+    """Stands in for a kernel that works in place."""
 
 
 class _FusedNorm(torch.autograd.Function):
-    """CUDA's `rms_norm` keeps its input and a factor for each row. On CPUs the same call keeps copies in fp32."""
+    """Allocates as CUDA's `rms_norm` does: it keeps its input and a factor for each row, and no copies in fp32."""
 
     @staticmethod
     def forward(ctx: Any, given: torch.Tensor, _shape: Any, weight: torch.Tensor, _epsilon: float) -> torch.Tensor:
@@ -68,7 +68,7 @@ def _without_launches() -> ModuleType:
 
 @contextlib.contextmanager
 def gpu_branches(gpu: torch.device) -> Iterator[None]:
-    """`gpu` has an index only if it is in this machine."""
+    """Makes fake tensors take the branches of this GPU. `gpu` has an index only if it is in this machine."""
     capability = _USUAL_CAPABILITY if gpu.index is None else torch.cuda.get_device_capability(gpu)
     with (
         mock.patch.multiple(FakeTensor, is_cuda=True, is_cpu=False),

@@ -10,19 +10,19 @@ class Pass:
 
     peak: int
     kept: int
-    """By the layers, for the backward pass or in a cache."""
+    """What the layers keep, for the backward pass or in a cache."""
 
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """Bytes, by what they hold."""
 
     weights: float = 0
     gradients: float = 0
     optimizer: float = 0
-    """Its moments, the fp32 masters, and what its step makes."""
+    """The optimizer's moments, the fp32 masters, and what its step makes."""
     reference: float = 0
-    """And a reward model."""
+    """The reference model, and any reward model."""
     activations: float = 0
     buffers: float = 0
     """ZeRO's buckets, and the weights that it has gathered."""

@@ -15,17 +15,19 @@ _THREE_FP32_COPIES = 12
 
 
 class PassMemory(Protocol):
+    """Gives the memory of one pass through a model."""
+
     @property
     def computer(self) -> LogprobsComputer: ...
 
     def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass: ...
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
-        """Reading prompts into a cache, or texts for a reward."""
+        """A pass over padded rows with no head: prompts that fill a cache, or texts for a reward model."""
 
 
 class Rough:
-    """A layer keeps each matrix's input and output twice over, and the logits are whole."""
+    """A guess at a pass's memory: a layer keeps each matrix's input and output twice, and all logits are held."""
 
     def __init__(self, model: Any, itemsize: int, *, recomputes: bool) -> None:
         config, self._recomputes = model.config.get_text_config(), recomputes
@@ -45,7 +47,7 @@ class Rough:
 
 @dataclass(frozen=True)
 class Bound:
-    """Far more than any model takes, even with whole attention matrices. A job that fits by this needs no trace."""
+    """An upper bound on a pass's memory, even with whole attention matrices. A job that fits it needs no trace."""
 
     rough: Rough
 

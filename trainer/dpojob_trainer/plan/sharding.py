@@ -22,14 +22,16 @@ _FP32, _FP64 = 4, 8
 
 @dataclass(frozen=True)
 class Sharding:
+    """One rank's memory for a model under ZeRO, at each moment of a step."""
+
     counts: Counts
     config: Json
-    """DeepSpeed's, completed."""
+    """The complete DeepSpeed config."""
     device: Device
     ranks: int
     optimizer: str
     room: int
-    """The memory of which a share may keep the model gathered. 0 where it may not."""
+    """The device's memory, of which a share may keep the model gathered between updates, or 0 if none may."""
 
     @cached_property
     def _zero(self) -> Any:
@@ -58,7 +60,7 @@ class Sharding:
 
     @property
     def _sum_size(self) -> int:
-        """Of a gradient that is summed over micro-batches."""
+        """The bytes in each number of a gradient that is summed over micro-batches."""
         return _FP32 if sums_in_fp32(self.config) else self._size
 
     @property
@@ -67,13 +69,13 @@ class Sharding:
 
     @property
     def _has_bf16_optimizer(self) -> bool:
-        """DeepSpeed's class for this one case. It always holds the whole sum, and has no bucket."""
+        """Whether DeepSpeed uses its BF16_Optimizer, which always holds the whole sum and has no bucket."""
         zero = self._zero
         return bool(self._widens and self.device.precision == "bf16" and zero.stage == 1 and not zero.offload_optimizer)
 
     @property
     def _sent_size(self) -> int:
-        """Of a gradient in a bucket."""
+        """The bytes in each number of a gradient in a bucket."""
         return self._sum_size if self._zero.stage < 2 else self._size
 
     @property
@@ -87,7 +89,7 @@ class Sharding:
         return sum(self.counts.sizes) * self._size / (self.ranks if self._zero.stage == 3 else 1)
 
     def _state(self) -> float:
-        """Where the weights are fp32 already, only stages 1 and 2 and offloading copy them."""
+        """The optimizer's moments and fp32 masters. Of fp32 weights, only stages 1 and 2 and offloading make a copy."""
         copied = self._size < _FP32 or self._zero.stage in (1, 2) or self._zero.offload_optimizer is not None
         return self._share * _FP32 * (len(MOMENTS[self.optimizer]) + copied)
 
@@ -95,7 +97,10 @@ class Sharding:
         return (self._trained if self._zero.stage < 2 else self._share) * self._sum_size
 
     def _pinning_waste(self) -> int:
-        """Each offloaded shard is pinned apart. Those that train then move into one buffer, and leave their blocks."""
+        """The host memory that pinning wastes.
+
+        Each offloaded shard is pinned apart. Those that train then move into one buffer, and their blocks stay cached.
+        """
         offload = self._zero.offload_param
         if not (offload and offload.pin_memory and self.device.is_gpu):
             return 0
@@ -106,7 +111,7 @@ class Sharding:
         return sum(pinned_bytes(size) - size for size in everything) + sum(filter(is_cached_when_freed, trained))
 
     def on_host(self) -> Memory:
-        """What offloading keeps there."""
+        """What offloading keeps in host memory."""
         zero = self._zero
         held = Memory(weights=self._weights() if zero.offload_param else 0, buffers=self._pinning_waste())
         if not zero.offload_optimizer:
@@ -117,7 +122,7 @@ class Sharding:
         return held + Memory(gradients=self._share * (_FP32 + summed), optimizer=self._state() + staged)
 
     def at_rest(self) -> Memory:
-        """Between steps."""
+        """What the device holds between steps."""
         zero, kept = self._zero, self._zero.offload_optimizer is None
         held = Memory(weights=0 if zero.offload_param else self._weights(), optimizer=self._state() * kept)
         if self._has_bf16_optimizer:
@@ -132,7 +137,7 @@ class Sharding:
         return bool(self.room) and whole <= SHARE_OF_FREE_MEMORY * (self.room - self.at_rest().total)
 
     def _whole(self, weights: float) -> Memory:
-        """A single rank's shards are the weights themselves."""
+        """The buffers for so many gathered weights. A single rank needs none, for its shards are the weights."""
         copies = self._zero.stage == 3 and (self.ranks > 1 or self._zero.offload_param is not None)
         return Memory(buffers=weights * self._size * copies)
 
@@ -154,7 +159,7 @@ class Sharding:
         return self._whole(min(whole, everything) + counts.layer)
 
     def _accumulating(self) -> Memory:
-        """Once an earlier micro-batch has left its gradients."""
+        """What the device holds once an earlier micro-batch has left its gradients."""
         zero = self._zero
         if zero.stage == 3:
             return self.at_rest() + self.gathered()
@@ -164,11 +169,11 @@ class Sharding:
         return self.at_rest() + Memory(gradients=self._summed() * kept, buffers=self._bucket)
 
     def transient(self, traced: Pass) -> Memory:
-        """Where the backward pass starts."""
+        """The peak where the backward pass starts."""
         return self._accumulating() + Memory(activations=traced.peak)
 
     def reducing(self, traced: Pass) -> Memory:
-        """Where the first bucket is full, and is copied to be summed over the ranks. Stage 1 needs no copy."""
+        """The peak where the first bucket is full, and is copied to be summed over the ranks. Stage 1 needs no copy."""
         zero = self._zero
         sent = min(zero.reduce_bucket_size, self._trained)
         left = traced.kept * (1 - sent / self._trained) * (zero.stage >= 2)
@@ -181,12 +186,12 @@ class Sharding:
         return self._accumulating() + Memory(gradients=received + arriving, activations=left, buffers=copied)
 
     def fetching_ahead(self) -> Memory:
-        """Where a pass starts, ZeRO-3 fetches all that it may at once."""
+        """The peak where a pass starts, and ZeRO-3 fetches all that it may at once."""
         ahead = min(self._zero.prefetch_bucket_size, self._zero.max_live_parameters)
         return self.at_rest() + self._whole(2 * min(ahead + self.counts.layer, sum(self.counts.sizes)))
 
     def _stepping_on_the_sum(self) -> Memory:
-        """Below stage 3, the optimizer takes an fp32 sum as it is."""
+        """The optimizer's step below stage 3, where it takes an fp32 sum as it is."""
         zero = self._zero
         sent = min(zero.reduce_bucket_size, self._trained) * _FP32
         # The gradient's norm is taken in fp64, a tensor at a time.
@@ -204,7 +209,7 @@ class Sharding:
         return self._accumulating() + Memory(gradients=self._share * _FP32, buffers=max(sent, norm))
 
     def stepping(self) -> Memory:
-        """The gradients become one fp32 tensor, and the optimizer works on that."""
+        """The peak in the optimizer's step, for which the gradients become one fp32 tensor."""
         zero = self._zero
         flat = min(self._share, zero.sub_group_size) if zero.stage == 3 else self._share
         # AdamW is fused, and RMSprop makes the root of its moment.
@@ -221,6 +226,9 @@ class Sharding:
         return self.at_rest() + Memory(gradients=gradients, optimizer=scratch)
 
     def saving(self) -> Memory:
-        """An export gathers a layer. Stages 1 and 2 make each tensor of a checkpoint whole in fp32, to cut it anew."""
+        """The peak while saving.
+
+        An export gathers a layer. Stages 1 and 2 make each tensor of a checkpoint whole in fp32, to cut it anew.
+        """
         recut = max(self.counts.trained) * _FP32 * (self._zero.stage in (1, 2))
         return self.at_rest() + Memory(buffers=2 * max(self.counts.layer * self._size, recut))

@@ -13,13 +13,14 @@ from torch.utils._pytree import tree_leaves
 
 
 def _everything(index: torch.Tensor | None) -> list[torch.Tensor | None]:
+    """An index as it is or, for a boolean mask, the indices that would select every element."""
     if index is None or index.dtype != torch.bool:
         return [index]
     return [index.new_empty(index.numel(), dtype=torch.long)] * index.dim()
 
 
 class Tally(TorchDispatchMode):
-    """The bytes of the tensors that were made under it and are still alive."""
+    """Counts the bytes of the tensors that were made under it and are still alive."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -35,7 +36,7 @@ class Tally(TorchDispatchMode):
             # What a mask selects depends on its values, so it counts as selecting everything.
             args = args[0], [index for given in args[1] for index in _everything(given)]
         if func is torch.ops.aten._grouped_mm.default:
-            # The experts' product. Its fake takes only bf16, unlike the real one.
+            # The experts' matmul. Its fake takes only bf16, unlike the real one.
             result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(args[0].dtype)
         else:
             result = func(*args, **kwargs or {})
@@ -50,7 +51,7 @@ class Tally(TorchDispatchMode):
 
 @functools.cache
 def _shared_mode() -> FakeTensorMode:
-    """Traced code may cache a tensor for its next call, and the tensors of two modes cannot meet."""
+    """The one fake mode. Traced code may cache a tensor for its next call, and tensors of two modes cannot mix."""
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
@@ -61,11 +62,11 @@ class Tracer:
         self._mode = _shared_mode()
         fakes: dict[torch.Tensor, torch.Tensor] = {}
         for module in model.modules():
-            holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
-            for holder in holders:
-                for name, value in holder.items():
+            tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+            for table in tables:
+                for name, value in table.items():
                     if isinstance(value, torch.Tensor):
-                        holder[name] = (
+                        table[name] = (
                             fakes[value] if value in fakes else fakes.setdefault(value, self._fake(value, dtype))
                         )
 

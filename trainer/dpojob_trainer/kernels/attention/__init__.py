@@ -1,4 +1,4 @@
-"""Attention for packed pairs: each answer sees its prompt and itself. Time and memory follow the pair, not the row.
+"""Attention for packed rows: each completion sees its prompt and itself. Cost follows the example, not the row.
 
 Each kernel takes [1, heads, tokens, size] and gives [1, tokens, heads, size].
 """
@@ -18,7 +18,10 @@ NAME = "dpojob_packed"
 
 @dataclass(frozen=True)
 class Window:
-    """Stands in for a layer's mask. Some models tell only the mask, and not the attention, about their window."""
+    """A layer's sliding window, passed in place of its mask.
+
+    Some models give their window only to the mask, and not to the attention.
+    """
 
     size: int | None
 
@@ -41,6 +44,7 @@ def packed_attention(
     softcap: float | None = None,
     **extras: Any,
 ) -> tuple[torch.Tensor, None]:
+    """transformers' attention interface for a packed row. It takes the fastest kernel that suits the inputs."""
     if unknown := [name for name in ("s_aux", "position_bias", "alibi") if extras.get(name) is not None]:
         raise NotImplementedError(f"its attention takes {unknown[0]}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

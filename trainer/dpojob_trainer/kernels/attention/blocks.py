@@ -13,16 +13,20 @@ _TOKENS = 64
 
 
 class _Query(NamedTuple):
+    """A token of the row, and the stretch of the lined-up keys that it sees."""
+
     token: int
     start: int
     end: int
 
 
 class Block(NamedTuple):
+    """Some queries, and the stretch of keys that they see between them."""
+
     queries: slice
     keys: slice
     masked: slice
-    """Of those keys, the stretch that holds all that some query does not see."""
+    """The part of those keys that `mask` covers. Every query sees all the others."""
     mask: torch.Tensor
 
 
@@ -51,7 +55,7 @@ def _line_up(layout: PackedLayout) -> tuple[list[int], list[list[_Query]]]:
 
 
 def _cut(queries: list[_Query], ways: int) -> Iterator[list[_Query]]:
-    """The last may come twice, so that each block divides into `ways`."""
+    """Cuts a run of queries into blocks. The last query may be repeated, so that each block divides into `ways`."""
     queries = queries + queries[-1:] * (-len(queries) % ways)
     count, units = -(-len(queries) // _TOKENS), len(queries) // ways
     for first, last in itertools.pairwise(units * cut // count * ways for cut in range(count + 1)):
@@ -70,11 +74,14 @@ def _block(queries: list[_Query], first_row: int, heads: int, groups: int) -> Bl
 
 
 class Arrangement:
-    """Its indices take rows from a tensor of [tokens * heads, size], in the order that the blocks need them."""
+    """A row's blocks, for one number of heads.
+
+    Its indices take rows from a tensor of [tokens * heads, size], in the order that the blocks need them.
+    """
 
     def __init__(self, layout: PackedLayout, heads: int, groups: int) -> None:
         self.heads, self.groups = heads, groups
-        # Threads take whole products from a batch, and an odd number would leave some waiting.
+        # Threads take whole matmuls from a batch, and an odd number would leave some waiting.
         self.ways = 2 if heads % 2 and torch.get_num_threads() > 1 else 1
         keys, runs = _line_up(layout)
         self.key_tokens = torch.tensor(keys)

@@ -27,7 +27,7 @@ def _causal(start: int, end: int) -> Parts:
 
 
 def _parts(layout: PackedLayout) -> Parts:
-    """The tokens that ask, and the tokens that they see. A token's first part is the causal square that holds it."""
+    """Slices of queries, each with a slice of keys that it sees. A token's first part is its causal square."""
     yield from _causal(0, layout.lead)
     for start, fork, *ends in layout.bounds():
         # A short prompt shares one causal square with its first completion.

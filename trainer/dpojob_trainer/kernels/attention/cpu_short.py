@@ -1,6 +1,6 @@
-"""Attention for short pairs in fp32 on CPUs, which keeps its weights for the backward pass.
+"""Attention for short examples in fp32 on CPUs, which keeps its weights for the backward pass.
 
-Flash attention computes them twice. That pays on a GPU, and for a long pair, whose weights grow with its square.
+Flash attention computes them twice. That pays on a GPU, and for a long example, whose weights grow with its square.
 """
 
 from typing import Any
@@ -14,17 +14,21 @@ _LONGEST = 1024
 
 
 def suits(job: JobConfig) -> bool:
-    """The same for every row, or the longest pairs, which the rehearsal tries, might take less than shorter ones."""
+    """Whether the job uses this kernel.
+
+    The choice holds for every row. Otherwise the longest examples, which the rehearsal tries, might need less memory
+    than shorter ones.
+    """
     return not job.on_gpus and job.spec.data.max_length <= _LONGEST
 
 
 def _rows(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """From [1, tokens, heads, size]."""
+    """Selects rows from a tensor of [1, tokens, heads, size], taken as [tokens * heads, size]."""
     return tensor.flatten(0, 2).index_select(0, index)
 
 
 def _batch(rows: torch.Tensor, plan: Arrangement) -> torch.Tensor:
-    """One matrix for each head of the keys, or for each half of its queries."""
+    """Views the rows as one matrix for each head of the keys, or for each half of its queries."""
     return rows.view(plan.heads * plan.ways, -1, rows.shape[-1])
 
 

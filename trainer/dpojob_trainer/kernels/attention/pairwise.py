@@ -12,7 +12,7 @@ _BLOCK = 512
 def _masked(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int, softcap: float | None
 ) -> torch.Tensor:
-    """`query` holds the last positions of `key`."""
+    """Causal attention through an explicit mask. `query` holds the last positions of `key`."""
     positions = torch.arange(key.shape[2], device=key.device)
     distance = positions[-query.shape[2] :, None] - positions
     visible = (distance >= 0) & (distance < window)
@@ -25,7 +25,7 @@ def _masked(
 def _in_blocks(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int, softcap: float | None
 ) -> torch.Tensor:
-    """For what the fused causal kernel cannot do."""
+    """Attention with a window or a soft cap, which the fused causal kernel lacks, a block of queries at a time."""
     outputs, end = [], key.shape[2] - query.shape[2]
     for block in query.split(_BLOCK, dim=2):
         first, end = max(0, end - window + 1), end + block.shape[2]

@@ -23,20 +23,20 @@ class _Sequences(NamedTuple):
     keys: torch.Tensor
     """Where in the row each key comes from."""
     firsts: torch.Tensor
-    """Of the keys, each token's first copy."""
+    """Where among the keys each token's first copy is."""
     seconds: torch.Tensor
-    """The prompts' other copies."""
+    """Where among the keys the prompts' other copies are."""
     prompts: torch.Tensor
     """Where in the row those come from."""
     leads: torch.Tensor
     """[sequences, lead]: all the copies of the lead."""
     bounds: tuple[torch.Tensor, torch.Tensor, int, int]
-    """Of the queries and of the keys, and then the longest of each."""
+    """The cumulative lengths of the queries and of the keys, and then the longest of each."""
 
 
 @functools.lru_cache(maxsize=1)
 def _sequences(layout: PackedLayout, device: torch.device) -> _Sequences:
-    """Every layer of a pass asks for the same, so only the first waits for the copies to the device."""
+    """The kernel's indices, on the device. They are cached, so only a pass's first layer waits for the copies."""
     keys, asking, seen, lead = list[int](), list[int](), [0], layout.lead
     firsts, seconds = list(range(lead)), list[int]()
     for start, fork, *ends in layout.bounds():
@@ -61,7 +61,7 @@ def _sequences(layout: PackedLayout, device: torch.device) -> _Sequences:
 
 
 class _Repeated(torch.autograd.Function):
-    """The gradient of a plain `index_select` would add up the lead's many copies in 16 bits."""
+    """Repeats the keys or values. The gradient of a plain `index_select` would sum the lead's copies in 16 bits."""
 
     @staticmethod
     def forward(ctx: Any, given: torch.Tensor, sequences: _Sequences) -> torch.Tensor:
