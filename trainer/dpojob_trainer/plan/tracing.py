@@ -66,9 +66,9 @@ class Tracer:
             for table in tables:
                 for name, value in table.items():
                     if isinstance(value, torch.Tensor):
-                        table[name] = (
-                            fakes[value] if value in fakes else fakes.setdefault(value, self._fake(value, dtype))
-                        )
+                        if value not in fakes:
+                            fakes[value] = self._fake(value, dtype)
+                        table[name] = fakes[value]
 
     def _fake(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         with self._mode:

@@ -39,8 +39,8 @@ def _sequences(layout: PackedLayout, device: torch.device) -> _Sequences:
     """The kernel's indices, on the device. They are cached, so only a pass's first layer waits for the copies."""
     keys, asking, seen, lead = list[int](), list[int](), [0], layout.lead
     firsts, seconds = list(range(lead)), list[int]()
-    for start, fork, *ends in layout.bounds():
-        for first, last in itertools.pairwise((fork, *ends)):
+    for start, fork, *stops in layout.bounds():
+        for first, last in itertools.pairwise((fork, *stops)):
             keys += (*range(lead), *range(start, fork), *range(first, last))
             # The tokens that no earlier sequence holds: the completion, and with the first one its prompt.
             new = last - (start if first == fork else first)
@@ -52,9 +52,8 @@ def _sequences(layout: PackedLayout, device: torch.device) -> _Sequences:
     asking[0] += lead
     leads = [list(range(start, start + lead)) for start in seen[:-1]]
     places = (keys, firsts, seconds, [keys[place] for place in seconds], leads)
-    ends = (
-        torch.tensor(totals, dtype=torch.int32, device=device) for totals in ([0, *itertools.accumulate(asking)], seen)
-    )
+    totals = [0, *itertools.accumulate(asking)], seen
+    ends = (torch.tensor(total, dtype=torch.int32, device=device) for total in totals)
     # With a longest query of 1, the kernel would take its path for decoding.
     bounds = next(ends), next(ends), max(2, *asking), max(end - start for start, end in itertools.pairwise(seen))
     return _Sequences._make((*(torch.tensor(indices, dtype=torch.long, device=device) for indices in places), bounds))
