@@ -14,7 +14,7 @@ from dpojob_trainer.kernels import lm_head, rotary, swiglu
 from dpojob_trainer.kernels.attention import varlen
 from dpojob_trainer.kernels.compare import compare_kernels
 from tests.support import simulated_gpu
-from tests.support.attention_oracle import LAYOUT, assert_by_definition
+from tests.support.attention_oracle import LAYOUT, MIXED_LAYOUT, assert_by_definition
 
 # No size is a multiple of a kernel's block.
 TOKENS, WIDTH, INTERMEDIATE, WORDS = (13, 32, 333, 9001) if simulated_gpu.is_active() else (2001, 3584, 18944, 152064)
@@ -29,8 +29,8 @@ def draw(dtype, *shape, spread=1.0):
 def assert_same(fast, plain, trained, frozen=()):
     results, direction = [], None
     for code, dtype in ((fast, trained[0].dtype), (plain, torch.float32)):
-        inputs = [it.detach().to(dtype).requires_grad_() for it in trained]
-        output = code(*inputs, *(it.to(dtype) for it in frozen))
+        inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in trained]
+        output = code(*inputs, *(tensor.to(dtype) for tensor in frozen))
         direction = torch.randn_like(output) if direction is None else direction
         results.append((output, *torch.autograd.grad(output, inputs, direction.to(output.dtype))))
     for ours, theirs in zip(*results, strict=True):
@@ -47,15 +47,15 @@ def test_every_kernel_passes_the_comparison_that_a_job_makes(dtype, record_prope
     found = compare_kernels(torch.device("cuda"), dtype)
     for comparison in found:
         record_property(comparison.name, json.dumps(comparison.error))
-    assert {it.name: it.problem for it in found if it.problem} == {}
+    assert {comparison.name: comparison.problem for comparison in found if comparison.problem} == {}
 
 
-@pytest.mark.parametrize("window", [None, 3, 600])
+@pytest.mark.parametrize(("layout", "window"), [(LAYOUT, None), (LAYOUT, 3), (LAYOUT, 600), (MIXED_LAYOUT, None)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_variable_length_attention_runs_and_matches_a_dense_mask(monkeypatch, window, dtype):
+def test_variable_length_attention_runs_and_matches_a_dense_mask(monkeypatch, layout, window, dtype):
     kernel, calls = varlen.varlen_attn, []
     monkeypatch.setattr(varlen, "varlen_attn", lambda *given, **options: calls.append(1) or kernel(*given, **options))
-    assert_by_definition(LAYOUT, window, device="cuda", dtype=dtype, atol=0.06, rtol=0.03)
+    assert_by_definition(layout, window, device="cuda", dtype=dtype, atol=0.06, rtol=0.03)
     assert calls == [1]
 
 
@@ -91,8 +91,8 @@ def test_frozen_head_matches_the_log_softmax_without_trls_kernel(monkeypatch, dt
 
     assert_same(lambda *inputs: lm_head.log_probabilities(*inputs, labels), plain, [hidden], [weight])
     with torch.no_grad():
-        scored = lm_head.log_probabilities(hidden, weight, labels)
-    assert torch.equal(scored, lm_head.log_probabilities(hidden.requires_grad_(), weight, labels))
+        without_gradient = lm_head.log_probabilities(hidden, weight, labels)
+    assert torch.equal(without_gradient, lm_head.log_probabilities(hidden.requires_grad_(), weight, labels))
 
 
 def test_triton_kernels_compile_for_real_gpus(tmp_path):

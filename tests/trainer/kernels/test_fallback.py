@@ -18,15 +18,15 @@ def know_no_obstacles(_rank):
 
 
 def refuse_packed_rows(_rank):
-    attention.kept.attend = attention.pairwise.attend = None
+    attention.cpu_short.attend = attention.pairwise.attend = None
 
 
 def spoil_five_kernels(rank):
-    attend, project = attention.kept.attend, lora.project
-    attention.kept.attend = lambda query, key, *rest: attend(query, key.detach(), *rest)
+    attend, project = attention.cpu_short.attend, lora.project
+    attention.cpu_short.attend = lambda query, key, *rest: attend(query, key.detach(), *rest)
     # Right as a function, and not what this model computes.
     rms_norm.forward = lambda norm, given: rms_norm.normalize(given, norm.weight, 1.0)
-    # No pass through the model shows this, because a new adapter's product is zero.
+    # No pass through the model shows this, because a new adapter's output is zero.
     lora.project = lambda *given: project(*given[:-1], 2 * given[-1])
     # It raises in the middle of a layer, which ZeRO-3 has then entered and never leaves.
     rotary.forward = lambda *_, **__: 1 / 0
@@ -62,5 +62,5 @@ def test_job_trains_rightly_without_exactly_the_kernels_that_are_wrong(work, tmp
 def test_sound_kernels_pass_their_comparison_and_draw_no_random_numbers(dtype):
     before = torch.get_rng_state()
     found = compare_kernels(torch.device("cpu"), dtype)
-    assert [it.problem for it in found] == [None] * 7
+    assert [comparison.problem for comparison in found] == [None] * 7
     assert torch.equal(torch.get_rng_state(), before)

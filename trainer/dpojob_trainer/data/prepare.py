@@ -17,7 +17,7 @@ from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, bad_data
 from dpojob_trainer.data.example import Prompt
 from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.reader import Entry, Reader, Tally
-from dpojob_trainer.data.records import RECORDS, pair_record, prompt_record
+from dpojob_trainer.data.records import RECORDS, example_record, prompt_record
 from dpojob_trainer.data.row import as_text
 from dpojob_trainer.data.schedule import as_sortable, stable_hash
 from dpojob_trainer.data.sources.origin import Origin
@@ -34,12 +34,15 @@ _REMEDIES = {
 
 
 class Summary(Record):
+    """What preparing the data found. It is stored beside the records."""
+
     counts: DataCounts
     longest: int
     highest_token: int
     digest: str
-    """Of the records, and of which ones are held out."""
+    """A hash of the records and of which ones are held out. Checkpoints store it."""
     layouts: dict[str, int]
+    """How many rows have each dataset format."""
     files: list[str]
     lengths: dict[int, int]
     """How many rows have each length, before truncation."""
@@ -55,7 +58,10 @@ def prompt_room(spec: Spec) -> int:
 
 
 def held_out(sort_keys: bytearray, fraction: float) -> NDArray[np.bool_]:
-    """About `fraction` of the prompts, and at least one. With two prompts or more, one stays to train on."""
+    """Which rows are held out: those of about `fraction` of the prompts.
+
+    At least one prompt is held out and, if there are two or more, at least one is left to train on.
+    """
     drawn = as_sortable(sort_keys)
     ordered = np.sort(drawn)
     is_new = np.concatenate(([True], ordered[1:] != ordered[:-1]))
@@ -64,7 +70,9 @@ def held_out(sort_keys: bytearray, fraction: float) -> NDArray[np.bool_]:
     return np.asarray(drawn <= ordered[np.flatnonzero(is_new)[count - 1]])
 
 
-class _Writer:
+class _RecordWriter:
+    """Tokenizes and truncates rows, appends their records to a file, and keeps the statistics."""
+
     def __init__(self, spec: Spec, tokenizer: Any, file: BinaryIO) -> None:
         self._spec, self._tokenizer, self._file, self._special_tokens = spec, tokenizer, file, SpecialTokens(tokenizer)
         self.tally, self.sort_keys = Tally(), bytearray()
@@ -90,9 +98,9 @@ class _Writer:
         if pair.chosen == pair.rejected:
             raise DroppedRow(Drop.IDENTICAL_ONCE_TRUNCATED)
         prompt_cut = len(whole.prompt) - len(pair.prompt)
-        highest = max(max(pair.prompt), max(pair.chosen), max(pair.rejected))
+        highest = max(map(max, (pair.prompt, *pair.completions)))
         self._keep(pair.prompt, pair.length, prompt_cut, whole.tokens - pair.tokens - prompt_cut, highest)
-        return pair_record(pair)
+        return example_record(pair)
 
     def _prompt(self, entry: Entry, encoded: list[Ids]) -> bytes:
         online, row, whole = self._spec.online, entry.row, self._special_tokens.prompt(entry.example, encoded)
@@ -101,20 +109,20 @@ class _Writer:
         ids = keep_end(whole, prompt_room(self._spec), self._special_tokens.bos)
         self._keep(ids, len(ids) + online.max_new_tokens, len(whole) - len(ids), 0, max(ids))
         used = set(map(row.key, entry.example.prompt_columns))
-        columns = {name: it for name, it in row.values.items() if name not in used}
+        columns = {name: value for name, value in row.values.items() if name not in used}
         if similarity := online.judge.similarity:
             columns[similarity.column] = as_text(row.get(similarity.column))
         return prompt_record(Prompt(ids, entry.example.prompt, columns))
 
     def _encode(self, batch: list[Entry]) -> list[list[Ids]]:
         heartbeat.tick("the data")
-        return encode([it.example for it in batch], self._tokenizer, self._spec.data.max_length)
+        return encode([entry.example for entry in batch], self._tokenizer, self._spec.data.max_length)
 
     def _records(self, batch: list[Entry]) -> Iterator[bytes]:
         try:
             together = self._encode(batch) if len(batch) > 1 else None
         except RowError:
-            together = None  # One at a time, the error will have a line.
+            together = None  # Encoding the rows one at a time finds the line at fault.
         for number, entry in enumerate(batch):
             try:
                 encoded = together[number] if together else self._encode([entry])[0]
@@ -125,7 +133,7 @@ class _Writer:
                 raise bad_data(entry.where, str(error)) from None
 
     def write(self, origin: Origin, most: int | None) -> NDArray[np.int64]:
-        """The start and the end of each record."""
+        """Writes at most `most` records from a source. Returns the start and the end of each in the file."""
         ends, before = array("q", [self._file.tell()]), self.tally.dropped.copy()
         reader = Reader(self._spec, origin, Template(self._tokenizer.chat_template), self.tally)
         with closing(reader.batches(lambda: most and most - (len(ends) - 1))) as batches:
@@ -141,12 +149,12 @@ class _Writer:
 
 
 def prepare(spec: Spec, tokenizer: Any, origins: list[Origin], folder: Path) -> None:
-    """`origins` are those of `data.train` and, if there is one, `data.eval`."""
+    """Fills the folder. `origins` are those of `data.train` and, if there is one, `data.eval`."""
     held_spec = spec.data.eval
     if held_spec and not held_spec.split and held_spec.source not in origins[1].files and origins[0] == origins[1]:
         raise bad_data(held_spec.source, "data.eval would read the files of data.train. Use data.evalFraction instead.")
     with (folder / RECORDS).open("wb") as file:
-        writer = _Writer(spec, tokenizer, file)
+        writer = _RecordWriter(spec, tokenizer, file)
         train = writer.write(origins[0], spec.data.max_samples)
         held = writer.write(origins[1], None) if origins[1:] else train[:0]
     if spec.data.eval_fraction:
@@ -166,9 +174,9 @@ def prepare(spec: Spec, tokenizer: Any, origins: list[Origin], folder: Path) -> 
         ),
         longest=writer.longest,
         highest_token=writer.highest,
-        digest="".join(file_digest(folder / it) for it in (RECORDS, "train", "eval")),
+        digest="".join(file_digest(folder / name) for name in (RECORDS, "train", "eval")),
         layouts=tally.layouts,
-        files=[name for it in origins for name in it.files],
+        files=[name for origin in origins for name in origin.files],
         lengths=writer.lengths,
         cut=writer.cut,
         warnings=tally.warnings,

@@ -5,20 +5,20 @@ from typing import Any
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.spec import Spec
 from dpojob_api.status.failures import JobError, Reason
-from dpojob_trainer.data.dataset import Dataset, load
+from dpojob_trainer.data.dataset import Dataset, DataSources, load
 from dpojob_trainer.data.example import Prompt
 from dpojob_trainer.data.records import read_prompt
 
 
 def refuse_answer_columns(spec: Spec) -> None:
     given = spec.data.columns.to_json() if spec.online and spec.data.columns else {}
-    if unused := [it for it in given if it not in ("prompt", "input", "system")]:
+    if unused := [name for name in given if name not in ("prompt", "input", "system")]:
         message = f"data.columns.{unused[0]} does nothing with online, where the model writes the answers. Remove it."
         raise JobError(Reason.BAD_SPEC, message)
 
 
-def load_prompts(job: JobConfig, tokenizer: Any, sources: Any = None) -> Dataset[Prompt]:
-    """Every rank calls it. `sources` is the run's `Sources`, or None in a single process."""
+def load_prompts(job: JobConfig, tokenizer: Any, sources: DataSources | None = None) -> Dataset[Prompt]:
+    """Loads the prompts of an online run. Every rank calls it; a single process may omit `sources`."""
     assert job.spec.online
     refuse_answer_columns(job.spec)
     return load(job, tokenizer, sources, read_prompt)

@@ -1,4 +1,4 @@
-"""Goes through a source's rows, and accounts for each."""
+"""Reads a source's rows in batches, and counts each one as used or dropped."""
 
 import functools
 import sys
@@ -35,6 +35,8 @@ _TOO_COSTLY = "Remove very large cells and long runs of blank lines, or save Par
 
 @dataclass(frozen=True)
 class Entry:
+    """A usable row, with its place in the file and the texts that were found in it."""
+
     where: str
     row: Row
     example: TextExample
@@ -42,6 +44,8 @@ class Entry:
 
 @dataclass
 class Tally:
+    """The counts and warnings from reading one or more sources."""
+
     rows: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     layouts: Counter[str] = field(default_factory=Counter)
@@ -49,18 +53,20 @@ class Tally:
 
 
 def _as_a_whole_table(value: Any) -> str | None:
-    """For a row that cannot be read."""
+    """A better error message for an unusable row, if it seems to hold a whole table."""
     cells = list(value.values()) if isinstance(value, dict) else []
-    by_index = cells and all(isinstance(it, dict) and it and all(map(str.isdigit, it)) for it in cells)
+    by_index = cells and all(isinstance(cell, dict) and cell and all(map(str.isdigit, cell)) for cell in cells)
     if by_index or (cells and isinstance(value.get("data"), list) and len(cells) <= 3):
         return 'this object holds a whole table. Save an object for each row, as with pandas\' orient="records".'
     return None
 
 
 class Reader:
+    """Filters a source's rows and detects their format, within a budget of memory and time."""
+
     def __init__(self, spec: Spec, origin: Origin, template: Template, tally: Tally) -> None:
         self._spec, self._origin, self._tally = spec, origin, tally
-        self._layouts = FormatDetector(spec.data, template, self._objects)
+        self._detector = FormatDetector(spec.data, template, self._objects)
         self._place = origin.source
 
     def _values(self) -> Iterator[tuple[str, Any]]:
@@ -72,12 +78,12 @@ class Reader:
                 yield where, value
 
     def _objects(self) -> Iterator[Row]:
-        return (Row(it) for _, it in self._values() if isinstance(it, dict))
+        return (Row(value) for _, value in self._values() if isinstance(value, dict))
 
     def _example(self, row: Row) -> TextExample:
         if not (online := self._spec.online):
-            return self._layouts.pair(row)
-        example = self._layouts.prompt(row)
+            return self._detector.pair(row)
+        example = self._detector.prompt(row)
         if similarity := online.judge.similarity:
             if (name := similarity.column) not in row:
                 raise row.missing(name, "online.judge.similarity.column")
@@ -103,7 +109,10 @@ class Reader:
             done.set()
 
     def batches(self, room: Callable[[], int | None]) -> Generator[list[Entry], None, None]:
-        """`room` says how many more usable rows are wanted. Rows past that are counted, and not looked into."""
+        """Yields the usable rows in batches.
+
+        `room` says how many more are wanted. Rows past that are filtered and counted, but not checked.
+        """
         largest = 0
         for name, path in self._origin.files.items():
             with reading(path, name):
@@ -122,7 +131,7 @@ class Reader:
 
     def _batches(self, room: Callable[[], int | None]) -> Iterator[list[Entry]]:
         tally, filters = self._tally, self._spec.data.filters or ()
-        unseen, row = {it.column for it in filters}, None
+        unseen, row = {rule.column for rule in filters}, None
         batch: list[Entry] = []
         first: dict[DatasetFormat, str] = {}
         size = 0
@@ -132,7 +141,7 @@ class Reader:
                 if not isinstance(value, dict):
                     raise RowError(f"a row must be an object with named columns, and is {quoted(value)}.")
                 row = Row(value)
-                unseen = {it for it in unseen if it not in row}
+                unseen = {column for column in unseen if column not in row}
                 apply_filters(row, filters)
                 if room() == 0:
                     raise DroppedRow(Drop.OVER_MAX_SAMPLES)
@@ -157,8 +166,8 @@ class Reader:
         tally.warnings += self._warnings(first)
 
     def _warnings(self, first: dict[DatasetFormat, str]) -> Iterator[str]:
-        """`first` has the place of the first row in each layout."""
-        yield from (f"{self._origin.source}: {it}" for it in self._layouts.warnings)
+        """The warnings about the whole source. `first` has the place of the first row in each format."""
+        yield from (f"{self._origin.source}: {warning}" for warning in self._detector.warnings)
         if len(first) > 1 and (where := first.get(DatasetFormat.IMPLICIT_TEXT)):
             problem = "unlike other rows, this has no prompt, and takes the start that both answers share."
             yield f"{where}: {problem} Give it one, or remove it."

@@ -34,15 +34,16 @@ def _answers(example: TextExample) -> tuple[Any, ...]:
 
 
 def _plain_texts(examples: list[TextExample], tokenizer: Any) -> list[str]:
+    """Each example's prompt alone, and then with each answer."""
     texts = []
     for example in examples:
         texts.append(example.prompt)
-        texts += [(example.prompt + it).removesuffix(tokenizer.eos_token) for it in _answers(example)]
+        texts += [(example.prompt + answer).removesuffix(tokenizer.eos_token) for answer in _answers(example)]
     return texts
 
 
 def _calls(texts: list[str]) -> Iterator[list[str]]:
-    """The tokenizer keeps far more than the ids until a call returns, so a call gets only so much text."""
+    """Groups texts into calls of bounded size, because the tokenizer keeps far more than the ids until it returns."""
     call, size = list[str](), 0
     for text in texts:
         if call and size + len(text) > _CALL_CHARACTERS:
@@ -62,7 +63,7 @@ def _text_ids(texts: list[str], tokenizer: Any, *, add_special_tokens: bool) -> 
 
 
 def _through_template(examples: list[TextExample], tokenizer: Any, **options: Any) -> list[Any]:
-    """The texts or the ids, in the order of `_plain_texts`."""
+    """Applies the chat template. Returns the texts or the ids, in the order of `_plain_texts`."""
 
     def render(conversations: list[Any], **more: Any) -> list[Any]:
         arguments = more | examples[0].template_arguments | options
@@ -75,8 +76,8 @@ def _through_template(examples: list[TextExample], tokenizer: Any, **options: An
         return list(apply(conversations) if len(examples) > 1 and conversations else map(apply, conversations))
 
     try:
-        prompts = render([it.prompt for it in examples], add_generation_prompt=True)
-        wholes = iter(render([it.prompt + answer for it in examples for answer in _answers(it)]))
+        prompts = render([example.prompt for example in examples], add_generation_prompt=True)
+        wholes = iter(render([example.prompt + answer for example in examples for answer in _answers(example)]))
         each = len(_answers(examples[0]))
         return [result for prompt in prompts for result in (prompt, *(next(wholes) for _ in range(each)))]
     except MemoryError:
@@ -102,9 +103,10 @@ def _text_is_all_it_needs(tokenizer: Any, arguments: Json) -> bool:
 
 
 def encode(examples: Sequence[TextExample], tokenizer: Any, max_length: int = 0) -> list[list[Ids]]:
-    """For each, the prompt alone and then with each answer. Those that take the same options go in one call.
+    """Tokenizes each example's prompt alone, and then with each answer.
 
-    Several examples can be too much together, so after a RowError, try them one at a time.
+    Examples with the same options share a call. Several can be too large together, so after a RowError, try them one
+    at a time.
     """
     bos, groups = tokenizer.bos_token, dict[Any, list[int]]()
     for number, example in enumerate(examples):
@@ -114,7 +116,7 @@ def encode(examples: Sequence[TextExample], tokenizer: Any, max_length: int = 0)
     results: list[list[Ids]] = [[] for _ in examples]
     limit, total = max_text_bytes(max_length), 0
     for options, numbers in groups.items():
-        group, is_text = [examples[it] for it in numbers], isinstance(options, bool)
+        group, is_text = [examples[number] for number in numbers], isinstance(options, bool)
         texts = (_plain_texts if is_text else _chat_texts)(group, tokenizer)
         sizes = [len(text[: limit + 1].encode(errors="surrogatepass")) for text in texts]
         each, total = 1 + len(_answers(group[0])), total + sum(sizes)
@@ -131,7 +133,7 @@ def encode(examples: Sequence[TextExample], tokenizer: Any, max_length: int = 0)
 
 
 class SpecialTokens:
-    """A tokenizer's start and end, of which a sequence has one each, wherever they come from."""
+    """Gives a sequence one BOS and one EOS token, whether the text, the template or the tokenizer adds them."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.bos: int | None = tokenizer.bos_token_id
@@ -157,7 +159,8 @@ class SpecialTokens:
         return ids
 
     def pair(self, example: TextExample, encoded: list[Ids]) -> Example:
-        prompt, chosen, rejected = (self._opened(it, example) for it in encoded)
+        """Splits the result of `encode` into a prompt and its two completions."""
+        prompt, chosen, rejected = (self._opened(ids, example) for ids in encoded)
         chosen, rejected = self._closed(chosen, example.chosen), self._closed(rejected, example.rejected)
         # Tokens can merge across the prompt's end, and a generation prompt can add some that no answer has.
         split = min(shared_start(prompt, chosen), shared_start(prompt, rejected), len(chosen) - 1, len(rejected) - 1)
@@ -166,6 +169,7 @@ class SpecialTokens:
         )
 
     def prompt(self, example: TextExample, encoded: list[Ids]) -> Ids:
+        """The prompt from the result of `encode`, without an EOS token that the tokenizer has appended."""
         ids, bos_text = self._opened(encoded[0], example), self._bos_text
         if (
             self._appends_eos
@@ -177,15 +181,17 @@ class SpecialTokens:
 
 
 def keep_end(prompt: Sequence[int], keep: int, bos_id: int | None) -> Sequence[int]:
+    """The last `keep` tokens. A leading BOS token stays, in place of the first of them."""
     kept = array("i", prompt[-keep:])
     if keep > 1 and prompt[0] == bos_id:
         kept[0] = prompt[0]
     return kept
 
 
-def truncate(pair: Example, max_length: int, max_prompt_length: int | None, bos_id: int | None) -> Example:
-    """The prompt loses its start, and then the answers their ends. Each can count on half of `max_length`."""
-    room = max(max_length - (pair.length - len(pair.prompt)), max_length // 2)
-    keep = min(len(pair.prompt), room, max_prompt_length or room)
-    prompt = keep_end(pair.prompt, keep, bos_id)
-    return Example(prompt, (pair.chosen[: max_length - keep], pair.rejected[: max_length - keep]))
+def truncate(example: Example, max_length: int, max_prompt_length: int | None, bos_id: int | None) -> Example:
+    """Cuts the start of the prompt, and then the ends of the completions. Each can count on half of `max_length`."""
+    room = max(max_length - (example.length - len(example.prompt)), max_length // 2)
+    keep = min(len(example.prompt), room, max_prompt_length or room)
+    completions = tuple(completion[: max_length - keep] for completion in example.completions)
+    masks = tuple(mask and mask[: max_length - keep] for mask in example.masks)
+    return Example(keep_end(example.prompt, keep, bos_id), completions, masks=masks)

@@ -35,21 +35,23 @@ class _Rotation(torch.autograd.Function):
 
 
 def rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[Any, ...]:
-    return tuple(_Rotation.apply(it, cos, sin) for it in (query, key))  # type: ignore[no-untyped-call]
+    return tuple(_Rotation.apply(tensor, cos, sin) for tensor in (query, key))  # type: ignore[no-untyped-call]
 
 
 def _rotate_if_plain(theirs: Callable[..., Any], *given: Any, **options: Any) -> Any:
     is_plain = (
-        not options and [it.dim() for it in given if torch.is_tensor(it)] == [4, 4, 3, 3] and not given[2].requires_grad
+        not options
+        and [argument.dim() for argument in given if torch.is_tensor(argument)] == [4, 4, 3, 3]
+        and not given[2].requires_grad
     )
-    if is_plain and len(given) == 4 and len({(it.dtype, it.shape[-1]) for it in given}) == 1:
+    if is_plain and len(given) == 4 and len({(tensor.dtype, tensor.shape[-1]) for tensor in given}) == 1:
         return rotate(*given)
     return theirs(*given, **options)
 
 
 @functools.cache
 def _is_llamas(theirs: Callable[..., Any]) -> bool:
-    """Families have a function of this name each, and some pair a head's numbers in another way."""
+    """Whether a family's rotary function computes what Llama's does. Some pair a head's numbers in another way."""
     numbers = torch.arange(192.0, device="cpu").sin().view(4, 1, 2, 3, 8)
     given = numbers[0], numbers[1], numbers[2, :, 0], numbers[3, :, 0]
     try:
@@ -59,7 +61,11 @@ def _is_llamas(theirs: Callable[..., Any]) -> bool:
 
 
 def forward(layer: Any, *inputs: Any, **options: Any) -> Any:
-    """transformers has no hook for this function. Other models of the family keep their own."""
+    """Runs an attention layer with the fused rotation.
+
+    transformers has no hook for it, so the family's function is swapped, and only for this call: other models of the
+    family keep their own.
+    """
     family = sys.modules[type(layer).__module__]
     theirs = getattr(family, _NAME)
     setattr(family, _NAME, functools.partial(_rotate_if_plain, theirs))

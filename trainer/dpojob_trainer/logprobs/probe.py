@@ -1,4 +1,4 @@
-"""A short pass, forward and backward, that compares a faster way to score pairs with the model's own code."""
+"""A short pass, forward and backward, that compares packing and the fast kernels with the model's own code."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,20 +19,26 @@ from dpojob_trainer.runtime.diagnosis import diagnose
 
 _log = logging.getLogger(__name__)
 
-# The relative error that rounding explains, in the scores and in the gradient. In bf16, sound kernels move SmolLM2's
-# scores by up to 1% and its gradient by up to 12%. A leak between answers is caught exactly, at any precision.
+# The relative error that rounding explains, in the log-probabilities and in the gradient. In bf16, sound kernels move
+# those of SmolLM2 by up to 1% and 12%. A leak between completions is caught exactly, at any precision.
 _TOLERANCE = {"fp32": (1e-3, 1e-3), "fp16": (0.02, 0.1), "bf16": (0.1, 0.4)}
 
 
-def _shortened(pair: Example, lead: Sequence[int]) -> Example:
-    """Its prompt begins as `lead` does. It is no longer than it was, for a model may have no more positions."""
-    start = lead[: min(3, len(pair.prompt) - 1)]
-    return Example([*start, *pair.prompt[len(start) :][-9:]], (pair.chosen[:8], pair.rejected[:10]))
+def _shortened(example: Example, lead: Sequence[int]) -> Example:
+    """A short copy with no masks, whose prompt begins as `lead` does.
+
+    It is never longer than the example, because the model may have no more positions.
+    """
+    start = lead[: min(3, len(example.prompt) - 1)]
+    *others, last = example.completions
+    return Example.of([*start, *example.prompt[len(start) :][-9:]], *(other[:8] for other in others), last[:10])
 
 
 @contextmanager
 def _without_dropout(model: Any) -> Iterator[None]:
-    dropouts = torch.nn.ModuleList(it for it in model.modules() if isinstance(it, torch.nn.Dropout) and it.training)
+    dropouts = torch.nn.ModuleList(
+        module for module in model.modules() if isinstance(module, torch.nn.Dropout) and module.training
+    )
     dropouts.eval()
     try:
         yield
@@ -41,22 +47,26 @@ def _without_dropout(model: Any) -> Iterator[None]:
 
 
 class Probe:
-    """Every method is collective. No weight receives a gradient."""
+    """Compares a choice of packing and kernels with the model's own code, on two short examples.
+
+    Every method is collective. No weight receives a gradient.
+    """
 
     def __init__(self, engine: Engine, data: Sequence[Example]) -> None:
         self._engine, self._own_attention = engine, engine.model.config._attn_implementation
-        self._pairs = [_shortened(it, data[0].prompt) for it in (data[0], data[-1])]
+        self._examples = [_shortened(example, data[0].prompt) for example in (data[0], data[-1])]
         self._packed = PackedPairs(RopeScaling.of(engine.model))
         self._expected: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def set_up(self, kernels: Sequence[Kernel], *, packed: bool) -> None:
+        """Activates exactly these kernels, and the attention for packed or padded rows."""
         self._engine.kernels.use(kernels)
         wanted = attention.NAME if packed else self._own_attention
         if self._engine.model.config._attn_implementation != wanted:
             self._engine.model.set_attn_implementation(wanted)
 
     def _run(self, kernels: Sequence[Kernel], *, packed: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """The scores, and the gradient of the last one at each input position."""
+        """The log-probabilities, and the gradient of the last one at each input position."""
         engine, embedded = self._engine, list[torch.Tensor]()
 
         def capture(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
@@ -66,8 +76,8 @@ class Probe:
         self.set_up(kernels, packed=packed)
         hook = engine.model.get_input_embeddings().register_forward_hook(capture)
         with hook, engine.no_grad_sync(), _without_dropout(engine.model):
-            logps = (self._packed if packed else PlainRows()).get_logprobs(engine, self._pairs).logps
-            (gradient,) = torch.autograd.grad(logps[-1, 1], embedded[0])
+            logps = (self._packed if packed else PlainRows()).get_logprobs(engine, self._examples).logps
+            (gradient,) = torch.autograd.grad(logps[-1, -1], embedded[0])
         return logps.detach(), gradient.float()
 
     def _problem_here(self, kernels: Sequence[Kernel], *, packed: bool) -> str | None:
@@ -85,10 +95,12 @@ class Probe:
             return problem
         own = gradient[-1]
         if packed:
-            lead, *earlier, prompt, chosen, rejected = gradient[0].split(self._packed.layout(self._pairs).lengths())
-            if any(it.any() for it in (*earlier, chosen)):
+            layout = self._packed.layout(self._examples)
+            lead, *segments, last = gradient[0].split(layout.lengths())
+            prompt = segments.pop(1 - len(layout.examples[-1]))
+            if any(segment.any() for segment in segments):
                 return "one answer would see another"
-            own = torch.cat((lead, prompt, rejected))
+            own = torch.cat((lead, prompt, last))
         both = (logps, expected[0]), (own, expected[1][-1, : len(own)])
         for (ours, theirs), tolerance in zip(both, _TOLERANCE[self._engine.device.precision], strict=True):
             if not (ours - theirs).norm() <= tolerance * theirs.norm():
@@ -101,7 +113,7 @@ class Probe:
 
 
 def shared(engine: Engine, problem: str | None) -> str | None:
-    """Collective. A problem on one rank becomes every rank's."""
+    """This rank's problem or, if only another rank has one, a note of that. It is collective."""
     if engine.device.on_any_rank(problem is not None)[0]:
         return problem or "another rank saw a difference"
     return None

@@ -32,7 +32,7 @@ _PROBE = [Example([0] * 4, ([0] * 4, [0] * 4))]
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The libraries log what a fake tensor cannot do, and then raise it too."""
+    """Silences logging. The libraries log what a fake tensor cannot do, and then raise it too."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -42,7 +42,10 @@ def _quietly() -> Iterator[None]:
 
 
 class Activations:
-    """It spends the model. Layers of one kind keep equally much, so it runs only up to the last new kind."""
+    """Traces a model's passes to find their memory. The model is of no other use afterwards.
+
+    Layers of one kind keep equally much, so it runs only up to the last new kind.
+    """
 
     def __init__(self, job: JobConfig, model: Any, device: Device, *, recomputes: bool = False) -> None:
         self._job, self._model, self._device = job, model, Device(torch.device("cpu"), device.precision)
@@ -54,10 +57,10 @@ class Activations:
         types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(self._layers)
         # The first is a kind of its own, because its input may need no gradient.
         kinds = [
-            (number == 0, kind, [(it.shape, it.requires_grad) for it in layer.parameters()])
+            (number == 0, kind, [(param.shape, param.requires_grad) for param in layer.parameters()])
             for number, (layer, kind) in enumerate(zip(self._layers, types, strict=False))
         ]
-        alike = [kinds.index(it) for it in kinds]
+        alike = [kinds.index(kind) for kind in kinds]
         self._left_out = alike[max(alike, default=0) + 1 :]
         self._attention = model.config._attn_implementation
         self._packs = job.spec.training.packing and known_obstacle(model) is None
@@ -71,7 +74,7 @@ class Activations:
         for parameter in self._model.parameters():
             if parameter.requires_grad:
                 # From here on a gradient is ZeRO's, and is counted there.
-                parameter.register_post_accumulate_grad_hook(lambda it: setattr(it, "grad", None))
+                parameter.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
         return tracer
 
     @cached_property
@@ -84,7 +87,7 @@ class Activations:
 
     @cached_property
     def computer(self) -> LogprobsComputer:
-        """The one that the trainer will choose, as far as that shows without weights."""
+        """The computer that the trainer will choose, as far as that can be told without weights."""
         with contextlib.suppress(Exception):
             if self._packs:
                 packed = PackedPairs(RopeScaling.of(self._model))
@@ -92,21 +95,21 @@ class Activations:
                 return packed
         return PlainRows()
 
-    def _logps(self, computer: LogprobsComputer, pairs: Sequence[Example]) -> torch.Tensor:
+    def _logps(self, computer: LogprobsComputer, examples: Sequence[Example]) -> torch.Tensor:
         self._model.set_attn_implementation(attention.NAME if isinstance(computer, PackedPairs) else self._attention)
-        return computer.get_logprobs(self._engine, pairs).logps
+        return computer.get_logprobs(self._engine, examples).logps
 
     def _trace(self, forward: Callable[[], Any], engine: Engine, *, backward: bool) -> Pass:
-        tracer, marks = self._tracer, list[int]()
+        tracer, after_layers = self._tracer, list[int]()
         tally: Tally
 
-        def mark(_module: Any, _inputs: Any, output: Any) -> None:
-            marks.append(tally.now)
+        def note(_module: Any, _inputs: Any, output: Any) -> None:
+            after_layers.append(tally.now)
 
         engine.model.train(backward)
         with contextlib.ExitStack() as stack:
             for layer in self._layers:
-                stack.enter_context(layer.register_forward_hook(mark))
+                stack.enter_context(layer.register_forward_hook(note))
             stack.enter_context(_quietly())
             if self._gpu:
                 stack.enter_context(gpu_branches(self._gpu))
@@ -115,8 +118,8 @@ class Activations:
             result = forward()
             if backward:
                 result.sum().backward()
-        each = [0, *(after - before for before, after in itertools.pairwise(marks[: len(self._layers)]))]
-        more = sum(each[it] for it in self._left_out)
+        each = [0, *(after - before for before, after in itertools.pairwise(after_layers[: len(self._layers)]))]
+        more = sum(each[layer] for layer in self._left_out)
         kept = more + sum(each) + max(each[1:2], default=0)
         return Pass(tally.peak + more, kept)
 
@@ -129,12 +132,13 @@ class Activations:
                 self._known[key], self.is_rough = self.rough.of_tokens(tokens, backward=backward), True
         return self._known[key]
 
-    def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass:
-        computer, lengths = self.computer, tuple((len(it.prompt), len(it.chosen), len(it.rejected)) for it in pairs)
-        # Prompts that begin alike take less, and a step's may not.
-        unlike = [Example.of(*([number % 2] * it for it in sizes)) for number, sizes in enumerate(lengths)]
+    def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass:
+        computer = self.computer
+        lengths = tuple((len(example.prompt), *map(len, example.completions)) for example in examples)
+        # A shared lead and masks both save memory, and a step may have neither.
+        unlike = [Example.of(*([number % 2] * size for size in sizes)) for number, sizes in enumerate(lengths)]
         key = backward, lengths
-        return self._measured(key, lambda: self._logps(computer, unlike), computer.cost(pairs), backward=backward)
+        return self._measured(key, lambda: self._logps(computer, unlike), computer.cost(examples), backward=backward)
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         def forward() -> Any:

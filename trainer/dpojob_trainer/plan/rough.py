@@ -15,25 +15,27 @@ _THREE_FP32_COPIES = 12
 
 
 class PassMemory(Protocol):
+    """Gives the memory of one pass through a model."""
+
     @property
     def computer(self) -> LogprobsComputer: ...
 
-    def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass: ...
+    def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass: ...
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
-        """Reading prompts into a cache, or texts for a reward."""
+        """A pass over padded rows with no head: prompts that fill a cache, or texts for a reward model."""
 
 
 class Rough:
-    """A layer keeps each matrix's input and output twice over, and the logits are whole."""
+    """A guess at a pass's memory: a layer keeps each matrix's input and output twice, and all logits are held."""
 
     def __init__(self, model: Any, itemsize: int, *, recomputes: bool) -> None:
         config, self._recomputes = model.config.get_text_config(), recomputes
         widths = [
-            sum(sum(it.shape[-2:]) for it in layer.parameters() if it.dim() > 1)
+            sum(sum(param.shape[-2:]) for param in layer.parameters() if param.dim() > 1)
             for layer in find_layers(model) or [model]
         ]
-        self._layers = [2 * itemsize * it for it in widths]
+        self._layers = [2 * itemsize * width for width in widths]
         self._inputs = 2 * itemsize * getattr(config, "hidden_size", 0) * len(widths)
         self.vocabulary: int = getattr(config, "vocab_size", 0)
         self.heads: int = (getattr(config, "num_attention_heads", None) or 1) * len(widths)
@@ -45,7 +47,7 @@ class Rough:
 
 @dataclass(frozen=True)
 class Bound:
-    """Far more than any model takes, even with whole attention matrices. A job that fits by this needs no trace."""
+    """An upper bound on a pass's memory, even with whole attention matrices. A job that fits it needs no trace."""
 
     rough: Rough
 
@@ -53,8 +55,9 @@ class Bound:
     def computer(self) -> LogprobsComputer:
         return PlainRows()
 
-    def of_pairs(self, pairs: Sequence[Example], *, backward: bool) -> Pass:
-        return self.of_rows(2 * len(pairs), max(it.length for it in pairs), cached=False)
+    def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass:
+        rows = sum(len(example.completions) for example in examples)
+        return self.of_rows(rows, max(example.length for example in examples), cached=False)
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         attention = _THREE_FP32_COPIES * self.rough.heads * rows * length**2

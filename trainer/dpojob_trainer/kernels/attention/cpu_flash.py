@@ -27,14 +27,15 @@ def _causal(start: int, end: int) -> Parts:
 
 
 def _parts(layout: PackedLayout) -> Parts:
-    """The tokens that ask, and the tokens that they see. A token's first part is the causal square that holds it."""
+    """Slices of queries, each with a slice of keys that it sees. A token's first part is its causal square."""
     yield from _causal(0, layout.lead)
-    for start, chosen, rejected, end in layout.bounds():
-        apart = chosen if rejected - start > _SMALL else rejected
-        for first, last in itertools.pairwise((start, apart, rejected, end)):
+    for start, fork, *ends in layout.bounds():
+        # A short prompt shares one causal square with its first completion.
+        apart = fork if ends[0] - start > _SMALL else ends[0]
+        for first, last in itertools.pairwise((start, apart, *ends)):
             yield from _causal(first, last)
-        if start < chosen:
-            yield slice(apart, end), slice(start, chosen)
+        if start < fork and apart < ends[-1]:
+            yield slice(apart, ends[-1]), slice(start, fork)
     if layout.lead:
         yield slice(layout.lead, None), slice(0, layout.lead)
 
@@ -60,7 +61,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, row, sums = ctx.saved_tensors
-        totals = [torch.zeros_like(it) for it in (query, key, value)]
+        totals = [torch.zeros_like(tensor) for tensor in (query, key, value)]
         incoming, output = gradients[0].contiguous().transpose(1, 2), row.transpose(1, 2)
         for asking, seen in _parts(ctx.layout):
             inputs = incoming[:, :, asking], query[:, :, asking], key[:, :, seen], value[:, :, seen]
@@ -72,5 +73,5 @@ class _Attention(torch.autograd.Function):
 
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout, scale: float) -> Any:
     # The operators take any strides but the last, and do not check that.
-    inputs = (it if it.stride(-1) == 1 else it.contiguous() for it in (query, key, value))
+    inputs = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (query, key, value))
     return _Attention.apply(*inputs, layout, scale)  # type: ignore[no-untyped-call]

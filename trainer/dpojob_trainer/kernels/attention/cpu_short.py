@@ -1,6 +1,6 @@
-"""Attention for short pairs in fp32 on CPUs, which keeps its weights for the backward pass.
+"""Attention for short examples in fp32 on CPUs, which keeps its weights for the backward pass.
 
-Flash attention computes them twice. That pays on a GPU, and for a long pair, whose weights grow with its square.
+Flash attention computes them twice. That pays on a GPU, and for a long example, whose weights grow with its square.
 """
 
 from typing import Any
@@ -14,17 +14,21 @@ _LONGEST = 1024
 
 
 def suits(job: JobConfig) -> bool:
-    """The same for every row, or the longest pairs, which the rehearsal tries, might take less than shorter ones."""
+    """Whether the job uses this kernel.
+
+    The choice holds for every row. Otherwise the longest examples, which the rehearsal tries, might need less memory
+    than shorter ones.
+    """
     return not job.on_gpus and job.spec.data.max_length <= _LONGEST
 
 
 def _rows(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """From [1, tokens, heads, size]."""
+    """Selects rows from a tensor of [1, tokens, heads, size], taken as [tokens * heads, size]."""
     return tensor.flatten(0, 2).index_select(0, index)
 
 
 def _batch(rows: torch.Tensor, plan: Arrangement) -> torch.Tensor:
-    """One matrix for each head of the keys, or for each half of its queries."""
+    """Views the rows as one matrix for each head of the keys, or for each half of its queries."""
     return rows.view(plan.heads * plan.ways, -1, rows.shape[-1])
 
 
@@ -32,7 +36,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Any, key: Any, value: Any, plan: Arrangement, scale: float, keep: bool) -> Any:
         queries = _rows(query, plan.queries).mul_(scale)
-        keys, values = (_batch(_rows(it, plan.keys), plan) for it in (key, value))
+        keys, values = (_batch(_rows(tensor, plan.keys), plan) for tensor in (key, value))
         outputs, kept = torch.empty_like(queries), []
         for block in plan.blocks:
             weights = torch.bmm(_batch(queries[block.queries], plan), keys[:, block.keys].mT)
@@ -47,7 +51,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (queries, key, value, *kept), plan = ctx.saved_tensors, ctx.plan
-        keys, values = (_batch(_rows(it, plan.keys), plan) for it in (key, value))
+        keys, values = (_batch(_rows(tensor, plan.keys), plan) for tensor in (key, value))
         incoming = _rows(gradients[0], plan.queries).mul_(plan.counted)
         of_keys, of_values = torch.zeros_like(keys), torch.zeros_like(values)
         for block, weights in zip(plan.blocks, kept, strict=True):
@@ -68,5 +72,5 @@ class _Attention(torch.autograd.Function):
 
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: Blocks, scale: float) -> Any:
     plan = blocks.arranged(key.shape[1], query.shape[1] // key.shape[1])
-    inputs = (it.transpose(1, 2) for it in (query, key, value))
+    inputs = (tensor.transpose(1, 2) for tensor in (query, key, value))
     return _Attention.apply(*inputs, plan, scale, torch.is_grad_enabled())  # type: ignore[no-untyped-call]

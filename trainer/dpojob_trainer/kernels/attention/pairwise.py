@@ -1,4 +1,4 @@
-"""Two calls of torch's attention for each pair. It takes any device, type, window and soft cap."""
+"""One call of torch's attention for each completion. It takes any device, type, window and soft cap."""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ _BLOCK = 512
 def _masked(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int, softcap: float | None
 ) -> torch.Tensor:
-    """`query` holds the last positions of `key`."""
+    """Causal attention through an explicit mask. `query` holds the last positions of `key`."""
     positions = torch.arange(key.shape[2], device=key.device)
     distance = positions[-query.shape[2] :, None] - positions
     visible = (distance >= 0) & (distance < window)
@@ -25,7 +25,7 @@ def _masked(
 def _in_blocks(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int, softcap: float | None
 ) -> torch.Tensor:
-    """For what the fused causal kernel cannot do."""
+    """Attention with a window or a soft cap, which the fused causal kernel lacks, a block of queries at a time."""
     outputs, end = [], key.shape[2] - query.shape[2]
     for block in query.split(_BLOCK, dim=2):
         first, end = max(0, end - window + 1), end + block.shape[2]
@@ -60,13 +60,13 @@ def attend(
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     # One split, because the backward pass of a slice would allocate the whole row for each segment.
-    queries, keys, values = (it.split(layout.lengths(), dim=2) for it in (query, key, value))
-    outputs = []
-    for prompt in range(1, len(queries), 3):
-        chosen, rejected = prompt + 1, prompt + 2
-        # The lead asks together with the first pair.
-        first = torch.cat(queries[0 if prompt == 1 else prompt : rejected], dim=2)
-        for answer, asking in ((chosen, first), (rejected, queries[rejected])):
-            seen = (torch.cat((it[0], it[prompt], it[answer]), dim=2) for it in (keys, values))
+    queries, keys, values = (tensor.split(layout.lengths(), dim=2) for tensor in (query, key, value))
+    outputs, prompt = [], 1
+    for lengths in layout.examples:
+        # The prompt's queries go with its first completion's, and the lead's with the first prompt's.
+        first = torch.cat(queries[0 if prompt == 1 else prompt : prompt + 2], dim=2)
+        for completion, asking in enumerate((first, *queries[prompt + 2 : prompt + len(lengths)]), prompt + 1):
+            seen = (torch.cat((parts[0], parts[prompt], parts[completion]), dim=2) for parts in (keys, values))
             outputs.append(_causal(asking, next(seen), next(seen), scale, window, softcap).transpose(1, 2))
+        prompt += len(lengths)
     return torch.cat(outputs, dim=1)

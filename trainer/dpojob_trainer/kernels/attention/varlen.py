@@ -1,7 +1,8 @@
 """One call of variable-length flash attention for the whole row, on GPUs in 16 bits.
 
-A pair is two sequences: `prompt | chosen` over itself, and `rejected` over `prompt | rejected`. The kernel aligns a
-sequence's queries with its last keys. The queries lie in the row as they are, and only the prompt's keys are repeated.
+Each completion is one sequence, whose keys are `prompt | completion`. Its queries are the completion, and for an
+example's first completion also the prompt. The kernel aligns a sequence's queries with its last keys. So the queries
+stay as they lie in the row, and only the prompt's keys are repeated.
 """
 
 import functools
@@ -22,43 +23,44 @@ class _Sequences(NamedTuple):
     keys: torch.Tensor
     """Where in the row each key comes from."""
     firsts: torch.Tensor
-    """Of the keys, each token's first copy."""
+    """Where among the keys each token's first copy is."""
     seconds: torch.Tensor
-    """The prompts' other copies."""
+    """Where among the keys the prompts' other copies are."""
     prompts: torch.Tensor
     """Where in the row those come from."""
     leads: torch.Tensor
     """[sequences, lead]: all the copies of the lead."""
     bounds: tuple[torch.Tensor, torch.Tensor, int, int]
-    """Of the queries and of the keys, and then the longest of each."""
+    """The cumulative lengths of the queries and of the keys, and then the longest of each."""
 
 
 @functools.lru_cache(maxsize=1)
 def _sequences(layout: PackedLayout, device: torch.device) -> _Sequences:
-    """Every layer of a pass asks for the same, so only the first waits for the copies to the device."""
-    keys, asking, seen, lead = list[int](), [], [0], layout.lead
+    """The kernel's indices, on the device. They are cached, so only a pass's first layer waits for the copies."""
+    keys, asking, seen, lead = list[int](), list[int](), [0], layout.lead
     firsts, seconds = list(range(lead)), list[int]()
-    for start, chosen, rejected, end in layout.bounds():
-        keys += (*range(lead), *range(start, rejected))
-        middle = len(keys)
-        keys += (*range(lead), *range(start, chosen), *range(rejected, end))
-        fork = len(keys) - (end - rejected)
-        firsts += (*range(seen[-1] + lead, middle), *range(fork, len(keys)))
-        seconds += range(middle + lead, fork)
-        asking += [rejected - start, end - rejected]
-        seen += [middle, len(keys)]
-    # The lead asks together with the first pair.
+    for start, fork, *stops in layout.bounds():
+        for first, last in itertools.pairwise((fork, *stops)):
+            keys += (*range(lead), *range(start, fork), *range(first, last))
+            # The tokens that no earlier sequence holds: the completion, and with the first one its prompt.
+            new = last - (start if first == fork else first)
+            firsts += range(len(keys) - new, len(keys))
+            seconds += range(seen[-1] + lead, len(keys) - new)
+            asking.append(new)
+            seen.append(len(keys))
+    # The lead's queries go with the first sequence.
     asking[0] += lead
-    leads = [list(range(it, it + lead)) for it in seen[:-1]]
-    places = (keys, firsts, seconds, [keys[it] for it in seconds], leads)
-    ends = (torch.tensor(it, dtype=torch.int32, device=device) for it in ([0, *itertools.accumulate(asking)], seen))
+    leads = [list(range(start, start + lead)) for start in seen[:-1]]
+    places = (keys, firsts, seconds, [keys[place] for place in seconds], leads)
+    totals = [0, *itertools.accumulate(asking)], seen
+    ends = (torch.tensor(total, dtype=torch.int32, device=device) for total in totals)
     # With a longest query of 1, the kernel would take its path for decoding.
     bounds = next(ends), next(ends), max(2, *asking), max(end - start for start, end in itertools.pairwise(seen))
-    return _Sequences._make((*(torch.tensor(it, dtype=torch.long, device=device) for it in places), bounds))
+    return _Sequences._make((*(torch.tensor(indices, dtype=torch.long, device=device) for indices in places), bounds))
 
 
 class _Repeated(torch.autograd.Function):
-    """The gradient of a plain `index_select` would add up the lead's many copies in 16 bits."""
+    """Repeats the keys or values. The gradient of a plain `index_select` would sum the lead's copies in 16 bits."""
 
     @staticmethod
     def forward(ctx: Any, given: torch.Tensor, sequences: _Sequences) -> torch.Tensor:
@@ -79,8 +81,8 @@ def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout, scale: float, window: int | None
 ) -> torch.Tensor:
     sequences = _sequences(layout, query.device)
-    query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, value))
-    repeated = (_Repeated.apply(it, sequences) for it in (key, value))  # type: ignore[no-untyped-call]
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    repeated = (_Repeated.apply(tensor, sequences) for tensor in (key, value))  # type: ignore[no-untyped-call]
     inputs = query.contiguous(), *repeated, *sequences.bounds
     kernel: Any = varlen_attn
     output: torch.Tensor = kernel(*inputs, scale=scale, window_size=((window or 0) - 1, 0), **_GROUPED)
