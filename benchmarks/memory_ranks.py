@@ -22,7 +22,8 @@ from dpojob_trainer.distributed.device import join_process_group
 from dpojob_trainer.engine.config import complete_config
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.export.exporter import Exporter
-from dpojob_trainer.model.policy import ModelLoader
+from dpojob_trainer.model.loader import ModelLoader
+from dpojob_trainer.model.policy import load_policy
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.reference.ema import EmaReference
 from dpojob_trainer.runtime.workdir import Workdir
@@ -32,9 +33,9 @@ from tests.support.ranks import job_config
 
 def streamed(jobs, coordinator, device, config, measured):
     for job in jobs:
-        start = ModelLoader(job, Sources(job, coordinator, {}))
+        loader = ModelLoader(job, Sources(job, coordinator, {}))
         with contextlib.nullcontext() if job.spec.lora else measured("load"):
-            policy = start.load(config, device.dtype)
+            policy = load_policy(loader, config, device.dtype)
         engine = Engine(job, policy.base, policy.weights, config, device)
         engine.start([list(policy.trainable.values())])
         if not job.spec.lora:
@@ -46,7 +47,7 @@ def streamed(jobs, coordinator, device, config, measured):
         if coordinator.rank == 0:
             Guard(job, threading.Event()).close()
         with measured("merge" if job.spec.lora else "save"):
-            Exporter(job, policy, start.tokenizer, coordinator).export(claim.destination(job))
+            Exporter(job, policy, loader.tokenizer, coordinator).export(claim.destination(job))
         engine.stop()
 
 

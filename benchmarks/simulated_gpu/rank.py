@@ -28,14 +28,14 @@ from benchmarks.simulated_gpu.cases import CASES, CHOSEN, PROMPT, REJECTED
 from dpojob_api.lifecycle.job_config import DEEPSPEED_FILE
 from dpojob_trainer.destination.guard import Guard
 from dpojob_trainer.logprobs import choice, probe
-from dpojob_trainer.model import policy
 from dpojob_trainer.model.lisa import find_layers
 from dpojob_trainer.model.load import prepare_model
+from dpojob_trainer.model.loader import ModelLoader
 from dpojob_trainer.plan.advice import Advisor
 from dpojob_trainer.plan.report import report
 from dpojob_trainer.runtime.ranks import Alone
 from dpojob_trainer.runtime.workdir import Workdir
-from dpojob_trainer.training import run
+from dpojob_trainer.training import run, steps
 from dpojob_trainer.training.loop import Loop
 from tests.support import tiny
 from tests.support.ranks import job_config
@@ -44,7 +44,7 @@ from tests.support.simulated_gpu.native import settings
 
 
 class OneOfMany(Alone):
-    """A gang whose other ranks are always there already, and say the same."""
+    """A coordinator whose other ranks are always there already, and say the same."""
 
     has_unsaved_work = False
 
@@ -60,13 +60,13 @@ class OneOfMany(Alone):
     def gather(self, value):
         return [value] * self.size
 
-    share = gather
+    all_gather = gather
 
 
-def _unread_model(_source, config, deepspeed_config, dtype):
+def _unread_model(loader, deepspeed_config, dtype):
     sharding = HfDeepSpeedConfig(deepspeed_config)
     with no_init_weights(), contextlib.nullcontext() if sharding.is_zero3() else torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = AutoModelForCausalLM.from_config(loader.config, dtype=dtype)
     model._dpojob_sharding = sharding
     prepare_model(model)
     return model
@@ -103,7 +103,7 @@ class Counted(Exception):
 
 def _counting(step):
     def counted(loop, *arguments):
-        engine, before = loop.passes.engine, counters.read()
+        engine, before = loop.runner.engine, counters.read()
         between = WaitsBetweenLayers(engine.model)
         counters.reset()
         with between.counting():
@@ -111,7 +111,7 @@ def _counting(step):
         counts = counters.read()
         raise Counted(
             {
-                "microBatchTokens": loop.passes.budget,
+                "microBatchTokens": loop.runner.budget,
                 "recomputes": engine.model.is_activation_checkpointing,
                 "staysGathered": engine.stays_gathered,
                 "flops": counts.matmul_flops,
@@ -150,14 +150,14 @@ def count(case, work):
     os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(case.ranks)}
     with (
         contextlib.closing(Guard(job, threading.Event())),
-        mock.patch.object(policy, "load_model", _unread_model),
+        mock.patch.object(ModelLoader, "load", _unread_model),
         # Without values no kernel could pass its comparison.
         mock.patch.object(choice, "shared", return_value=None),
         mock.patch.object(probe, "shared", return_value=None),
-        mock.patch.object(run, "check_free_space"),
-        mock.patch.object(run, "RoundingCheck"),
-        mock.patch.object(run.Store, "rehearse"),
-        mock.patch.object(run.Exporter, "rehearse", _without_writing(run.Exporter.rehearse)),
+        mock.patch.object(steps, "check_free_space"),
+        mock.patch.object(steps, "ExportCheck"),
+        mock.patch.object(steps.Store, "rehearse"),
+        mock.patch.object(steps.Exporter, "rehearse", _without_writing(steps.Exporter.rehearse)),
         mock.patch.object(Loop, "_step", _counting(Loop._step)),
     ):
         try:

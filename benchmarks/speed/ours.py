@@ -21,7 +21,7 @@ def _measure(threads, folder, rated, _rank):
     began, run = time.monotonic(), Loop.run
 
     def measured_run(loop):
-        model, device, stepped = loop.runner.engine.model, loop.runner.engine.device, loop.progress.stepped
+        model, device, stepped = loop.runner.engine.model, loop.runner.engine.device, loop.context.progress.stepped
         meter, head = Meter(folder, device.is_gpu), model.get_output_embeddings().weight
         tables = {head, model.get_input_embeddings().weight}
         meter.result |= {
@@ -31,7 +31,7 @@ def _measure(threads, folder, rated, _rank):
             "choices": {
                 "computer": type(loop.runner.computer).__name__,
                 "kernels": sorted(loop.runner.engine.kernels.active),
-                "gradientCheckpointing": loop.job.resolved.gradient_checkpointing,
+                "gradientCheckpointing": loop.context.budget.gradient_checkpointing,
                 "microBatchTokens": loop.runner.budget,
             },
             "rate": rated and multiply_rate(device.where, device.dtype, whole_shape(head)[1]),
@@ -45,7 +45,7 @@ def _measure(threads, folder, rated, _rank):
             if step == loop.schedule.steps:
                 meter.finish()
 
-        loop.progress.stepped = measured_step
+        loop.context.progress.stepped = measured_step
         meter.watch(model)
         # The rehearsal has warmed it up and gathered the weights. The reference's pass is still to come.
         meter.start()

@@ -5,7 +5,7 @@ START = Moment(0, 10)
 CHAT = [{"role": "user", "content": "why"}]
 
 
-def match(first, second, prompt="why", **columns):
+def rollout_of(first, second, prompt="why", **columns):
     return Rollout(
         Prompt([0], prompt, columns), tuple(Completion(list(it.encode()), it, True) for it in (first, second))
     )

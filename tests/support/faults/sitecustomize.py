@@ -110,7 +110,7 @@ def _install(faults):
         if rank == int(os.environ["RANK"]):
             import deepspeed
 
-            from dpojob_trainer.model.policy import ModelLoader
+            from dpojob_trainer.model.loader import ModelLoader
 
             place = (ModelLoader, "load") if name == "dawdle" else (deepspeed.DeepSpeedEngine, "backward")
             before(*place, step, globals()[name])

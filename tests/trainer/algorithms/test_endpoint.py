@@ -11,7 +11,7 @@ from tests.support.judge_server import judge_server, prefers_the_longer
 from tests.support.online_jobs import online
 from tests.support.online_oracle import plain_online_run
 from tests.support.ranks import attempt, job_config, train
-from tests.support.rollouts import CHAT, START, match
+from tests.support.rollouts import CHAT, START, rollout_of
 
 KEY = "sk-do-not-print"
 
@@ -29,7 +29,9 @@ def ask(url, *rollouts, **settings):
 def test_both_orders_are_asked_with_the_key_the_columns_and_the_users_settings():
     settings = {"instructions": "Be {kind}.", "parameters": {"max_tokens": 9}}
     with judge_server() as (url, requests):
-        verdicts = ask(url, match("a", "bb", CHAT, groundtruth="é", empty=None), match("ccc", "d"), **settings)
+        verdicts = ask(
+            url, rollout_of("a", "bb", CHAT, groundtruth="é", empty=None), rollout_of("ccc", "d"), **settings
+        )
     assert [it.winner for it in verdicts] == [1, 0] and len(requests) == 4
     one, other = (it for it in requests if "notes" in it.question)
     assert list(one.question["answers"].values()) == list(other.question["answers"].values())[::-1]
@@ -41,7 +43,7 @@ def test_both_orders_are_asked_with_the_key_the_columns_and_the_users_settings()
 
 def test_judge_that_favours_a_position_gives_a_tie():
     with judge_server(lambda _: "Verdict: A") as (url, _):
-        assert [(it.winner, it.failure) for it in ask(url, match("a", "b"))] == [(None, None)]
+        assert [(it.winner, it.failure) for it in ask(url, rollout_of("a", "b"))] == [(None, None)]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_judge_that_favours_a_position_gives_a_tie():
 )
 def test_verdict_is_read_and_never_guessed(words, understood):
     with judge_server(lambda it: words.format(prefers_the_longer(it)[-1])) as (url, _):
-        (verdict,) = ask(url, match("a", "bb"))
+        (verdict,) = ask(url, rollout_of("a", "bb"))
     assert (verdict.winner, verdict.failure is None) == (1 if understood else None, understood)
 
 
@@ -74,7 +76,7 @@ def test_retry_waits_as_long_as_the_server_asks(header):
         url,
         requests,
     ):
-        assert ask(url, match("a", "bb"))[0].winner == 1
+        assert ask(url, rollout_of("a", "bb"))[0].winner == 1
     waits = [it.at - it.earlier[0].at for it in requests if it.earlier]
     assert len(waits) == 2 and min(waits) >= 0.99
 
@@ -88,7 +90,7 @@ def test_reply_that_never_comes_is_asked_for_again():
         return prefers_the_longer(request)
 
     with judge_server(reply) as (url, requests):
-        verdicts = ask(url, match("a", "bb"), timeoutSeconds=1)
+        verdicts = ask(url, rollout_of("a", "bb"), timeoutSeconds=1)
         over.set()
     assert verdicts[0].winner == 1 and len(requests) >= 4
 
@@ -98,7 +100,7 @@ def test_reply_that_never_comes_is_asked_for_again():
 )
 def test_reply_that_begins_and_does_not_end_is_asked_for_again(headers, capsys):
     with judge_server(lambda it: prefers_the_longer(it) if it.earlier else (200, headers, " ")) as (url, _):
-        assert ask(url, match("a", "bb"), timeoutSeconds=1)[0].winner == 1
+        assert ask(url, rollout_of("a", "bb"), timeoutSeconds=1)[0].winner == 1
     assert "Trying the judge again" in capsys.readouterr().out
 
 
@@ -108,7 +110,7 @@ def test_reply_that_begins_and_does_not_end_is_asked_for_again(headers, capsys):
 )
 def test_request_that_cannot_be_answered_fails_that_judgement(reply, tries, said):
     with judge_server(lambda _: reply) as (url, requests):
-        (verdict,) = ask(url, match("a", "b"), retries=1)
+        (verdict,) = ask(url, rollout_of("a", "b"), retries=1)
     assert said in verdict.failure and len(requests) == 2 * tries and verdict.retryable == (tries > 1)
 
 
@@ -118,7 +120,7 @@ def test_refusal_fails_the_job_and_never_shows_the_key(status):
         judge_server(lambda _: (status, {"Location": "/v2"}, f"Bad key {KEY}.")) as (url, _),
         pytest.raises(JobError) as raised,
     ):
-        ask(url, match("a", "b"))
+        ask(url, rollout_of("a", "b"))
     assert raised.value.failure.reason == "BadJudge" and f"HTTP {status}" in str(raised.value)
     assert KEY not in str(raised.value) and (status == 308 or "Bad key ***." in str(raised.value))
 
@@ -126,7 +128,7 @@ def test_refusal_fails_the_job_and_never_shows_the_key(status):
 def test_missing_key_is_named(monkeypatch):
     monkeypatch.delenv(API_KEY_VARIABLE)
     with judge_server() as (url, requests), pytest.raises(JobError, match=API_KEY_VARIABLE):
-        ask(url, match("a", "b"), apiKeySecret={"name": "judge", "key": "key"})
+        ask(url, rollout_of("a", "b"), apiKeySecret={"name": "judge", "key": "key"})
     assert not requests
 
 

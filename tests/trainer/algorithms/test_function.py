@@ -8,7 +8,7 @@ from dpojob_api.status.failures import JobError
 from dpojob_trainer.algorithms.online.judges.function import Function
 from tests.support.online_jobs import online
 from tests.support.ranks import job_config
-from tests.support.rollouts import CHAT, START, match
+from tests.support.rollouts import CHAT, START, rollout_of
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_function_gets_what_trl_would_give_it_and_cannot_spoil_the_rows(load):
             arguments["prompts"][0].clear()
             return [0, 1]
     """)
-    one = match("a", "b", CHAT, level=3, completions="a column")
+    one = rollout_of("a", "b", CHAT, level=3, completions="a column")
     assert judge([one], START)[0].winner == 1 and one.prompt.given
     assert eval(judge._function.__globals__["calls"][0]) == {
         "prompts": [CHAT, CHAT],
@@ -44,7 +44,7 @@ def test_function_gets_what_trl_would_give_it_and_cannot_spoil_the_rows(load):
 
 def test_trls_own_reward_function_works_unchanged(load):
     judge, texts = load("from trl.rewards import think_format_reward as score"), ("no", "<think>hm</think>yes")
-    (verdict,) = judge([match(*texts, CHAT)], START)
+    (verdict,) = judge([rollout_of(*texts, CHAT)], START)
     assert list(verdict.scores) == think_format_reward([[{"content": it}] for it in texts]) == [0, 1]
 
 
@@ -60,13 +60,13 @@ def test_trls_own_reward_function_works_unchanged(load):
     ],
 )
 def test_scores_come_in_many_forms(load, source):
-    assert load(source)([match("a", "bb")], START)[0].winner == 1
+    assert load(source)([rollout_of("a", "bb")], START)[0].winner == 1
 
 
 @pytest.mark.parametrize("result", ["1.0", "None", "[1]", "['1', '2']", "[[1], [2]]", "{0: 1, 1: 2}", "'12'"])
 def test_wrong_shape_fails_the_job(load, result):
     with pytest.raises(JobError, match="must return a list with one number") as raised:
-        load(f"def score(**_): return {result}")([match("a", "b")], START)
+        load(f"def score(**_): return {result}")([rollout_of("a", "b")], START)
     assert raised.value.failure.reason == "BadJudge"
 
 
@@ -88,5 +88,6 @@ def test_secret_in_an_error_reaches_neither_the_status_nor_the_samples(load, mon
     monkeypatch.setenv("GRADER_TOKEN", "not-for-anyone")
     judge = load("import os\ndef score(): raise OSError('refused ' + os.environ['GRADER_TOKEN'])")
     assert (
-        judge([match("a", "b")], START)[0].failure == "score raised OSError: refused <GRADER_TOKEN> (judge.py, line 2)"
+        judge([rollout_of("a", "b")], START)[0].failure
+        == "score raised OSError: refused <GRADER_TOKEN> (judge.py, line 2)"
     )

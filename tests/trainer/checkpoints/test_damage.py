@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dpojob_trainer.engine.engine import Engine
-from dpojob_trainer.model.policy import ModelLoader
+from dpojob_trainer.model.loader import ModelLoader
 from dpojob_trainer.storage.volume import VolumeFolder
 from tests.support import ranks, tiny
 from tests.support.compare import assert_undisturbed

@@ -13,7 +13,7 @@ from tests.support.ranks import job_config
 SCRIPT = """
 import os, torch
 from concurrent.futures import ThreadPoolExecutor
-from dpojob_trainer.threads import keep_openmp_for_this_thread
+from dpojob_trainer.distributed.threads import keep_openmp_for_this_thread
 
 def started_by_a_large_sum():
     before = set(os.listdir("/proc/self/task"))

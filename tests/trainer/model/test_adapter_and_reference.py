@@ -109,13 +109,14 @@ def test_adapter_given_as_the_model_is_refused_with_the_remedy(work, tmp_path):
 def prove_the_reference_is_gone(_rank):
     import gc
 
-    from dpojob_trainer.model.policy import ModelLoader
+    from dpojob_trainer.model.loader import ModelLoader
 
     load = ModelLoader.load
 
-    def load_alone(*arguments):
-        assert not [it for it in gc.get_objects() if type(it) is torch.nn.Parameter]
-        return load(*arguments)
+    def load_alone(loader, *arguments):
+        if loader._is_policy:
+            assert not [found for found in gc.get_objects() if type(found) is torch.nn.Parameter]
+        return load(loader, *arguments)
 
     ModelLoader.load = load_alone
 

@@ -18,7 +18,7 @@ from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.export import tensorfiles
 from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.logprobs.packed import PackedPairs
-from dpojob_trainer.training import run as whole_run
+from dpojob_trainer.preflight import rehearsal
 from dpojob_trainer.zero.resident import may_stay_gathered
 from tests.support import tiny
 from tests.support.compare import METHODS
@@ -120,7 +120,7 @@ def test_one_pair_that_does_not_fit_gets_another_attempt_only_if_the_weights_wer
 
 
 def skip_the_rehearsal(_rank):
-    whole_run.rehearse = lambda *_: None
+    rehearsal.rehearse = lambda *_: None
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_run_with_dropout_is_bit_for_bit_the_same_without_the_rehearsal(work, tm
 
 
 def count_the_rehearsals_work(_rank):
-    counts, rehearse = collections.Counter(), whole_run.rehearse
+    counts, rehearse = collections.Counter(), rehearsal.rehearse
 
     def counted(function, name):
         return lambda *arguments, **options: counts.update([name]) or function(*arguments, **options)
@@ -150,7 +150,7 @@ def count_the_rehearsals_work(_rank):
         print(f"Work: {dict(counts)}", flush=True)
         os._exit(0)
 
-    whole_run.rehearse = counting
+    rehearsal.rehearse = counting
 
 
 def test_its_work_grows_with_neither_the_data_nor_the_steps_nor_the_layers(work, tmp_path):

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.status import Activity, Metrics
 from dpojob_trainer.algorithms.base import Interrupted, Pace, Resumption, TrainBatch
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.schedule import Schedule, in_chunks
+from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.policy import Policy
 from dpojob_trainer.objectives.dpo import LossInputs, measure
@@ -21,7 +21,6 @@ from dpojob_trainer.reference.ema import EmaReference
 from dpojob_trainer.reference.logps import RefLogps
 from dpojob_trainer.reference.logps_cache import RefLogpsCache
 from dpojob_trainer.reference.model import ReferenceModel
-from dpojob_trainer.reporting.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -66,52 +65,49 @@ class RefLogpsPrecomputer:
 
 class OfflineAlgorithm:
     def __init__(
-        self,
-        job: JobConfig,
-        precomputer: RefLogpsPrecomputer,
-        reference_model: ReferenceModel | None,
-        progress: Progress,
+        self, context: RankContext, precomputer: RefLogpsPrecomputer, reference_model: ReferenceModel | None
     ) -> None:
-        self._job, self._precomputer, self._reference_model, self._progress = (
-            job,
-            precomputer,
-            reference_model,
-            progress,
-        )
+        self._job, self._progress = context.job, context.progress
+        self._precomputer, self._reference_model = precomputer, reference_model
         self._data = self.largest = precomputer.data
-        self._schedule, self._reference, self._done = precomputer.schedule, self._no_logps(), 0
+        self._schedule, self._ref_logps, self._done = precomputer.schedule, self._no_logps(), 0
         self._tokens = torch.tensor(list(self._data.summary.digest.encode()), dtype=torch.uint8)
         self._doubted: torch.Tensor | None = None
+        """The checkpoint's log-probabilities, where they were computed for other tokens."""
 
     def _no_logps(self) -> RefLogps:
         return RefLogps.none(len(self._data.train), len(self._data.eval))
 
     def _lacks_logps(self) -> bool:
         """A checkpoint holds those of its own steps, tokens and held-out pairs, and any of them may have changed."""
-        return any(self._precomputer.missing(self._reference, self._done))
+        return any(self._precomputer.missing(self._ref_logps, self._done))
+
+    def _take_logps(self, resumption: Resumption) -> None:
+        """Keeps the checkpoint's log-probabilities, if they hold for this attempt."""
+        state_dict = resumption.state_dict
+        # training.resumeFrom may name an online run's checkpoint. That has no "train" and, in format 1, no "tokens".
+        if not {"train", "tokens"} <= state_dict.keys():
+            return
+        if not torch.equal(state_dict["tokens"], self._tokens):
+            self._doubted = state_dict["train"] if resumption.is_own else None
+        # Another run may have stopped between a sync and the pass of the reference that follows it.
+        elif resumption.is_same_precision and (resumption.is_own or not self._job.spec.sync):
+            self._ref_logps = RefLogps(state_dict["train"], state_dict["eval"])
 
     def setup(self, resumption: Resumption | None) -> None:
         if resumption:
-            self._done, state_dict = resumption.step, resumption.state_dict
-            if not torch.equal(state_dict.get("tokens", self._tokens[:0]), self._tokens):
-                self._doubted = state_dict["train"] if resumption.is_own else None
-            # Another run may have stopped between a sync and the scores that follow it.
-            elif (
-                "train" in state_dict
-                and resumption.is_same_precision
-                and (resumption.is_own or not self._job.spec.sync)
-            ):
-                self._reference = RefLogps(state_dict["train"], state_dict["eval"])
+            self._done = resumption.step
+            self._take_logps(resumption)
         if self._reference_model and not self._job.spec.sync and self._lacks_logps():
-            with self._reference_model.for_a_while(self._data.train) as runner:
-                self._precomputer.fill(runner, self._progress.scoring, self._done, self._reference)
+            with self._reference_model.temporary_runner(self._data.train) as runner:
+                self._precomputer.fill(runner, self._progress.scoring, self._done, self._ref_logps)
 
     def bind(self, runner: ModelRunner, policy: Policy, ema: EmaReference | None) -> None:
         self._runner, self._ema = runner, ema
 
     def rehearse(self, most: int) -> Sequence[Example]:
         if self._done and not self._ema and self._lacks_logps():
-            self._precomputer.fill(self._runner, self._progress.scoring, self._done, self._reference)
+            self._precomputer.fill(self._runner, self._progress.scoring, self._done, self._ref_logps)
         schedule = self._schedule
         steps = range(schedule.first + 1, schedule.steps + 1)[: math.ceil(most / schedule.batch_size)]
         return [self._data.train[row] for row in itertools.islice(itertools.chain(*schedule.once(steps)), most)]
@@ -123,32 +119,32 @@ class OfflineAlgorithm:
             logps = self._no_logps()
             with self._ema.in_the_model(even_after=Interrupted) if self._ema else contextlib.nullcontext():
                 self._precomputer.fill(self._runner, pace, step, logps)
-            self._reference = logps
+            self._ref_logps = logps
 
     def get_batch(self, step: int) -> TrainBatch:
         rows = self._schedule.rows(step)
         pairs = [self._data.train[row] for row in rows]
-        return TrainBatch(pairs, self._reference.train[rows], sum(it.tokens for it in pairs), Metrics())
+        return TrainBatch(pairs, self._ref_logps.train[rows], sum(it.tokens for it in pairs), Metrics())
 
     def evaluate(self, step: int, pace: Pace) -> Metrics | None:
         if not (pairs := self._data.eval):
             return None
         self._progress.doing(Activity.EVALUATING)
-        policy, loss = self._reference.eval, self._job.spec.loss
+        policy, loss = self._ref_logps.eval, self._job.spec.loss
         if step or self._reference_model:
             chunks = in_chunks(range(len(pairs)), self._schedule.batch_size)
             policy = self._runner.get_logprobs(pairs, pace("held-out pairs", chunks))
-        return measure(LossInputs.of(pairs, policy, self._reference.eval, loss), loss)
+        return measure(LossInputs.of(pairs, policy, self._ref_logps.eval, loss), loss)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        return {"train": self._reference.train, "eval": self._reference.eval, "tokens": self._tokens}
+        return {"train": self._ref_logps.train, "eval": self._ref_logps.eval, "tokens": self._tokens}
 
     def restore(self, step: int) -> None:
         # At a sync's own step, the loop scores the new reference.
         if self._ema and step % (self._precomputer.period or 1) and self._lacks_logps():
             with self._ema.in_the_model():
-                self._precomputer.fill(self._runner, self._progress.scoring, step, self._reference)
-        if self._doubted is not None and not _agree(self._reference.train, self._doubted):
+                self._precomputer.fill(self._runner, self._progress.scoring, step, self._ref_logps)
+        if self._doubted is not None and not _agree(self._ref_logps.train, self._doubted):
             self._progress.warn(
                 "This trainer makes other tokens of the data than the one that saved the checkpoint. The run goes on "
                 "with the new ones, and has scored the reference again. To start afresh, use another destination."

@@ -4,27 +4,18 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
-from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_api.status.status import Activity
 from dpojob_trainer.algorithms.base import Interrupted
 from dpojob_trainer.checkpoints.state import TrainingState
 from dpojob_trainer.checkpoints.store import Store
-from dpojob_trainer.distributed.coordinator import Coordinator
-from dpojob_trainer.reporting.progress import Progress
+from dpojob_trainer.distributed.context import RankContext
 
 
 class CheckpointManager:
-    def __init__(
-        self, job: JobConfig, coordinator: Coordinator, store: Store, state: TrainingState, progress: Progress
-    ) -> None:
-        self._job, self._coordinator, self._store, self._state, self._progress = (
-            job,
-            coordinator,
-            store,
-            state,
-            progress,
-        )
+    def __init__(self, context: RankContext, store: Store, state: TrainingState) -> None:
+        self._job, self._coordinator, self._progress = context.job, context.coordinator, context.progress
+        self._device, self._store, self._state = context.device, store, state
         self._saved_step, self._saved_at = state.step, time.monotonic()
 
     def _save(self) -> None:
@@ -33,7 +24,7 @@ class CheckpointManager:
             self._progress.doing(Activity.CHECKPOINTING)
             self._progress.flush()
             start = time.monotonic()
-            folder = self._store.save(state.facts(), state.slices(), state.logps())
+            folder = self._store.save(state.metadata(), state.slices(), state.algorithm.state_dict())
             self._saved_step, self._saved_at = state.step, time.monotonic()
             self._progress.checkpointed(folder.name, self._saved_at - start)
 
@@ -49,7 +40,7 @@ class CheckpointManager:
     def after_step(self, *, last: bool) -> None:
         seconds, steps = self._job.resolved.checkpoint_every_seconds, self._job.spec.checkpoint.every_steps
         late = bool(seconds and time.monotonic() - self._saved_at >= seconds)
-        told_to_stop, late = self._state.engine.device.on_any_rank(self._coordinator.is_told_to_stop(), late)
+        told_to_stop, late = self._device.on_any_rank(self._coordinator.is_told_to_stop(), late)
         if told_to_stop:
             self.stop()
         if last or late or (steps and self._state.step % steps == 0):
@@ -59,9 +50,6 @@ class CheckpointManager:
     def unless_stopped(self, chunks: Iterable[list[int]]) -> Iterator[list[int]]:
         """An evaluation may take longer than a pod has left."""
         for chunk in chunks:
-            if (
-                self._state.step > self._saved_step
-                and self._state.engine.device.on_any_rank(self._coordinator.is_told_to_stop())[0]
-            ):
+            if self._state.step > self._saved_step and self._device.on_any_rank(self._coordinator.is_told_to_stop())[0]:
                 raise Interrupted
             yield chunk

@@ -40,7 +40,7 @@ class TrainingState:
         everything = (self._changed(step), *moments, self.trainable if self.ema else {})
         return 4 * sum(whole_shape(it).numel() for group in everything for it in group.values())
 
-    def facts(self) -> CheckpointMetadata:
+    def metadata(self) -> CheckpointMetadata:
         engine = self.engine
         return CheckpointMetadata(
             step=self.step,
@@ -62,28 +62,25 @@ class TrainingState:
         for name, part in self.ema.slices.items() if self.ema else ():
             yield f"reference/{name}", part
 
-    def logps(self) -> dict[str, torch.Tensor]:
-        return self.algorithm.state_dict()
-
     def restore(self, stored: Stored) -> None:
         """The engine must be training what this run trains at the checkpoint's step."""
-        engine, facts, files = self.engine, stored.manifest.state, stored.parts()
-        self.step, self.synced = facts.step, facts.synced
+        engine, metadata, files = self.engine, stored.manifest.state, stored.parts()
+        self.step, self.synced = metadata.step, metadata.synced
         engine.release()
         self._restored = files.weights()
         for name in sorted(self._restored):
             parameter = self.trainable[name]
             engine.weights.write(parameter, files.read(f"weight/{name}", whole_shape(parameter)))
         training = self._training()
-        if self.layers and training.keys() != facts.optimizer_steps.keys():
+        if self.layers and training.keys() != metadata.optimizer_steps.keys():
             # The checkpoint's run drew other layers, and a new set of layers starts with a fresh optimizer state.
             lasting = set(self.layers.lasting)
             training = {name: parameter for name, parameter in training.items() if parameter in lasting}
         for name, parameter in training.items():
             moments = {it: files.read(f"{it}/{name}", whole_shape(parameter)) for it in engine.optimizer.moments}
-            engine.optimizer.write(engine.weights.masters[parameter], State(facts.optimizer_steps[name], moments))
+            engine.optimizer.write(engine.weights.masters[parameter], State(metadata.optimizer_steps[name], moments))
         for name, part in self.ema.slices.items() if self.ema else ():
             part.copy_(files.read(f"reference/{name}", whole_shape(self.trainable[name])))
-        if engine.scale and facts.loss_scale:
-            engine.scale.value, engine.scale.calm = facts.loss_scale
+        if engine.scale and metadata.loss_scale:
+            engine.scale.value, engine.scale.calm = metadata.loss_scale
         self.algorithm.restore(self.step)

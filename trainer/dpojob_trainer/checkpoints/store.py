@@ -159,24 +159,25 @@ class Store:
             drafts.end_trial(self._job, self._root, "rehearsal")
 
     def _prune(self) -> None:
-        state_dict = [
-            it.name for it in manifest.stored_checkpoints(self._destination)[: self._job.spec.checkpoint.keep]
-        ]
+        kept = [it.name for it in manifest.stored_checkpoints(self._destination)[: self._job.spec.checkpoint.keep]]
         damaged = [self._root / name for name in self._set_aside()]
         for old in (*manifest.step_folders(self._destination), *damaged):
-            if old.name not in state_dict:
+            if old.name not in kept:
                 old.discard(MANIFEST)
         if self._root.has(manifest.REF_LOGPS_CACHE):
             self._root.remove(manifest.REF_LOGPS_CACHE)
 
     def save(
-        self, state: CheckpointMetadata, slices: Iterable[tuple[str, torch.Tensor]], logps: dict[str, torch.Tensor]
+        self,
+        state: CheckpointMetadata,
+        slices: Iterable[tuple[str, torch.Tensor]],
+        algorithm_state: dict[str, torch.Tensor],
     ) -> Folder:
         folder = self._root / manifest.folder_name(state.step)
         writer = PartWriter(draft := drafts.begin(self._job, folder, MANIFEST))
         writer.write(slices)
         if self._coordinator.rank == 0:
-            writer.checksums[manifest.REF_LOGPS] = write_file(draft, manifest.REF_LOGPS, logps)
+            writer.checksums[manifest.REF_LOGPS] = write_file(draft, manifest.REF_LOGPS, algorithm_state)
         checksums = {name: it for mine in self._coordinator.gather(writer.checksums) for name, it in mine.items()}
         if self._coordinator.rank == 0:
             # In a bucket, an attempt with more ranks may have begun the same step.

@@ -26,7 +26,8 @@ from dpojob_trainer.destination.step_log import StepLog
 from dpojob_trainer.distributed.device import DTYPES, precision_of
 from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.export.model_card import model_card
-from dpojob_trainer.model.policy import ModelLoader
+from dpojob_trainer.model.loader import ModelLoader
+from dpojob_trainer.model.policy import open_policy_on_disk
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.runtime.ranks import Alone
 from dpojob_trainer.storage.folder import Folder
@@ -86,9 +87,9 @@ def export_checkpoint(job: JobConfig, step: int | None, to: Path, say: Callable[
     say(f"Exporting step {manifest.state.step}, from {folder}")
 
     alone = Alone()
-    start = ModelLoader(job, Sources(job, alone, run.commits))
+    loader = ModelLoader(job, Sources(job, alone, run.commits))
     precision = manifest.state.precision or precision_of(job, has_bf16_gpu=job.on_gpus)
-    policy = start.open_on_disk(DTYPES[precision], run.start_rounding)
+    policy = open_policy_on_disk(loader, DTYPES[precision], run.start_rounding)
     files = PartReader(folder, manifest)
 
     def from_the_checkpoint(name: str, _weights: object) -> torch.Tensor:
@@ -97,6 +98,6 @@ def export_checkpoint(job: JobConfig, step: int | None, to: Path, say: Callable[
     for name in files.weights():
         policy.weights.replace(policy.trainable[name], partial(from_the_checkpoint, name))
     card = partial(model_card, job, run.commits, _status_at(job, manifest.state.step))
-    Exporter(job, policy, start.tokenizer, alone, card).export(VolumeFolder(to, fence=lambda: None))
+    Exporter(job, policy, loader.tokenizer, alone, card).export(VolumeFolder(to, fence=lambda: None))
     for part in job.resolved.exports:
         say(f"The {part} is in {to / part}")

@@ -4,9 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
-import torch
-
 from dpojob_api.status.failures import JobError, Reason
+from dpojob_trainer.distributed.torch_patches import set_allocator_settings
 
 # torch reads only the first of these that is set.
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -54,7 +53,7 @@ def configure_allocators() -> None:
     # Older releases of torch refuse the pinned limit.
     for settings in (_with_pinned_limit(expandable), expandable):
         try:
-            torch._C._accelerator_setAllocatorSettings(settings)
+            set_allocator_settings(settings)
         except (ValueError, RuntimeError, IndexError) as error:
             refusal = str(error).partition("\n")[0].rstrip(". ")
         else:

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from dpojob_api.status.failures import Failure, JobError, Reason
+from dpojob_trainer.distributed.torch_patches import collectives_entered
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.runtime.diagnosis import diagnose
 from dpojob_trainer.runtime.workdir import Workdir
@@ -56,16 +57,12 @@ class Coordinator:
         """From here on, the stall watch bounds every wait."""
         if not self._meet(self._startup_seconds):
             raise JobError(Reason.STARTUP_TIMEOUT, "Not every rank joined in time. Raise timeouts.startupSeconds.")
+        # An error here fails the attempt with its cause. In the heartbeat's thread it would read as a stall.
+        heartbeat.note(collectives=self._collectives())
         heartbeat.start(self._collectives, self._workdir.write_heartbeat)
 
     def _collectives(self) -> int:
-        # torch has no public list of its process groups, nor of their sequence numbers.
-        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-        count = self._meetings
-        for group in groups:
-            with contextlib.suppress(RuntimeError):  # It is still being made.
-                count += group._get_sequence_number_for_group()
-        return count
+        return self._meetings + collectives_entered()
 
     def barrier(self) -> None:
         """A barrier with no time limit of its own, for after work such as a download or a save."""

@@ -18,11 +18,12 @@ from dpojob_trainer.engine.loss_scale import LossScale
 from dpojob_trainer.engine.optimizer import Optimizer, State
 from dpojob_trainer.kernels import Kernel
 from dpojob_trainer.kernels.switch import Kernels
+from dpojob_trainer.model.transformers_patches import attention_implementation
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.zero import patches
 from dpojob_trainer.zero.gathered import gathered
 from dpojob_trainer.zero.resident import Resident, has_room, may_stay_gathered
-from dpojob_trainer.zero.slices import is_sharded, on_host, slice_size, whole_shape
+from dpojob_trainer.zero.slices import is_sharded, local_tensor, on_host, slice_size, whole_shape
 from dpojob_trainer.zero.units import mark_units
 from dpojob_trainer.zero.weights import Weights, rounded_slice
 
@@ -42,7 +43,7 @@ class Engine:
         self.job, self._config, self._stage = job, config, job.spec.zero.stage
         self.scale = LossScale() if device.precision == "fp16" else None
         self._deepspeed: Any = None
-        self._attention = model.config._attn_implementation
+        self._attention = attention_implementation(model)
         self._skips_grad_sync = False
         self._inputs_need_gradients = False
         self._resident: Resident | None = None
@@ -88,9 +89,8 @@ class Engine:
         return self._resident is not None
 
     def _check_slices(self) -> None:
-        parameter: Any
         for parameter in filter(is_sharded, self.model.parameters()):
-            held = parameter.ds_tensor
+            held = local_tensor(parameter)
             if (held.numel(), held.dtype) != (slice_size(whole_shape(parameter)), parameter.dtype):
                 raise ValueError("Weights must be sharded over all the ranks, and not quantized.")
 
@@ -208,7 +208,7 @@ class Engine:
     @contextmanager
     def generating(self) -> Iterator[None]:
         """For padded rows and a cache, which the attention for packed pairs cannot take."""
-        packed = self.model.config._attn_implementation
+        packed = attention_implementation(self.model)
         self.model.set_attn_implementation(self._attention)
         with self.evaluating():
             yield

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from deepspeed.utils import set_z3_leaf_module
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoTokenizer
 from transformers.integrations import HfDeepSpeedConfig
-from transformers.modeling_utils import load_state_dict
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
 from dpojob_api.schema import Json
@@ -33,19 +32,11 @@ def loading(source: Source, what: str) -> Iterator[None]:
         raise source.error(f"has {what} that cannot be loaded: {' '.join(str(error).split())[:600]}") from error
 
 
-def load_config(source: Source) -> Any:
-    with loading(source, "a config"):
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trusted)
-    if getattr(config, "quantization_config", None):
-        raise source.error("is quantized, and ZeRO cannot shard or merge such weights. Use the original model.")
-    return config
-
-
-def load_tokenizer(source: Source, config: Any, *, writes: bool = True) -> Any:
+def load_tokenizer(source: Source, config: Any, *, generates: bool = True) -> Any:
     with loading(source, "a tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=source.trusted)
     # With no tokenizer files, transformers makes an empty tokenizer of the model's class.
-    if (writes and tokenizer.eos_token is None) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+    if (generates and tokenizer.eos_token is None) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise source.error("has no tokenizer with a vocabulary and an end-of-sequence token.")
     return tokenizer
 
@@ -72,51 +63,26 @@ def _turn_dropout_off(model: Any) -> None:
                 setattr(module, name, 0.0)
 
 
-def _mend_generation_config(model: Any) -> None:
-    """transformers loads a generation config that contradicts itself, then refuses to save it at the end of the run."""
-    config = model.generation_config
-    try:
-        config.validate(strict=True)
-    except ValueError as error:
-        flags = [name for name in config.to_diff_dict() if f"- `{name}`" in str(error)]
-        for name in flags:
-            setattr(config, name, None)
-        _log.warning("The export leaves out generation settings that had no effect: %s", ", ".join(flags))
-        config.validate(strict=True)
-
-
 def untie(config: Any) -> None:
     for it in (config, config.get_text_config()):
         it.tie_word_embeddings = False
 
 
-def _untie_if_stored_apart(source: Source, config: Any) -> None:
-    """Some merges leave a config that says tied beside a head of its own. Under ZeRO-3 transformers would drop it."""
-    if not any(getattr(it, "tie_word_embeddings", False) for it in (config, config.get_text_config())):
-        return
-    files = [*source.folder.glob("model*.safetensors")] or [*source.folder.glob("pytorch_model*.bin")]
-    stored = {name: it for file in files for name, it in load_state_dict(file).items()}
-    for name, head in stored.items():
-        if name.endswith(("lm_head.weight", "embed_out.weight")):
-            alike = [it for other, it in stored.items() if it.shape == head.shape and other != name]
-            if alike and not any(torch.equal(it, head) for it in alike):
-                _log.warning("%s has a head that differs from its embedding, so the two are not tied.", source.name)
-                untie(config)
-
-
-def _load(kind: Any, noun: str, source: Source, config: Any, deepspeed_config: Json | None, dtype: torch.dtype) -> Any:
+def load_pretrained(
+    auto_class: Any, noun: str, source: Source, config: Any, deepspeed_config: Json | None, dtype: torch.dtype
+) -> Any:
     """With no DeepSpeed configuration, the model is on the meta device and no weight is read."""
     # transformers and TRL look for this object, through a weak reference, to learn that ZeRO-3 is on.
     sharding = deepspeed_config and HfDeepSpeedConfig(deepspeed_config)
     with loading(source, "weights"):
-        model, report = kind.from_pretrained(
+        model, report = auto_class.from_pretrained(
             source.folder,
             config=config,
             dtype=dtype,
             trust_remote_code=source.trusted,
             output_loading_info=True,
             device_map=None if deepspeed_config else {"": "meta"},
-            # By default, transformers may fetch GPU kernels from the Hub, and swap them between training and scoring.
+            # By default, transformers may fetch GPU kernels from the Hub, and swap them between training and evaluation.
             use_kernels=False,
         )
     if missing := sorted(report["missing_keys"]):
@@ -135,26 +101,3 @@ def prepare_model(model: Any) -> None:
     """Makes a causal language model compute as it does in training. The memory estimate traces the same."""
     _turn_dropout_off(model)
     add_fused_lm_head(model)
-
-
-def load_model(source: Source, config: Any, deepspeed_config: Json | None, dtype: torch.dtype) -> Any:
-    source.fetch_weights()
-    with loading(source, "weights"):
-        _untie_if_stored_apart(source, config)
-    source.barrier()
-    model = _load(AutoModelForCausalLM, "a causal language model", source, config, deepspeed_config, dtype)
-    with loading(source, "weights"):
-        _mend_generation_config(model)
-    prepare_model(model)
-    return model
-
-
-def load_classifier(
-    source: Source,
-    config: Any,
-    deepspeed_config: Json,
-    dtype: torch.dtype,
-    kind: Any = AutoModelForSequenceClassification,
-) -> Any:
-    source.fetch_weights()
-    return _load(kind, "a sequence classifier", source, config, deepspeed_config, dtype)

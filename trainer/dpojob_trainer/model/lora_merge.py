@@ -10,6 +10,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 
 from dpojob_trainer.model import stochastic_rounding
+from dpojob_trainer.model.peft_patches import experts_have_inputs_first
 from dpojob_trainer.zero.weights import Weights
 
 Read = Callable[[torch.Tensor], torch.Tensor]
@@ -63,7 +64,7 @@ def _update(lora: Any, read: Read) -> tuple[torch.Tensor, torch.Tensor]:
     left = up.reshape(len(up), -1, experts).permute(2, 0, 1) * lora.scaling["default"]
     right = down.reshape(experts, len(down) // experts, -1)
     if experts > 1:
-        inputs_first = not lora._did_swap_in_out_features
+        inputs_first = experts_have_inputs_first(lora)
     else:
         inputs_first = bool(lora.lora_embedding_A) or getattr(lora, "fan_in_fan_out", False)
     return (right.mT, left.mT) if inputs_first else (left, right)

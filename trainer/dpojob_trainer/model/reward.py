@@ -14,7 +14,8 @@ from transformers.models.auto.modeling_auto import (
 from dpojob_api.schema import Json
 from dpojob_api.status.failures import Reason
 from dpojob_trainer.model.adapter import load_adapter, load_reward_adapter_config
-from dpojob_trainer.model.load import load_classifier, load_config, load_tokenizer, loading
+from dpojob_trainer.model.load import load_pretrained, load_tokenizer, loading
+from dpojob_trainer.model.loader import load_config
 from dpojob_trainer.model.lora import PREFIX, add_adapter
 from dpojob_trainer.model.source import Source, Sources
 from dpojob_trainer.storage.reward_base import REWARD_MODEL
@@ -77,7 +78,7 @@ class RewardSource:
 
     def tokenizer(self) -> Any:
         """An adapter's own, if it was saved with one."""
-        return load_tokenizer(self.source if self._has_own_tokenizer else self._base, self.config, writes=False)
+        return load_tokenizer(self.source if self._has_own_tokenizer else self._base, self.config, generates=False)
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         """The model without its weights."""
@@ -89,14 +90,18 @@ class RewardSource:
                 add_adapter(model, self._adapter_config, self._base)
         return model
 
+    def _load_base(self, auto_class: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
+        self._base.fetch_weights()
+        return load_pretrained(auto_class, "a sequence classifier", self._base, self.config, deepspeed_config, dtype)
+
     def load(self, tokenizer: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
         """An adapter stays beside the weights: merged into 16 bits, part of it would be rounded away."""
         if not self._adapter_config:
-            return load_classifier(self.source, self.config, deepspeed_config, dtype)
+            return self._load_base(AutoModelForSequenceClassification, deepspeed_config, dtype)
         self.source.fetch_weights()
         with loading(self.source, "weights"):
-            kind = _BaseOfAdapter(load_peft_weights(str(self.source.folder), device="cpu"))
-        model = load_classifier(self._base, self.config, deepspeed_config, dtype, kind)
+            auto_class = _BaseOfAdapter(load_peft_weights(str(self.source.folder), device="cpu"))
+        model = self._load_base(auto_class, deepspeed_config, dtype)
         load_adapter(model, self.source, self._adapter_config, self._base, Weights())
         if self._has_own_tokenizer and tokenizer.pad_token_id is not None:
             # The score is read at the last token that is not padding. Trainers tell the model's config which token

@@ -57,12 +57,8 @@ class Source:
     """The model or adapter that a field of the spec names. Making one fetches all but its weights, on every rank."""
 
     def __init__(self, sources: Sources, field: str, base: _Base | None = None) -> None:
-        job, self._sources, self._coordinator, self._commits = (
-            sources.job,
-            sources,
-            sources.coordinator,
-            sources.commits,
-        )
+        job, self._sources = sources.job, sources
+        self._coordinator, self._commits = sources.coordinator, sources.commits
         self._field, self._location = field, base.location if base else job.spec.locations()[field]
         self._kinds, self._is_base = _KINDS.get(field, (_MODEL,)), base is not None
         self._kind = self._kinds[0]

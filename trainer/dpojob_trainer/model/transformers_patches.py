@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers.cache_utils import DynamicLayer
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations import deepspeed
@@ -22,6 +23,21 @@ def unsharded() -> Iterator[None]:
         yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = sharding
+
+
+def attention_implementation(model: Any) -> Any:
+    """The name of the attention that the model uses now. transformers has a public setter, but no getter."""
+    return model.config._attn_implementation
+
+
+def recast_cache_layers(cache: Any, subclass: type) -> None:
+    """Turns each filled `DynamicLayer` of a cache into that subclass, in place.
+
+    The model makes its own cache, so it cannot be given other layers beforehand. Layers with a window or a state stay.
+    """
+    for layer in getattr(cache, "layers", ()):
+        if type(layer) is DynamicLayer and layer.get_seq_length():
+            layer.__class__ = subclass
 
 
 def skeleton_of(model: Any) -> Any:

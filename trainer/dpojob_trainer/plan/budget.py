@@ -12,6 +12,7 @@ from dpojob_api.spec.resolved import resolve
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.example import Example
+from dpojob_trainer.distributed.context import Budget
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.advice import Advisor, as_quantity, memory_limit
@@ -94,8 +95,8 @@ def _choose(
     return estimate.layout
 
 
-def with_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: Device, progress: Progress) -> JobConfig:
-    """The job with its budget and recomputation chosen. They follow from total memory, so a restart gets the same."""
+def choose_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: Device, progress: Progress) -> Budget:
+    """Chooses on rank 0, for all ranks. The choice follows from total memory, so a restart makes the same one."""
     coordinator, configs, training = sources.coordinator, Configs(sources), job.spec.training
     totals = coordinator.gather(device.total_bytes(job.resolved.processes_per_replica))
     is_given, is_unset = training.micro_batch_tokens is not None, training.gradient_checkpointing is None
@@ -117,5 +118,4 @@ def with_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: De
     chosen, recomputes = coordinator.run_on_leader(choose)
     budget = after_shortages(job, chosen)
     progress.budgeted(budget, recomputes=recomputes, after_shortage=ran_short)
-    resolved = job.resolved.model_copy(update={"micro_batch_tokens": budget, "gradient_checkpointing": recomputes})
-    return job.model_copy(update={"history": job.history.with_(resolved=resolved)})
+    return Budget(budget, recomputes)

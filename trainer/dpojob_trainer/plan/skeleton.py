@@ -1,20 +1,17 @@
 """A job's models without their weights, and how many of those there would be."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from dpojob_api.spec.spec import Spec
 from dpojob_api.status.failures import Reason
-from dpojob_trainer.model.adapter import load_adapter_config
 from dpojob_trainer.model.lisa import decoder_layers, find_layers
-from dpojob_trainer.model.load import load_config, loading, prepare_model
+from dpojob_trainer.model.loader import POLICY, REFERENCE, ModelLoader
 from dpojob_trainer.model.lora import add_adapter, new_adapter
 from dpojob_trainer.model.reward import RewardSource
-from dpojob_trainer.model.source import Source, Sources
+from dpojob_trainer.model.source import Sources
 from dpojob_trainer.storage.reward_base import REWARD_MODEL
 from dpojob_trainer.zero.units import has_experts
 
@@ -60,40 +57,33 @@ class Configs:
 
     def __init__(self, sources: Sources) -> None:
         self._spec: Spec = sources.job.spec
-        fields: list[str] = [it for it in ("model.source", "reference.source") if it in self._spec.locations()]
-        self._sources = {it: Source(sources, it) for it in fields}
-        self._configs = {field: load_config(it) for field, it in self._sources.items()}
-        self._reward = RewardSource(sources) if REWARD_MODEL in self._spec.locations() else None
-        adapter = Source(sources, "model.adapter") if self._spec.model.adapter else None
-        self._adapter = adapter and load_adapter_config(adapter, self._spec.lora)
+        job, locations = sources.job, self._spec.locations()
+        self._policy = ModelLoader(job, sources, POLICY, lazy=True)
+        self._reference = ModelLoader(job, sources, REFERENCE, lazy=True) if REFERENCE in locations else None
+        self._reward = RewardSource(sources) if REWARD_MODEL in locations else None
+        # Fetched here, on every rank: only rank 0 goes on to build the models.
+        self._adapter = self._policy.adapter
 
     def most_positions(self) -> int | None:
         """Rotary positions go on past their limit. The trainer refuses pairs that are longer than a learned table."""
-        config = self._configs["model.source"].get_text_config()
+        config = self._policy.config.get_text_config()
         return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
-
-    def _build(self, field: str, dtype: torch.dtype) -> Any:
-        source = self._sources[field]
-        with loading(source, "a config"), torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(self._configs[field]), dtype=dtype, trust_remote_code=source.trusted
-            )
-        prepare_model(model)
-        return model
 
     def frozen(self, field: str, dtype: torch.dtype) -> Skeleton | None:
         """The reference or the reward model, if the job has one."""
         if field == REWARD_MODEL and self._reward:
             return _counted(self._reward.skeleton(dtype).requires_grad_(False), [])
-        return _counted(self._build(field, dtype).requires_grad_(False), []) if field in self._sources else None
+        if field == REFERENCE and self._reference:
+            return _counted(self._reference.build_meta(dtype).requires_grad_(False), [])
+        return None
 
     def policy(self, dtype: torch.dtype) -> Skeleton:
-        spec, source, model = self._spec, self._sources["model.source"], self._build("model.source", dtype)
+        spec, source, model = self._spec, self._policy.source, self._policy.build_meta(dtype)
         base, stored = _size(model), 0
         if spec.lora:
             with torch.device("meta"):
                 try:
-                    adapter = add_adapter(model, self._adapter, source) if self._adapter else None
+                    adapter = add_adapter(model, self._adapter.config, source) if self._adapter else None
                 except ValueError as error:
                     raise source.error(f"does not fit model.adapter: {error}", Reason.BAD_MODEL) from error
                 adapter = adapter or new_adapter(model, spec.lora, source)

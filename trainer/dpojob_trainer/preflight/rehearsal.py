@@ -11,27 +11,31 @@ from dpojob_trainer.checkpoints.store import Store
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.microbatches import largest_micro_batch
+from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.runtime import heartbeat
 
 
-def _next_attempt_needs_less(engine: Engine, *, backward: bool) -> bool:
+def _next_attempt_needs_less(context: RankContext, engine: Engine, *, backward: bool) -> bool:
     """One pair cannot be split, but after a shortage the weights stay sharded and activations are recomputed."""
-    job = engine.job
-    keeps_by_choice = job.spec.training.gradient_checkpointing is None and not job.resolved.gradient_checkpointing
+    is_unset = context.job.spec.training.gradient_checkpointing is None
+    keeps_by_choice = is_unset and not context.budget.gradient_checkpointing
     would_recompute = backward and keeps_by_choice and engine.model.supports_gradient_checkpointing
     return would_recompute or (engine.stays_gathered and dist.get_world_size() > 1)
 
 
-def _largest_pass(runner: ModelRunner, pairs: Sequence[Example], batch_size: int, *, backward: bool) -> int:
+def _largest_pass(
+    context: RankContext, runner: ModelRunner, pairs: Sequence[Example], batch_size: int, *, backward: bool
+) -> int:
     batch = largest_micro_batch(pairs, batch_size, dist.get_world_size(), runner.budget, runner.computer.cost)
     if len(batch) > 1:
         # Prompts that begin alike take less, and a step's may not.
         batch[-1] = replace(batch[-1], prompt=[int(batch[0].prompt[0] == 0), *batch[-1].prompt[1:]])
     tokens = runner.computer.cost(batch)
-    heartbeat.note(tokens=tokens if len(batch) > 1 or _next_attempt_needs_less(runner.engine, backward=backward) else 0)
+    can_shrink = len(batch) > 1 or _next_attempt_needs_less(context, runner.engine, backward=backward)
+    heartbeat.note(tokens=tokens if can_shrink else 0)
     with runner.engine.resident_weights():
         logps = runner.run_one(batch, list(range(len(batch))), (lambda _, it: it.sum() * 0) if backward else None)
     if not logps.isfinite().all():
@@ -40,16 +44,18 @@ def _largest_pass(runner: ModelRunner, pairs: Sequence[Example], batch_size: int
     return tokens
 
 
-def rehearse(runner: ModelRunner, exporter: Exporter, store: Store, data: Dataset[Example], batch_size: int) -> None:
+def rehearse(
+    context: RankContext, runner: ModelRunner, exporter: Exporter, store: Store, data: Dataset[Example], batch_size: int
+) -> None:
     engine = runner.engine
     store.rehearse()
     exporter.rehearse()
     with torch.random.fork_rng([engine.device.where] if engine.device.is_gpu else []):
-        tokens = _largest_pass(runner, data.train, batch_size, backward=True)
+        tokens = _largest_pass(context, runner, data.train, batch_size, backward=True)
     engine.step(rate=0)
     engine.optimizer.clear(engine.weights.masters)
     if data.eval:
         with engine.evaluating():
-            _largest_pass(runner, data.eval, batch_size, backward=False)
+            _largest_pass(context, runner, data.eval, batch_size, backward=False)
     # What has fitted once may fit again, so from here on even a single pair is worth another attempt.
     heartbeat.note(tokens=tokens)

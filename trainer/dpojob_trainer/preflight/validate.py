@@ -24,7 +24,7 @@ from dpojob_trainer.data.schedule import Schedule
 from dpojob_trainer.data.sources.origin import data_files, locate
 from dpojob_trainer.destination.identity import Origin, identify
 from dpojob_trainer.model.load import check_tokens
-from dpojob_trainer.model.policy import ModelLoader
+from dpojob_trainer.model.loader import ModelLoader
 from dpojob_trainer.model.reward import RewardSource
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.runtime.diagnosis import diagnose

@@ -2,18 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
 from dpojob_trainer.engine.engine import Engine
-from dpojob_trainer.zero.slices import is_sharded
-from dpojob_trainer.zero.weights import write_rounded
-
-
-def _holder(parameter: Any) -> torch.Tensor:
-    holder: torch.Tensor = parameter.ds_tensor if is_sharded(parameter) else parameter
-    return holder
+from dpojob_trainer.zero.slices import local_tensor
+from dpojob_trainer.zero.weights import swap_rounded, write_rounded
 
 
 class Snapshot:
@@ -21,17 +15,13 @@ class Snapshot:
 
     def __init__(self, engine: Engine, parameters: dict[str, torch.Tensor]) -> None:
         self._engine, self._parameters = engine, parameters
-        self._values = {name: _holder(it).data.clone() for name, it in parameters.items()}
+        self._values = {name: local_tensor(it).data.clone() for name, it in parameters.items()}
 
     def _exchange(self) -> None:
         # ZeRO-3 keeps small weights gathered, and those copies would go on being used.
         self._engine.release()
-        parameter: Any
         for name, parameter in self._parameters.items():
-            holder = _holder(parameter)
-            holder.data, self._values[name] = self._values[name], holder.data
-            if is_sharded(parameter):
-                parameter.ds_secondary_tensor = None
+            self._values[name] = swap_rounded(parameter, self._values[name])
 
     @contextmanager
     def in_the_model(self) -> Iterator[None]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_api.status.status import Activity, Metrics, StepMetrics
 from dpojob_trainer.algorithms.base import Algorithm, BatchUnavailable, Interrupted, TrainBatch
@@ -16,36 +15,35 @@ from dpojob_trainer.checkpoints.manager import CheckpointManager
 from dpojob_trainer.checkpoints.state import TrainingState
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.schedule import Schedule, stable_hash
+from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.engine.optimizer import learning_rates
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.lisa import Layers
 from dpojob_trainer.objectives.dpo import NOTHING_MEASURED, LossInputs, couples_pairs, finite, mean_loss, measure
-from dpojob_trainer.reporting.progress import Progress
 
 
 @dataclass
 class Loop:
-    job: JobConfig
+    context: RankContext
     runner: ModelRunner
     algorithm: Algorithm
     schedule: Schedule
-    progress: Progress
     state: TrainingState
     checkpoints: CheckpointManager
 
     def run(self) -> None:
-        state, rates, first = self.state, learning_rates(self.job, self.schedule.steps), self.state.step + 1
+        state, rates, first = self.state, learning_rates(self.context.job, self.schedule.steps), self.state.step + 1
         try:
             # A checkpoint comes straight after its step, so what follows that step is still to do.
             self._after_step() if state.step else self._before_training()
             for step in range(first, self.schedule.steps + 1):
                 self.checkpoints.before_step()
-                self.progress.doing(Activity.TRAINING)
+                self.context.progress.doing(Activity.TRAINING)
                 start, batch = time.monotonic(), self.algorithm.get_batch(step)
                 if state.layers:
                     self._switch_layers(state.layers, step)
                 metrics = self._step(step, batch, rates(step), start)
-                self.progress.stepped(step, metrics)
+                self.context.progress.stepped(step, metrics)
                 if batch.pairs and (metrics.loss is None or metrics.grad_norm is None):
                     wider = ", or set training.precision: bf16" if self.runner.engine.scale else ""
                     message = f"The loss or its gradient is not finite at step {step}."
@@ -64,7 +62,7 @@ class Loop:
         self._evaluate()
 
     def _after_step(self) -> None:
-        state, sync = self.state, self.job.spec.sync
+        state, sync = self.state, self.context.job.spec.sync
         if sync and state.ema and state.step % sync.every_steps == 0:
             if not state.synced:
                 state.ema.update(sync.alpha)
@@ -75,7 +73,7 @@ class Loop:
 
     def _switch_layers(self, layers: Layers, step: int) -> None:
         if step == 1 or layers.drawn(step) != layers.drawn(step - 1):
-            self.progress.say(f"Layers that train from step {step}: {', '.join(map(str, layers.drawn(step)))}")
+            self.context.progress.say(f"Layers that train from step {step}: {', '.join(map(str, layers.drawn(step)))}")
             if step > 1:
                 self.runner.engine.retrain(layers.lasting, layers.parameters(step))
 
@@ -93,7 +91,7 @@ class Loop:
         )
 
     def _update(self, step: int, pairs: list[Example], reference: torch.Tensor, rate: float) -> tuple[Metrics, float]:
-        scale = self.runner.engine.scale
+        loss, scale = self.context.job.spec.loss, self.runner.engine.scale
         while True:
             policy = self._learn(step, pairs, reference)
             norm = self.runner.engine.step(rate)
@@ -102,22 +100,21 @@ class Loop:
                 break
         if scale:
             scale.held()
-        return measure(LossInputs.of(pairs, policy, reference, self.job.spec.loss), self.job.spec.loss), norm
+        return measure(LossInputs.of(pairs, policy, reference, loss), loss), norm
 
     def _learn(self, step: int, pairs: list[Example], reference: torch.Tensor) -> torch.Tensor:
         """Each micro-batch differentiates the whole step's loss, with the other pairs' scores as constants."""
-        loss, where = self.job.spec.loss, self.runner.engine.device.where
+        loss, where = self.context.job.spec.loss, self.runner.engine.device.where
         others = self.runner.get_logprobs(pairs, [list(range(len(pairs)))]) if couples_pairs(loss) else reference
         whole = LossInputs.of(pairs, others.to(where), reference, loss)
         # Dropout follows from the step, so nothing that ran before can change it.
-        torch.manual_seed(
-            int.from_bytes(stable_hash(self.job.spec.training.seed, "dropout", step, dist.get_rank())[:7])
-        )
+        key = stable_hash(self.context.job.spec.training.seed, "dropout", step, dist.get_rank())
+        torch.manual_seed(int.from_bytes(key[:7]))
         return self.runner.run(pairs, lambda members, policy: mean_loss(whole.with_logprobs(members, policy), loss))
 
     def _paced(self, what: str, chunks: list[list[int]]) -> Iterator[list[int]]:
-        return self.checkpoints.unless_stopped(self.progress.scoring(what, chunks))
+        return self.checkpoints.unless_stopped(self.context.progress.scoring(what, chunks))
 
     def _evaluate(self) -> None:
         if metrics := self.algorithm.evaluate(self.state.step, self._paced):
-            self.progress.evaluated(self.state.step, metrics)
+            self.context.progress.evaluated(self.state.step, metrics)

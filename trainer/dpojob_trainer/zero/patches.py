@@ -1,9 +1,8 @@
 """Where the trainer reaches past DeepSpeed's public API. `test_patches.py` fails when DeepSpeed moves."""
 
 import copy
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from importlib import import_module
 from typing import Any
@@ -19,8 +18,9 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import get_z3_leaf_modules, logger, set_z3_leaf_module
 
 from dpojob_api.schema import Json
+from dpojob_trainer.distributed.torch_patches import parameter_dict, with_only_forward_hooks, without_backward_hooks
 from dpojob_trainer.zero.masters import Master
-from dpojob_trainer.zero.slices import is_sharded, whole_shape
+from dpojob_trainer.zero.slices import local_tensor, whole_shape
 
 
 def apply(timeout: timedelta) -> None:
@@ -62,17 +62,9 @@ def gather_small_weights_when_used(engine: Any) -> None:
     engine.optimizer.persistent_parameters = []
 
 
-@contextmanager
-def leaf_gradients_unseen(model: Any) -> Iterator[None]:
+def leaf_gradients_unseen(model: Any) -> AbstractContextManager[None]:
     """ZeRO-3 collects an expert block's gradients from a hook on the block, which fires even when it has none."""
-    hooks = {block: block._backward_hooks for block in expert_blocks(model)}
-    for block in hooks:
-        block._backward_hooks = OrderedDict()
-    try:
-        yield
-    finally:
-        for block, its_hooks in hooks.items():
-            block._backward_hooks = its_hooks
+    return without_backward_hooks(expert_blocks(model))
 
 
 @contextmanager
@@ -84,32 +76,19 @@ def surviving_errors(model: Any) -> Iterator[None]:
     except Exception:
         del parameter_offload.FWD_MODULE_STACK[depth:]
         for module in model.modules():
-            if isinstance(module._parameters, parameter_offload.ZeROOrderedDict):
-                module._parameters._in_forward = False
+            if isinstance(parameters := parameter_dict(module), parameter_offload.ZeROOrderedDict):
+                parameters._in_forward = False
         raise
 
 
-@contextmanager
-def forward_unseen(model: Any, but: str | None = None) -> Iterator[None]:
+def forward_unseen(model: Any, but: str | None = None) -> AbstractContextManager[None]:
     """Without DeepSpeed's forward hooks. Registering them anew would renumber the modules and lose its trace."""
 
     def stays(hook: Any) -> bool:
         origin = getattr(hook, "__module__", "")
         return origin == but or not origin.startswith("deepspeed.")
 
-    kinds = ("_forward_pre_hooks", "_forward_hooks")
-    held = [(hooks, hooks.copy()) for it in model.modules() for name in kinds if (hooks := vars(it)[name])]
-    for hooks, before in held:
-        for key in [key for key, it in before.items() if not stays(it)]:
-            del hooks[key]
-    try:
-        yield
-    finally:
-        for hooks, before in held:
-            # What was added meanwhile stays: transformers hooks a router only once, in the first pass that needs it.
-            merged = {key: it for key, it in before.items() if key in hooks or not stays(it)} | hooks
-            hooks.clear()
-            hooks.update(merged)
+    return with_only_forward_hooks(model, stays)
 
 
 @contextmanager
@@ -204,7 +183,7 @@ def dismantle(engine: Any, trained: Sequence[Any]) -> None:
             vars(module).pop(name, None)
     for parameter in trained:
         # A weight that has trained is a view of one buffer for all that did, and would keep it alive.
-        held = parameter.ds_tensor if is_sharded(parameter) else parameter
+        held = local_tensor(parameter)
         held.data = held.data.clone()
         # On stage 0 the next engine starts with a step of its own, from gradients of the weights' type.
         parameter.grad, parameter.grad_dtype = None, parameter.dtype

@@ -19,6 +19,12 @@ def whole_shape(parameter: Any) -> torch.Size:
     return torch.Size(parameter.ds_shape if is_sharded(parameter) else parameter.shape)
 
 
+def local_tensor(parameter: Any) -> torch.Tensor:
+    """The tensor that holds this rank's values: ZeRO-3's slice, or else the parameter itself."""
+    local: torch.Tensor = parameter.ds_tensor if is_sharded(parameter) else parameter
+    return local
+
+
 def whole_bytes(parameters: Iterable[torch.Tensor]) -> int:
     return sum(whole_shape(it).numel() * it.dtype.itemsize for it in parameters)
 

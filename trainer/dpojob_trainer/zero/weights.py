@@ -7,7 +7,7 @@ import torch
 
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.zero.masters import Master
-from dpojob_trainer.zero.slices import is_sharded, join, on_host, slice_of, whole_shape
+from dpojob_trainer.zero.slices import is_sharded, join, local_tensor, on_host, slice_of, whole_shape
 
 
 def rounded_slice(parameter: Any) -> torch.Tensor:
@@ -23,6 +23,18 @@ def write_rounded(parameter: Any, part: torch.Tensor) -> None:
         parameter.ds_secondary_tensor = None
     else:
         parameter.data.copy_(join(part.to(parameter.dtype), parameter.shape))
+
+
+def swap_rounded(parameter: Any, values: torch.Tensor) -> torch.Tensor:
+    """Puts `values` in the place of the parameter's local tensor, with no copy, and returns what was there.
+
+    As for `write_rounded`, the engine must have released its gathered copies.
+    """
+    local = local_tensor(parameter)
+    before, local.data = local.data, values
+    if is_sharded(parameter):
+        parameter.ds_secondary_tensor = None
+    return before
 
 
 class Weights:

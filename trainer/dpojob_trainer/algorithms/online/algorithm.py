@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_api.status.status import Activity, Judgements, Metrics
 from dpojob_trainer.algorithms.base import Pace, Resumption, TrainBatch
@@ -20,6 +19,7 @@ from dpojob_trainer.algorithms.online.rollout_batch import RolloutBatch, mean
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.example import Example, Prompt
 from dpojob_trainer.data.schedule import Schedule, in_chunks
+from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.logprobs.rope import RopeScaling
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.policy import Policy
@@ -27,38 +27,39 @@ from dpojob_trainer.objectives.dpo import NOTHING_MEASURED, LossInputs, measure
 from dpojob_trainer.reference.ema import EmaReference
 from dpojob_trainer.reference.model import ReferenceModel
 from dpojob_trainer.reference.snapshot import Snapshot
-from dpojob_trainer.reporting.progress import Progress
 
 _SAMPLES = {"train": 2, "eval": 8}
 
 
-def _with_full_answers(prompt: Prompt, length: int) -> Example:
+def _with_longest_completions(prompt: Prompt, length: int) -> Example:
     return Example(prompt.ids, (list(islice(cycle(prompt.ids), length)), list(islice(cycle(prompt.ids[::-1]), length))))
 
 
 class OnlineAlgorithm:
     def __init__(
         self,
-        job: JobConfig,
+        context: RankContext,
         data: Dataset[Prompt],
         schedule: Schedule,
         generator: RolloutGenerator,
         judge: DistributedJudge,
         reference_model: ReferenceModel | None,
-        progress: Progress,
     ) -> None:
-        self._job, self._data, self._schedule, self._progress = job, data, schedule, progress
+        self._job, self._data, self._schedule, self._progress = context.job, data, schedule, context.progress
         self._generator, self._judge, self._reference_model = generator, judge, reference_model
         self._longest = [
-            heapq.nlargest(schedule.batch_size, it, lambda it: len(it.ids)) for it in (data.train, data.eval)
+            heapq.nlargest(schedule.batch_size, part, lambda prompt: len(prompt.ids))
+            for part in (data.train, data.eval)
         ]
-        train, held_out = ([_with_full_answers(it, generator.most) for it in part] for part in self._longest)
+        train, held_out = (
+            [_with_longest_completions(it, generator.max_new_tokens) for it in part] for part in self._longest
+        )
         untyped: Dataset[Any] = data
         self.largest: Dataset[Example] = replace(untyped, train=train, eval=held_out)
-        self._baseline = Baseline(len(data.eval), generator.most)
+        self._baseline = Baseline(len(data.eval), generator.max_new_tokens)
         self._counts = torch.zeros(3, dtype=torch.int64)
         self._tokens = torch.tensor(list(data.summary.digest.encode()), dtype=torch.uint8)
-        self._other: ModelRunner | None = None
+        self._reference_runner: ModelRunner | None = None
 
     def setup(self, resumption: Resumption | None) -> None:
         self._lacks_baseline = resumption is not None
@@ -66,16 +67,17 @@ class OnlineAlgorithm:
         if resumption and resumption.is_own:
             state_dict = resumption.state_dict
             self._counts = state_dict["judgements"]
+            # Format 1 did not record the tokens.
             if torch.equal(state_dict.get("tokens", self._tokens[:0]), self._tokens):
                 self._baseline.ids, self._baseline.scores = state_dict["start_ids"], state_dict["start_scores"]
                 self._lacks_baseline = False
         if self._reference_model and not self._job.spec.sync:
-            self._other = self._reference_model.runner(self.largest.train)
+            self._reference_runner = self._reference_model.runner(self.largest.train)
 
     def bind(self, runner: ModelRunner, policy: Policy, ema: EmaReference | None) -> None:
         self._runner, self._ema = runner, ema
         self._weights = GenerationWeights(self._job, runner.engine, policy.trainable)
-        self._snapshot = Snapshot(runner.engine, {} if self._other else policy.trainable)
+        self._snapshot = Snapshot(runner.engine, {} if self._reference_runner else policy.trainable)
 
     def rehearse(self, most: int) -> Sequence[Example]:
         self._progress.say(self._generator.start(self._weights))
@@ -84,7 +86,7 @@ class OnlineAlgorithm:
         with self._weights.frozen():
             for prompts in filter(None, self._longest):
                 self._generator.rehearse(prompts)
-            self._reference(largest, [])
+            self._ref_logps(largest, [])
             rollouts = self._generator.generate([self._data.train[it] for it in rows], rows, step)
             first = RolloutBatch(rollouts, self._judge.rehearse(rollouts, has_worked=bool(self._counts.any())))
             chunks = in_chunks(range(len(self._data.eval) if self._lacks_baseline else 0), self._schedule.batch_size)
@@ -100,11 +102,11 @@ class OnlineAlgorithm:
         rollouts = self._generator.generate([prompts[it] for it in rows], rows, step)
         return RolloutBatch(rollouts, self._judge.judge(rollouts, done, shuffled=step is not None))
 
-    def _reference(self, pairs: list[Example], decided: list[int]) -> torch.Tensor:
+    def _ref_logps(self, pairs: list[Example], decided: list[int]) -> torch.Tensor:
         """The decided pairs go in the policy's own batches: against itself, it has margins of exactly zero."""
         chunks = filter(None, (decided, sorted(set(range(len(pairs))) - set(decided))))
-        if self._other:
-            return self._other.get_logprobs(pairs, chunks)
+        if self._reference_runner:
+            return self._reference_runner.get_logprobs(pairs, chunks)
         with self._weights.reference(self._snapshot):
             return self._runner.get_logprobs(pairs, chunks)
 
@@ -139,7 +141,7 @@ class OnlineAlgorithm:
         with self._weights.frozen():
             batch = self._roll_out(self._data.train, self._schedule.rows(step), step, step - 1)
             pairs, decided = batch.pairs(), batch.decided()
-            reference = self._reference(pairs, decided)
+            reference = self._ref_logps(pairs, decided)
             metrics = batch.metrics(self._log_ratios(batch, reference))
         self._count(step, batch)
         self._progress.sampled(step, "train", batch.samples(_SAMPLES["train"]))
@@ -154,21 +156,21 @@ class OnlineAlgorithm:
             with self._weights.frozen():
                 batch = self._roll_out(self._data.eval, rows, None, step)
                 pairs, decided = batch.pairs(), batch.decided()
-                reference.append(self._reference(pairs, decided))
+                reference.append(self._ref_logps(pairs, decided))
                 log_ratios += self._log_ratios(batch, reference[-1])
                 with self._weights.policy():
                     policy.append(self._runner.get_logprobs(pairs, filter(None, [decided])))
             if step == 0:
                 self._baseline.remember(rows, batch)
             points += self._baseline.points(
-                rows, batch, self._generator.answer, lambda it: self._judge.verdicts(it, step)
+                rows, batch, self._generator.completion, lambda it: self._judge.verdicts(it, step)
             )
             whole += batch
         self._progress.sampled(step, "eval", whole.samples(_SAMPLES["eval"]))
         loss, pairs, decided, learned = self._job.spec.loss, whole.pairs(), whole.decided(), NOTHING_MEASURED
         if decided:
-            scores = (torch.cat(it)[decided] for it in (policy, reference))
-            learned = measure(LossInputs.of([pairs[it] for it in decided], next(scores), next(scores), loss), loss)
+            logps = (torch.cat(it)[decided] for it in (policy, reference))
+            learned = measure(LossInputs.of([pairs[it] for it in decided], next(logps), next(logps), loss), loss)
         judged = whole.metrics(log_ratios)
         return learned.model_copy(update=judged.model_dump(exclude_unset=True) | {"win_rate": mean(points)})
 

@@ -12,14 +12,14 @@ _PADDING = -1
 
 
 class Baseline:
-    def __init__(self, rows: int, most: int) -> None:
-        self.ids = torch.full((rows, 2, most), _PADDING, dtype=torch.int32)
+    def __init__(self, rows: int, max_new_tokens: int) -> None:
+        self.ids = torch.full((rows, 2, max_new_tokens), _PADDING, dtype=torch.int32)
         self.scores = torch.full((rows, 2), math.nan, dtype=torch.float64)
 
     def remember(self, rows: list[int], first: RolloutBatch) -> None:
         for row, rollout, verdict in zip(rows, first.rollouts, first.verdicts, strict=True):
-            for side, answer in enumerate(rollout.answers):
-                self.ids[row, side, : len(answer.ids)] = torch.tensor(answer.ids)
+            for side, completion in enumerate(rollout.completions):
+                self.ids[row, side, : len(completion.ids)] = torch.tensor(completion.ids)
             if verdict.scores:
                 self.scores[row] = torch.tensor(verdict.scores, dtype=torch.float64)
 
@@ -31,20 +31,18 @@ class Baseline:
         judge: Callable[[list[Rollout]], list[Verdict]],
     ) -> list[float]:
         """1 for each answer that beats the start's from the same random draws, a half for a tie, and 0 for a loss."""
-        verdicts, open_matches = [], []
+        verdicts, unjudged = [], []
         for row, rollout, verdict in zip(rows, now.rollouts, now.verdicts, strict=True):
-            for side, answer in enumerate(rollout.answers):
-                ids, score = (
-                    [it for it in self.ids[row, side].tolist() if it != _PADDING],
-                    float(self.scores[row, side]),
-                )
+            for side, completion in enumerate(rollout.completions):
+                ids = [token for token in self.ids[row, side].tolist() if token != _PADDING]
+                score = float(self.scores[row, side])
                 if verdict.failure:
                     continue
-                if ids == answer.ids:
+                if ids == completion.ids:
                     verdicts.append(Verdict())
                 elif verdict.scores and not math.isnan(score):
                     verdicts.append(Verdict.of(verdict.scores[side], score))
                 else:
-                    open_matches.append(Rollout(rollout.prompt, (answer, read(ids))))
-        verdicts += judge(open_matches) if open_matches else []
+                    unjudged.append(Rollout(rollout.prompt, (completion, read(ids))))
+        verdicts += judge(unjudged) if unjudged else []
         return [0.5 if it.winner is None else 1.0 - it.winner for it in verdicts if not it.failure]

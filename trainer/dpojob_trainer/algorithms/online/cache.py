@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from transformers.cache_utils import DynamicLayer
 
+from dpojob_trainer.model.transformers_patches import recast_cache_layers
+
 _ROOM = 32
 
 
@@ -32,7 +34,5 @@ class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
 
 
 def make_room(cache: Any) -> None:
-    """In the plain layers that have been filled. Those with a window or a state stay as they are."""
-    for layer in getattr(cache, "layers", ()):
-        if type(layer) is DynamicLayer and layer.get_seq_length():
-            layer.__class__ = _RoomyLayer
+    """Lets the cache's plain layers take new tokens without copying the old ones each time."""
+    recast_cache_layers(cache, _RoomyLayer)

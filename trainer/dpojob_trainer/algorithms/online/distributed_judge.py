@@ -6,8 +6,7 @@ from dataclasses import replace
 from dpojob_api.status.failures import JUDGE_REMEDY, JobError, Reason
 from dpojob_trainer.algorithms.base import BatchUnavailable
 from dpojob_trainer.algorithms.online.rollout import Judge, Moment, Rollout, Verdict
-from dpojob_trainer.distributed.coordinator import Coordinator
-from dpojob_trainer.reporting.progress import Progress
+from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.runtime import heartbeat
 
 MOST_FAILURES_IN_A_ROW = 16
@@ -20,8 +19,13 @@ def _with_the_same_columns(rollouts: Sequence[Rollout]) -> list[Rollout]:
 
 
 class DistributedJudge:
-    def __init__(self, judge: Judge, coordinator: Coordinator, progress: Progress, steps: int) -> None:
-        self._judge, self._coordinator, self._progress, self._steps = judge, coordinator, progress, steps
+    def __init__(self, context: RankContext, judge: Judge, steps: int) -> None:
+        self._coordinator, self._progress, self._judge, self._steps = (
+            context.coordinator,
+            context.progress,
+            judge,
+            steps,
+        )
         self._in_a_row, self._warned, self._last_failure = 0, False, ""
 
     def verdicts(self, rollouts: Sequence[Rollout], done: int) -> list[Verdict]:
@@ -33,7 +37,7 @@ class DistributedJudge:
         verdicts: list[Verdict] = [shares[it % size][it // size] for it in range(len(rollouts))]
         # A judge with noise in it may still pick between two answers that are the same.
         return [
-            replace(verdict, winner=None) if rollout.answers[0].ids == rollout.answers[1].ids else verdict
+            replace(verdict, winner=None) if rollout.completions[0].ids == rollout.completions[1].ids else verdict
             for rollout, verdict in zip(rollouts, verdicts, strict=True)
         ]
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.online import Online
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.algorithms.online.generation_weights import GenerationWeights
@@ -15,7 +14,7 @@ from dpojob_trainer.algorithms.online.text import Decoder
 from dpojob_trainer.data.example import Example, Prompt
 from dpojob_trainer.data.microbatches import micro_batches
 from dpojob_trainer.data.schedule import stable_hash
-from dpojob_trainer.distributed.coordinator import Coordinator
+from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.logprobs.rope import RopeScaling, can_share_a_pass
 
 # A token in the cache takes far less memory than one in a training pass.
@@ -23,9 +22,10 @@ CACHED_FOR_EACH_TRAINED = 8
 
 
 class RolloutGenerator:
-    def __init__(self, job: JobConfig, online: Online, tokenizer: Any, coordinator: Coordinator) -> None:
-        self._job, self._online, self._tokenizer, self._coordinator = job, online, tokenizer, coordinator
-        self.most, self._decoder = online.max_new_tokens, Decoder(tokenizer)
+    def __init__(self, context: RankContext, online: Online, tokenizer: Any) -> None:
+        self._job, self._coordinator, self._budget = context.job, context.coordinator, context.budget
+        self._online, self._tokenizer = online, tokenizer
+        self.max_new_tokens, self._decoder = online.max_new_tokens, Decoder(tokenizer)
 
     def start(self, weights: GenerationWeights) -> str:
         """Returns a line for the log."""
@@ -37,16 +37,16 @@ class RolloutGenerator:
         return how
 
     def _cost(self, prompts: Sequence[Example]) -> int:
-        return 2 * len(prompts) * (max(len(it.prompt) for it in prompts) + self.most)
+        return 2 * len(prompts) * (max(len(it.prompt) for it in prompts) + self.max_new_tokens)
 
     def _longest(self, prompts: Sequence[Prompt]) -> int:
-        return max(len(it.ids) for it in prompts) + self.most
+        return max(len(it.ids) for it in prompts) + self.max_new_tokens
 
     def _draws(
         self, sampler: Sampler, prompts: Sequence[Prompt], seeds: Sequence[int], most: int, lead: int = 0
     ) -> list[Draw]:
         is_batched = can_share_a_pass(self._weights.engine.model, self._longest(prompts))
-        budget = CACHED_FOR_EACH_TRAINED * self._job.resolved.micro_batch_tokens if is_batched else 0
+        budget = CACHED_FOR_EACH_TRAINED * self._budget.micro_batch_tokens if is_batched else 0
         plan = micro_batches(
             [Example(it.ids, ((0,), (0,))) for it in prompts], self._coordinator.size, budget, self._cost
         )
@@ -64,9 +64,10 @@ class RolloutGenerator:
         """Fills the cache as far as any step can, by lengthening the prompts in place of writing whole answers."""
         switches = RopeScaling.of(self._weights.engine.model).switches
         sampler = replace(self._sampler, rereads=any(it < self._longest(longest) for it in switches))
-        self._draws(sampler, longest, range(2 * len(longest)), min(2, self.most), lead=max(0, self.most - 2))
+        generated = min(2, self.max_new_tokens)
+        self._draws(sampler, longest, range(2 * len(longest)), generated, lead=self.max_new_tokens - generated)
 
-    def answer(self, ids: list[int], log_probability: float = 0) -> Completion:
+    def completion(self, ids: list[int], log_probability: float = 0) -> Completion:
         ended = ids[-1] in self._stops
         text = self._decoder.text(ids[: len(ids) - ended])
         return Completion(ids, text, ended, log_probability, self._decoder.separator)
@@ -74,9 +75,9 @@ class RolloutGenerator:
     def generate(self, prompts: Sequence[Prompt], rows: Sequence[int], step: int | None) -> list[Rollout]:
         """On every rank. The random draws follow from the row and the step, which is None for a held-out row."""
         keys = (stable_hash(self._job.spec.training.seed, "answer", step, row, side) for row in rows for side in (0, 1))
-        draws = self._draws(self._sampler, prompts, [int.from_bytes(it[:7]) for it in keys], self.most)
+        draws = self._draws(self._sampler, prompts, [int.from_bytes(it[:7]) for it in keys], self.max_new_tokens)
         if not all(math.isfinite(it.log_probability) for it in draws):
             message = "The model's probabilities are not finite while it writes. Lower training.learningRate."
             raise JobError(Reason.NON_FINITE_LOSS, message)
-        answers = [self.answer(it.ids, it.log_probability) for it in draws]
-        return [Rollout(prompt, (answers[2 * it], answers[2 * it + 1])) for it, prompt in enumerate(prompts)]
+        completions = [self.completion(it.ids, it.log_probability) for it in draws]
+        return [Rollout(prompt, (completions[2 * it], completions[2 * it + 1])) for it, prompt in enumerate(prompts)]

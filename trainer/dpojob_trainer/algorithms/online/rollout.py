@@ -21,15 +21,15 @@ class Completion:
 @dataclass(frozen=True)
 class Rollout:
     prompt: Prompt
-    answers: tuple[Completion, Completion]
+    completions: tuple[Completion, Completion]
 
     @property
     def is_open(self) -> bool:
-        return self.answers[0].text != self.answers[1].text
+        return self.completions[0].text != self.completions[1].text
 
-    def completion(self, side: int) -> Any:
+    def formatted(self, side: int) -> Any:
         """In the prompt's own form: text, or a list of one message."""
-        text = self.answers[side].text
+        text = self.completions[side].text
         return text if isinstance(self.prompt.given, str) else [{"role": "assistant", "content": text}]
 
 

@@ -29,7 +29,7 @@ class RolloutBatch:
         return [
             Example(
                 rollout.prompt.ids,
-                (rollout.answers[verdict.winner or 0].ids, rollout.answers[1 - (verdict.winner or 0)].ids),
+                (rollout.completions[verdict.winner or 0].ids, rollout.completions[1 - (verdict.winner or 0)].ids),
             )
             for rollout, verdict in zip(self.rollouts, self.verdicts, strict=True)
         ]
@@ -37,7 +37,7 @@ class RolloutBatch:
     def log_probabilities(self) -> list[list[float]]:
         """Of each pair's answers, as they were drawn."""
         return [
-            [rollout.answers[side].log_probability for side in ((1, 0) if verdict.winner else (0, 1))]
+            [rollout.completions[side].log_probability for side in ((1, 0) if verdict.winner else (0, 1))]
             for rollout, verdict in zip(self.rollouts, self.verdicts, strict=True)
         ]
 
@@ -50,21 +50,22 @@ class RolloutBatch:
 
     def metrics(self, log_ratios: Iterable[float]) -> Metrics:
         """`log_ratios` has, for each answer, the policy's log-probability less the reference's."""
-        answers, counts = [answer for it in self.rollouts for answer in it.answers], self.counts()
+        completions = [completion for rollout in self.rollouts for completion in rollout.completions]
+        counts = self.counts()
         return Metrics(
             score=mean(score for it in self.verdicts for score in it.scores or ()),
             kl=mean(log_ratios),
             tie_rate=counts.tied / len(self.rollouts),
             failure_rate=counts.failed / len(self.rollouts),
-            answer_length=fmean(len(it.ids) for it in answers),
-            end_rate=fmean(it.ended for it in answers),
+            answer_length=fmean(len(it.ids) for it in completions),
+            end_rate=fmean(it.ended for it in completions),
         )
 
     def samples(self, most: int) -> list[Json]:
         return [
             {
                 "prompt": rollout.prompt.given,
-                "answers": [it.text for it in rollout.answers],
+                "answers": [it.text for it in rollout.completions],
                 "scores": verdict.scores and [finite(it) for it in verdict.scores],
                 "winner": verdict.winner,
                 "failure": verdict.failure,

@@ -8,15 +8,16 @@ from dpojob_trainer.algorithms.online.judges.function import Function
 from dpojob_trainer.algorithms.online.judges.reward_model import RewardModel
 from dpojob_trainer.algorithms.online.judges.similarity import Similarity
 from dpojob_trainer.algorithms.online.rollout import Judge
+from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 
 
-def make_judge(job: JobConfig, judge: online.Judge, sources: Sources, zero_config: Json, device: Device) -> Judge:
+def make_judge(context: RankContext, judge: online.Judge, sources: Sources) -> Judge:
     if judge.similarity:
         return Similarity(judge.similarity.column)
     if judge.python:
-        return Function.load(job, judge.python)
+        return Function.load(context.job, judge.python)
     if judge.http:
-        return Endpoint(judge.http, sources.coordinator.rank, sources.coordinator.size)
-    return RewardModel(job, sources, zero_config, device)
+        return Endpoint(judge.http, context.coordinator.rank, context.coordinator.size)
+    return RewardModel(context, sources)

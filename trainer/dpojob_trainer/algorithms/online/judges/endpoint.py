@@ -37,7 +37,7 @@ class Endpoint:
     def _ask(self, rollout: Rollout, first: int) -> int | None:
         """The side that wins with that one shown first."""
         notes = {name: it for name, it in rollout.prompt.columns.items() if it is not None}
-        answers = {"A": rollout.answers[first].text, "B": rollout.answers[1 - first].text}
+        answers = {"A": rollout.completions[first].text, "B": rollout.completions[1 - first].text}
         question = {"prompt": rollout.prompt.given, **({"notes": notes} if notes else {}), "answers": answers}
         shown = json.dumps(question, ensure_ascii=False, indent=1)
         reply = self._api.reply(_TASK.format(question=shown, instructions=self._instructions))

@@ -67,8 +67,8 @@ class Function:
 
         file = local_copy(job, python.location)
         if not file.is_file():
-            holder = f"ConfigMap {python.config_map} has no key {file.name}" if python.config_map else "no such file"
-            raise bad(f"{holder} ({file}). Check the name.")
+            absent = f"ConfigMap {python.config_map} has no key {file.name}" if python.config_map else "no such file"
+            raise bad(f"{absent} ({file}). Check the name.")
         try:
             module = _import(file)
         except (Exception, SystemExit) as error:
@@ -83,8 +83,8 @@ class Function:
         sides = [(it, side) for it in rollouts for side in (0, 1)]
         rows: Json = {name: [it.prompt.columns[name] for it, _ in sides] for name in rollouts[0].prompt.columns} | {
             "prompts": [it.prompt.given for it, _ in sides],
-            "completions": [it.completion(side) for it, side in sides],
-            "completion_ids": [it.answers[side].ids for it, side in sides],
+            "completions": [it.formatted(side) for it, side in sides],
+            "completion_ids": [it.completions[side].ids for it, side in sides],
         }
         arguments: Json = {name: [copy.deepcopy(it) for it in values] for name, values in rows.items()}
         arguments["trainer_state"] = TrainerState(global_step=moment.done, max_steps=moment.steps)

@@ -36,10 +36,10 @@ class Encoder:
         self._most = min(tokenizer.model_max_length, positions - 2 * (not is_decoder) if positions else 2**24)
         tokenizer.truncation_side = "left"
 
-    def _texts(self, prompt: Prompt, answer: Completion) -> tuple[list[str], bool]:
+    def _texts(self, prompt: Prompt, completion: Completion) -> tuple[list[str], bool]:
         """One text or a pair, and whether the tokenizer is to add its special tokens."""
         tokenizer, is_chat = self._tokenizer, not isinstance(prompt.given, str)
-        content = answer.text.removeprefix(answer.separator) if is_chat else answer.text
+        content = completion.text.removeprefix(completion.separator) if is_chat else completion.text
         if is_chat and tokenizer.chat_template:
             conversation = [*prompt.given, {"role": "assistant", "content": content}]
             arguments = _template_arguments(prompt.columns)
@@ -47,12 +47,12 @@ class Encoder:
         if self._takes_pairs:
             return [_as_text(prompt.given), content], True
         text = _as_text(prompt.given) + "\n\n" * is_chat + content
-        if answer.ended and tokenizer.eos_token and not text.endswith(tokenizer.eos_token):
+        if completion.ended and tokenizer.eos_token and not text.endswith(tokenizer.eos_token):
             text += tokenizer.eos_token
         return [text], not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
 
-    def encode(self, prompt: Prompt, answer: Completion) -> Row:
-        texts, special = self._texts(prompt, answer)
+    def encode(self, prompt: Prompt, completion: Completion) -> Row:
+        texts, special = self._texts(prompt, completion)
         # As batches of one: the tokenizer would take an empty answer for no second text.
         batches = ([it] for it in texts)
         found = self._tokenizer(*batches, add_special_tokens=special, truncation=True, max_length=self._most)

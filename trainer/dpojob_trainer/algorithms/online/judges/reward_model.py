@@ -6,11 +6,9 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from dpojob_api.lifecycle.job_config import JobConfig
-from dpojob_api.schema import Json
 from dpojob_trainer.algorithms.online.judges.reward_input import Encoder, Row
 from dpojob_trainer.algorithms.online.rollout import Moment, Rollout, Verdict
-from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.logprobs.rope import can_share_a_pass, scaled_for
 from dpojob_trainer.model.reward import RewardSource
@@ -21,18 +19,18 @@ from dpojob_trainer.zero.weights import Weights
 class RewardModel:
     field = "online.judge.rewardModel"
 
-    def __init__(self, job: JobConfig, sources: Sources, zero_config: Json, device: Device) -> None:
+    def __init__(self, context: RankContext, sources: Sources) -> None:
         source = RewardSource(sources)
         tokenizer = source.tokenizer()
-        model = source.load(tokenizer, zero_config, device.dtype)
+        model = source.load(tokenizer, context.deepspeed_config, context.device.dtype)
         self._encoder = Encoder(tokenizer, model.config)
-        self._engine = Engine(job, model, Weights(), zero_config, device)
+        self._engine = Engine(context.job, model, Weights(), context.deepspeed_config, context.device)
         # No probe has compared the fast kernels with this model, so it runs its own code.
         self._engine.kernels.use([])
         self._engine.start([])
         self._config = self._engine.model.config.get_text_config()
         self._own_padding: int | None = getattr(self._config, "pad_token_id", None)
-        self._budget, self._in_step = job.resolved.micro_batch_tokens, job.spec.zero.stage == 3
+        self._budget, self._in_step = context.budget.micro_batch_tokens, context.job.spec.zero.stage == 3
 
     def _score(self, rows: list[Row]) -> list[float]:
         lengths, where = [len(it["input_ids"]) for it in rows], self._engine.device.where
@@ -62,9 +60,9 @@ class RewardModel:
             else:
                 batches.append([place])
         if self._in_step:
-            runner = torch.tensor(len(batches), device=self._engine.device.where)
-            dist.all_reduce(runner, dist.ReduceOp.MAX)
-            batches += [[]] * (int(runner) - len(batches))
+            passes = torch.tensor(len(batches), device=self._engine.device.where)
+            dist.all_reduce(passes, dist.ReduceOp.MAX)
+            batches += [[]] * (int(passes) - len(batches))
         return batches
 
     def __call__(self, rollouts: Sequence[Rollout], moment: Moment) -> list[Verdict]:
@@ -74,7 +72,7 @@ class RewardModel:
             try:
                 rows |= {
                     2 * number + side: self._encoder.encode(rollout.prompt, it)
-                    for side, it in enumerate(rollout.answers)
+                    for side, it in enumerate(rollout.completions)
                 }
             except Exception as error:  # A template is a program, and can raise anything.
                 verdicts[number] = Verdict(failure=f"its tokenizer refuses the row: {str(error)[:400]}")

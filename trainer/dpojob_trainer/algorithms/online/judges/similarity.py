@@ -15,7 +15,7 @@ class Similarity:
 
     def _verdict(self, rollout: Rollout) -> Verdict:
         truth = str(rollout.prompt.columns[self._column]).strip()
-        return Verdict.of(*(Levenshtein.normalized_similarity(it.text.strip(), truth) for it in rollout.answers))
+        return Verdict.of(*(Levenshtein.normalized_similarity(it.text.strip(), truth) for it in rollout.completions))
 
     def __call__(self, rollouts: Sequence[Rollout], moment: Moment) -> list[Verdict]:
         return [self._verdict(it) for it in rollouts]

@@ -1,0 +1,63 @@
+"""Where the trainer uses torch's private names. `test_torch_patches.py` fails when one moves."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def collectives_entered() -> int:
+    """How many collectives this rank has entered, over all its process groups.
+
+    Both names are looked up even while there is no group, so that a first call shows whether they still exist.
+    """
+    process_group: Any = dist.ProcessGroup
+    sequence_number, count = process_group._get_sequence_number_for_group, 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):  # The group is still being made.
+            count += sequence_number(group)
+    return count
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Applies settings in the form of PYTORCH_ALLOC_CONF, even after torch has read that variable."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def parameter_dict(module: torch.nn.Module) -> Any:
+    """The dictionary in which a module holds its own parameters. ZeRO-3 replaces it with a class of its own."""
+    return module._parameters
+
+
+@contextlib.contextmanager
+def without_backward_hooks(modules: Iterable[Any]) -> Iterator[None]:
+    """Takes all the backward hooks off these modules, and puts them back afterwards."""
+    held = {module: module._backward_hooks for module in modules}
+    for module in held:
+        module._backward_hooks = OrderedDict()
+    try:
+        yield
+    finally:
+        for module, hooks in held.items():
+            module._backward_hooks = hooks
+
+
+@contextlib.contextmanager
+def with_only_forward_hooks(model: torch.nn.Module, stays: Callable[[Any], bool]) -> Iterator[None]:
+    """Takes off the forward hooks and pre-hooks that `stays` refuses, and puts them back in their old order."""
+    kinds = ("_forward_pre_hooks", "_forward_hooks")
+    held = [(hooks, hooks.copy()) for module in model.modules() for name in kinds if (hooks := vars(module)[name])]
+    for hooks, before in held:
+        for key in [key for key, hook in before.items() if not stays(hook)]:
+            del hooks[key]
+    try:
+        yield
+    finally:
+        for hooks, before in held:
+            # What was added meanwhile stays: transformers hooks a router only once, in the first pass that needs it.
+            merged = {key: hook for key, hook in before.items() if key in hooks or not stays(hook)} | hooks
+            hooks.clear()
+            hooks.update(merged)

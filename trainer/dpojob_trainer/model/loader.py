@@ -1,0 +1,136 @@
+"""Loads a causal language model: the policy's or the reference's."""
+
+import copy
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.modeling_utils import load_state_dict
+
+from dpojob_api.lifecycle.job_config import JobConfig
+from dpojob_api.schema import Json
+from dpojob_api.status.failures import Reason
+from dpojob_trainer.model.adapter import load_adapter_config
+from dpojob_trainer.model.load import load_pretrained, load_tokenizer, loading, prepare_model, untie
+from dpojob_trainer.model.source import Source, Sources
+
+_log = logging.getLogger(__name__)
+
+POLICY, REFERENCE = "model.source", "reference.source"
+
+
+def load_config(source: Source) -> Any:
+    with loading(source, "a config"):
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trusted)
+    if getattr(config, "quantization_config", None):
+        raise source.error("is quantized, and ZeRO cannot shard or merge such weights. Use the original model.")
+    return config
+
+
+def _mend_generation_config(model: Any) -> None:
+    """transformers loads a generation config that contradicts itself, then refuses to save it at the end of the run."""
+    config = model.generation_config
+    try:
+        config.validate(strict=True)
+    except ValueError as error:
+        flags = [name for name in config.to_diff_dict() if f"- `{name}`" in str(error)]
+        for name in flags:
+            setattr(config, name, None)
+        _log.warning("The export leaves out generation settings that had no effect: %s", ", ".join(flags))
+        config.validate(strict=True)
+
+
+def _untie_if_stored_apart(source: Source, config: Any) -> None:
+    """Some merges leave a config that says tied beside a head of its own. Under ZeRO-3 transformers would drop it."""
+    if not any(getattr(it, "tie_word_embeddings", False) for it in (config, config.get_text_config())):
+        return
+    files = [*source.folder.glob("model*.safetensors")] or [*source.folder.glob("pytorch_model*.bin")]
+    stored = {name: it for file in files for name, it in load_state_dict(file).items()}
+    for name, head in stored.items():
+        if name.endswith(("lm_head.weight", "embed_out.weight")):
+            alike = [it for other, it in stored.items() if it.shape == head.shape and other != name]
+            if alike and not any(torch.equal(it, head) for it in alike):
+                _log.warning("%s has a head that differs from its embedding, so the two are not tied.", source.name)
+                untie(config)
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    """The adapter in `model.adapter`, without its weights."""
+
+    source: Source
+    config: Any
+
+
+class ModelLoader:
+    """The model that a field of the spec names: its config, its tokenizer, and the model with or without weights.
+
+    Making one reads and checks all but the weights. A `lazy` one reads only the config, and the rest when asked for it.
+    Fetching from the Hub or a bucket is collective, so every rank must make the same calls.
+    """
+
+    def __init__(self, job: JobConfig, sources: Sources, field: str = POLICY, *, lazy: bool = False) -> None:
+        self.spec, self._sources, self._is_policy = job.spec, sources, field == POLICY
+        self.source = Source(sources, field)
+        self.config = load_config(self.source)
+        if not lazy:
+            self._check_router()
+            self.tokenizer = self.load_tokenizer()
+
+    def _check_router(self) -> None:
+        has_router = hasattr(self.config.get_text_config(), "output_router_logits")
+        if self._is_policy and self.spec.loss.router_aux_weight and not has_router:
+            raise self.source.error("has no router, so loss.routerAuxWeight would do nothing.", Reason.BAD_SPEC)
+
+    @cached_property
+    def adapter(self) -> SavedAdapter | None:
+        """The adapter that the policy starts from, if it has one."""
+        if not (self._is_policy and self.spec.model.adapter):
+            return None
+        source = Source(self._sources, "model.adapter")
+        return SavedAdapter(source, load_adapter_config(source, self.spec.lora))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.load_tokenizer()
+
+    def load_tokenizer(self) -> Any:
+        """A new tokenizer, which the loader does not keep. The policy's has the job's chat template."""
+        source = self.source
+        # A base model often has no chat template, and the adapter's folder holds the one that it learned.
+        if self.adapter and (self.adapter.source.folder / "tokenizer_config.json").exists():
+            source = self.adapter.source
+        tokenizer = load_tokenizer(source, self.config)
+        if self._is_policy and self.spec.model.chat_template:
+            tokenizer.chat_template = self.spec.model.chat_template
+        return tokenizer
+
+    def build_meta(self, dtype: torch.dtype) -> Any:
+        """The model on the meta device, from its config alone. It has no adapter."""
+        with loading(self.source, "a config"), torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.source.trusted
+            )
+        prepare_model(model)
+        return model
+
+    def load(self, deepspeed_config: Json | None, dtype: torch.dtype) -> Any:
+        """The model with its weights and no adapter. Under ZeRO-3 they are sharded as they load.
+
+        With no DeepSpeed configuration, the weights are fetched and checked, but the model stays on the meta device.
+        """
+        source, config = self.source, self.config
+        source.fetch_weights()
+        with loading(source, "weights"):
+            _untie_if_stored_apart(source, config)
+        source.barrier()
+        model = load_pretrained(
+            AutoModelForCausalLM, "a causal language model", source, config, deepspeed_config, dtype
+        )
+        with loading(source, "weights"):
+            _mend_generation_config(model)
+        prepare_model(model)
+        return model

@@ -1,0 +1,248 @@
+"""The seven steps of an attempt, in their order. Every rank runs each one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from dpojob_api.lifecycle.job_config import JobConfig
+from dpojob_api.status.failures import CARRY_ON, JobError, Reason
+from dpojob_api.status.status import Activity
+from dpojob_trainer.algorithms.base import Algorithm
+from dpojob_trainer.algorithms.offline import OfflineAlgorithm, RefLogpsPrecomputer
+from dpojob_trainer.algorithms.online.algorithm import OnlineAlgorithm
+from dpojob_trainer.algorithms.online.distributed_judge import DistributedJudge
+from dpojob_trainer.algorithms.online.generator import RolloutGenerator
+from dpojob_trainer.algorithms.online.judges import make_judge
+from dpojob_trainer.checkpoints.manager import CheckpointManager
+from dpojob_trainer.checkpoints.resume_from import Parent, open_parent
+from dpojob_trainer.checkpoints.state import TrainingState
+from dpojob_trainer.checkpoints.store import Store, Stored
+from dpojob_trainer.data.dataset import Dataset, load_dataset
+from dpojob_trainer.data.example import Example
+from dpojob_trainer.data.prompts import load_prompts
+from dpojob_trainer.data.schedule import Schedule
+from dpojob_trainer.destination import claim
+from dpojob_trainer.destination.exports import keep_edits
+from dpojob_trainer.destination.identity import Export, Run, check_models_unchanged
+from dpojob_trainer.destination.space import check_free_space
+from dpojob_trainer.distributed.context import RankContext
+from dpojob_trainer.distributed.coordinator import Coordinator
+from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.engine.optimizer import compile_optimizer
+from dpojob_trainer.export.check import PAIRS, ExportCheck
+from dpojob_trainer.export.exporter import Exporter
+from dpojob_trainer.export.model_card import model_card
+from dpojob_trainer.logprobs.choice import choose_computer
+from dpojob_trainer.logprobs.runner import ModelRunner
+from dpojob_trainer.model.lisa import Layers
+from dpojob_trainer.model.load import check_tokens
+from dpojob_trainer.model.loader import REFERENCE, ModelLoader
+from dpojob_trainer.model.policy import Policy, load_policy
+from dpojob_trainer.model.source import Sources
+from dpojob_trainer.preflight import rehearsal
+from dpojob_trainer.reference.ema import EmaReference
+from dpojob_trainer.reference.logps_cache import RefLogpsCache
+from dpojob_trainer.reference.model import ReferenceModel
+from dpojob_trainer.reporting.progress import Progress
+from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.training.loop import Loop
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the job reads before any weight."""
+
+    sources: Sources
+    loader: ModelLoader
+    data: Dataset[Any]
+    parent: Parent | None
+    """The checkpoint in `training.resumeFrom`, until the run has one of its own."""
+    identity: Run
+    """With the Hub commits of the model and the data. From `build_algorithm` on, `Store.run` is the current one."""
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """The run's steps, and the checkpoint that this attempt starts from, if there is one."""
+
+    schedule: Schedule
+    store: Store
+    stored: Stored | None
+
+    @property
+    def step(self) -> int:
+        return self.stored.manifest.state.step if self.stored else 0
+
+
+@dataclass(frozen=True)
+class TrainingModel:
+    """The policy in its engine, with all that training changes."""
+
+    policy: Policy
+    runner: ModelRunner
+    state: TrainingState
+
+
+def load_data(job: JobConfig, coordinator: Coordinator, identity: Run) -> Inputs:
+    """Reads the model's config and tokenizer, then tokenizes the data and checks that the model can take it."""
+    parent = None if identity.has_checkpoint else open_parent(job, identity)
+    sources = Sources(job, coordinator, identity.commits | (parent.commits if parent else {}))
+    loader = ModelLoader(job, sources)
+    data: Dataset[Any] = (load_prompts if job.spec.online else load_dataset)(job, loader.tokenizer, sources)
+    check_tokens(loader.source, loader.config, data)
+    identity = identity.model_copy(update={"commits": sources.commits})
+    return Inputs(sources, loader, data, parent, parent.carried_on_by(identity) if parent else identity)
+
+
+def resume(
+    job: JobConfig, coordinator: Coordinator, device: Device, progress: Progress, inputs: Inputs, again: str | None
+) -> StartingPoint:
+    """Plans the steps, and finds and verifies the checkpoint to start from. `train` restores it."""
+    data, store = inputs.data, Store(job, coordinator)
+    schedule = Schedule(len(data.train), job.spec.training, job.resolved.epochs, inputs.identity.origin)
+    if not (stored := store.newest(inputs.identity, progress, again)):
+        schedule.check()
+        stored = store.open_parent(inputs.parent) if inputs.parent else None
+    progress.planned(data.counts, schedule.steps, coordinator.size, device.describe())
+    for doubt in data.summary.warnings:
+        progress.warn(f"{doubt} {CARRY_ON}")
+    return StartingPoint(schedule, store, stored)
+
+
+def build_algorithm(
+    context: RankContext, inputs: Inputs, start: StartingPoint
+) -> tuple[Algorithm, ReferenceModel | None]:
+    """Opens the reference and the judge, writes `run.json`, and sets up offline or online training."""
+    job, spec, precision = context.job, context.job.spec, context.device.precision
+    sources, data, schedule, stored = inputs.sources, inputs.data, start.schedule, start.stored
+    tokenizer = inputs.loader.tokenizer
+    reference_model = ReferenceModel(context, sources, tokenizer, data) if REFERENCE in spec.locations() else None
+    judge = make_judge(context, spec.online.judge, sources) if spec.online else None
+
+    # Every source has now pinned its commit.
+    facts = {"commits": sources.commits, "has_checkpoint": bool(stored and stored.is_own), "finished": None}
+    start.store.record(inputs.identity.model_copy(update=facts))
+    context.progress.starting_from(start.step, stored.location if stored else None)
+
+    algorithm: Algorithm
+    if spec.online and judge:
+        generator = RolloutGenerator(context, spec.online, tokenizer)
+        distributed_judge = DistributedJudge(context, judge, schedule.steps)
+        algorithm = OnlineAlgorithm(context, data, schedule, generator, distributed_judge, reference_model)
+    else:
+        cache = RefLogpsCache(job, start.store.run, f"{data.summary.digest} in {precision}")
+        precomputer = RefLogpsPrecomputer(data, schedule, spec.sync.every_steps if spec.sync else None, cache)
+        algorithm = OfflineAlgorithm(context, precomputer, reference_model)
+    algorithm.setup(stored.resumption(precision) if stored else None)
+    return algorithm, reference_model
+
+
+def _start_engine(context: RankContext, policy: Policy, layers: Layers | None, step: int) -> Engine:
+    engine = Engine(context.job, policy.base, policy.weights, context.deepspeed_config, context.device)
+    engine.start([layers.lasting, layers.parameters(max(step, 1))] if layers else [list(policy.trainable.values())])
+    engine.stay_gathered_if_there_is_room()
+    return engine
+
+
+def _make_runner(context: RankContext, engine: Engine, probe: Sequence[Example]) -> ModelRunner:
+    spec, budget = context.job.spec, context.budget
+    computer, why = choose_computer(engine, probe, packing=spec.training.packing)
+    context.progress.say(f"{engine.describe()}; {why}")
+    # A model that cannot recompute is an error only where the spec asks for it.
+    is_possible = engine.model.supports_gradient_checkpointing or spec.training.gradient_checkpointing
+    if budget.gradient_checkpointing and is_possible:
+        engine.recompute_activations()
+    return ModelRunner(engine, computer, budget.micro_batch_tokens, spec.loss.router_aux_weight)
+
+
+def build_model(
+    context: RankContext,
+    inputs: Inputs,
+    start: StartingPoint,
+    algorithm: Algorithm,
+    reference_model: ReferenceModel | None,
+) -> TrainingModel:
+    """Loads the policy with its starting weights, starts DeepSpeed on it, and binds the algorithm to it."""
+    job, spec, coordinator, identity = context.job, context.job.spec, context.coordinator, start.store.run
+    # TR-DPO's average starts from reference.source, unless a checkpoint holds the average already.
+    averaged = reference_model if spec.sync and not start.stored else None
+    if averaged:
+        averaged.keep_weights()
+    # If the weights have never fitted, a smaller micro-batch will not help. 0 tells the operator so.
+    heartbeat.note(tokens=None if start.stored else 0)
+    compile_optimizer(job)
+    policy = load_policy(inputs.loader, context.deepspeed_config, context.device.dtype, identity.start_rounding)
+    first_ema = averaged.weights_for(policy) if averaged else {}
+    layers = Layers(policy, spec.lisa, spec.training.seed) if spec.lisa else None
+    coordinator.barrier()
+    engine = _start_engine(context, policy, layers, start.step)
+    coordinator.barrier()
+    coordinator.run_on_leader(lambda: check_models_unchanged(job, identity))
+    runner = _make_runner(context, engine, algorithm.largest.train)
+    ema = EmaReference(engine, policy.trainable, first_ema) if spec.sync else None
+    algorithm.bind(runner, policy, ema)
+    return TrainingModel(policy, runner, TrainingState(engine, policy.trainable, layers, ema, algorithm))
+
+
+def rehearse(
+    context: RankContext, inputs: Inputs, start: StartingPoint, algorithm: Algorithm, model: TrainingModel
+) -> tuple[Exporter, ExportCheck]:
+    """Tries what could fail later, and records the starting model for the check of the export."""
+    job, progress, schedule = context.job, context.progress, start.schedule
+    progress.doing(Activity.REHEARSING)
+
+    def card(part: str) -> str:
+        return model_card(job, inputs.sources.commits, progress.status, part)
+
+    exporter = Exporter(job, model.policy, inputs.loader.tokenizer, context.coordinator, card)
+    if context.coordinator.rank == 0:
+        checkpoint_bytes = model.state.size(schedule.steps) * (start.step < schedule.steps)
+        check_free_space(job, exporter.size(), checkpoint_bytes, progress.warn)
+    rehearsal.rehearse(context, model.runner, exporter, start.store, algorithm.largest, schedule.batch_size)
+    return exporter, ExportCheck(model.policy, exporter, model.runner, algorithm.rehearse(PAIRS))
+
+
+@contextmanager
+def _advising_on_divergence(store: Store, state: TrainingState) -> Iterator[None]:
+    """Adds, to the error for a result that is not finite, which checkpoint to carry on from."""
+    try:
+        yield
+    except JobError as error:
+        if error.failure.reason != Reason.NON_FINITE_LOSS:
+            raise
+        raise JobError(Reason.NON_FINITE_LOSS, f"{error} {store.way_back(state.step)}") from None
+
+
+def train(
+    context: RankContext, start: StartingPoint, algorithm: Algorithm, model: TrainingModel, check: ExportCheck
+) -> None:
+    """Restores the checkpoint, if there is one, and runs the steps that are left."""
+    store, state = start.store, model.state
+    if start.stored:
+        context.progress.doing(Activity.LOADING)
+        state.restore(start.stored)
+        context.coordinator.barrier()
+        if store.run.origin and not start.stored.is_own:
+            origin = store.run.origin.model_copy(update={"weights": check.digest_of_weights()})
+            store.record(store.run.model_copy(update={"origin": origin}))
+    with _advising_on_divergence(store, state):
+        Loop(context, model.runner, algorithm, start.schedule, state, CheckpointManager(context, store, state)).run()
+
+
+def export(
+    context: RankContext, start: StartingPoint, model: TrainingModel, exporter: Exporter, check: ExportCheck
+) -> Run:
+    """Writes and checks `model/` and `adapter/`. Returns the run's record with that export in it."""
+    job, progress, run = context.job, context.progress, start.store.run
+    with _advising_on_divergence(start.store, model.state):
+        progress.doing(Activity.EXPORTING)
+        check.before_export(run.origin.weights if run.origin else None)
+        for copy in context.coordinator.run_on_leader(lambda: keep_edits(job, run.export) if run.export else []):
+            progress.say(f"A file of the last export may have been edited, and is kept as {job.place(copy)}")
+        checksums = exporter.export(
+            claim.destination(job), lambda: check.before_publishing(progress, job.spec.loss.beta)
+        )
+    exported = Export(dtype=job.spec.output.dtype, held_out=run.held_out, checksums=checksums)
+    return run.model_copy(update={"export": exported})
