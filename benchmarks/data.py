@@ -76,13 +76,13 @@ def measure(count, chat):
                 phases[report[0]], peak = (*report[1:], max(peak, anonymous_memory(process.pid))), 0
                 ours.send(None)
         process.join()
-        stored = sum(it.stat().st_size for it in (folder / "dpojob").rglob("*") if it.is_file())
+        stored = sum(file.stat().st_size for file in (folder / "dpojob").rglob("*") if file.is_file())
         source = (folder / "train.jsonl").stat().st_size
     print(f"\n{count:,} pairs: {source / MIB:.0f} MiB of JSON Lines, {stored / MIB:.0f} MiB prepared")
     print(f"{'phase':10}{'wall s':>9}{'CPU s':>9}{'peak MiB':>10}")
     for phase, (wall, processor, memory) in phases.items():
         print(f"{phase:10}{wall:9.1f}{processor:9.1f}{memory / MIB:10.0f}", flush=True)
-    return sum(it[1] for it in phases.values()) / count, max(it[2] for it in phases.values())
+    return sum(phase[1] for phase in phases.values()) / count, max(phase[2] for phase in phases.values())
 
 
 def main():
@@ -93,7 +93,7 @@ def main():
     os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
     import dpojob_trainer.run  # noqa: F401
 
-    small, large = (measure(options.pairs * it, options.chat) for it in (1, 10))
+    small, large = (measure(options.pairs * factor, options.chat) for factor in (1, 10))
     slowdown, growth = (b / a for a, b in zip(small, large, strict=True))
     print(f"\nWith ten times the pairs: {slowdown:.2f} times the CPU time for each, {growth:.2f} times the memory")
     return int(slowdown > SLOWDOWN or growth > GROWTH)

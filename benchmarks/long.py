@@ -29,7 +29,7 @@ def peak(folder, model, length):
     chance = random.Random(0)
     # With the start token and both ends: half of the tokens are the prompt, and a quarter each answer.
     sizes = {"prompt": length - 2 * (length // 4) - 1, "chosen": length // 4 - 1, "rejected": length // 4 - 1}
-    row = {name: "".join(f" {it}" for it in chance.choices(tiny.WORDS, k=size)) for name, size in sizes.items()}
+    row = {name: "".join(f" {word}" for word in chance.choices(tiny.WORDS, k=size)) for name, size in sizes.items()}
     spec = {
         "model": {"source": str(model)},
         "data": {"train": {"source": str(tiny.write_rows(folder / "pair.jsonl", [row]))}, "maxLength": length},
@@ -52,7 +52,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="dpojob-") as name:
         for architecture in options.architectures:
             model = tiny.save_model(Path(name, architecture), architecture, **MODELS[architecture])
-            least, short, long = (peak(Path(name), model, it) for it in LENGTHS)
+            least, short, long = (peak(Path(name), model, length) for length in LENGTHS)
             ratios.append((long - least) / (short - least))
             print(f"| {architecture} | {short - least:,.0f} | {long - least:,.0f} | {ratios[-1]:.1f} |", flush=True)
     return int(max(ratios) > SLACK * LENGTHS[2] / LENGTHS[1])

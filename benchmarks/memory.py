@@ -37,13 +37,13 @@ def watch(pids, pipes):
     while operation := pipes[0].recv():
         for pipe in pipes[1:]:
             pipe.recv()
-        peaks = before = [anonymous_memory(it) for it in pids]
+        peaks = before = [anonymous_memory(pid) for pid in pids]
         for pipe in pipes:
             pipe.send(None)
-        while not all(it.poll() for it in pipes):
+        while not all(pipe.poll() for pipe in pipes):
             peaks = [max(peak, anonymous_memory(pid)) for peak, pid in zip(peaks, pids, strict=True)]
             time.sleep(0.0005)
-        after = [anonymous_memory(it) for it in pids]
+        after = [anonymous_memory(pid) for pid in pids]
         extras[operation] = [max(0, peak - max(held)) for peak, *held in zip(peaks, before, after, strict=True)]
         for pipe in pipes:
             pipe.recv()
@@ -60,13 +60,13 @@ def measure(folder, ranks, way):
     context = multiprocessing.get_context("spawn")
     ours, theirs = zip(*(context.Pipe() for _ in range(ranks)), strict=True)
     processes = [
-        context.Process(target=rank, args=(folder, it, ranks, store.port, way, pipe), daemon=True)
-        for it, pipe in enumerate(theirs)
+        context.Process(target=rank, args=(folder, number, ranks, store.port, way, pipe), daemon=True)
+        for number, pipe in enumerate(theirs)
     ]
     for process, pipe in zip(processes, theirs, strict=True):
         process.start()
         pipe.close()
-    extras = watch([it.pid for it in processes], ours)
+    extras = watch([process.pid for process in processes], ours)
     for process in processes:
         process.join()
     return extras
@@ -75,7 +75,9 @@ def measure(folder, ranks, way):
 def layer_bytes(folder):
     from safetensors.torch import load_file
 
-    return sum(2 * it.numel() for name, it in load_file(folder / "model.safetensors").items() if ".layers.0." in name)
+    return sum(
+        2 * tensor.numel() for name, tensor in load_file(folder / "model.safetensors").items() if ".layers.0." in name
+    )
 
 
 def main():
@@ -102,10 +104,16 @@ def main():
     print("| |", " | ".join(f"{way}, {layers} layers" for way, layers in columns), "|")
     print("|---" * (len(columns) + 1) + "|")
     for operation in OPERATIONS:
-        cells = (" / ".join(f"{it / MIB:.0f}" for it in results[column][operation]) for column in columns)
+        cells = (" / ".join(f"{extra / MIB:.0f}" for extra in results[column][operation]) for column in columns)
         print(f"| {operation} |", " | ".join(cells), "|")
-    small, large = ({it: max(results["dpojob", layers][it]) for it in OPERATIONS} for layers in depths)
-    if missed := [it for it in OPERATIONS if max(small[it], large[it]) > limit or large[it] > small[it] + layer]:
+    small, large = (
+        {operation: max(results["dpojob", layers][operation]) for operation in OPERATIONS} for layers in depths
+    )
+    if missed := [
+        operation
+        for operation in OPERATIONS
+        if max(small[operation], large[operation]) > limit or large[operation] > small[operation] + layer
+    ]:
         sys.exit(f"Over the limit, or more than a layer higher for the deeper model: {', '.join(missed)}")
 
 

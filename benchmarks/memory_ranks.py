@@ -78,7 +78,10 @@ def gathered(jobs, coordinator, device, config, measured):
 
 def rank(folder, number, size, port, way, pipe):
     place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": size, "GROUP_RANK": 0, "MASTER_PORT": port}
-    os.environ |= {key: str(it) for key, it in place.items()} | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ |= {key: str(value) for key, value in place.items()} | {
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
@@ -93,7 +96,7 @@ def rank(folder, number, size, port, way, pipe):
         pipe.recv()
 
     bf16 = {"precision": "bf16"}
-    jobs = [job_config(folder, folder / name, lora=it, training=bf16) for name, it in (("all", None), ("lora", {}))]
+    jobs = [job_config(folder, folder / name, lora=lora, training=bf16) for name, lora in (("all", None), ("lora", {}))]
     coordinator = Coordinator(Workdir(folder), 600)
     device = join_process_group(jobs[0], coordinator)
     patches.init(jobs[0].spec.timeouts.collective_seconds)

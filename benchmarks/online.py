@@ -1,7 +1,7 @@
 """Prompts per second of online DPO under ZeRO-3, beside TRL's OnlineDPOTrainer with its cache on.
 
 Both get the same model, prompts, judge, global batch, precision and ranks. The learning rate is too small to change the
-answers, so that both write about as many tokens throughout. The first steps warm up, and are left out.
+answers, so that both generate about as many tokens throughout. The first steps warm up, and are left out.
 """
 
 import argparse
@@ -75,7 +75,7 @@ def main():
     parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--steps", type=int, default=4, help="after the warm-up")
     options, ratios = parser.parse_args(), []
-    rows = [it for it in options.data.read_text().splitlines() if it.strip()]
+    rows = [line for line in options.data.read_text().splitlines() if line.strip()]
     if len(rows) < options.batch or options.batch % options.ranks:
         parser.error("--batch must be a multiple of --ranks, and at most the number of prompts")
 

@@ -49,10 +49,11 @@ def main(options):
 
     def similarity(completions, completion_ids, groundtruth, **_):
         end = tokenizer.eos_token_id
-        lengths[:] = [it.index(end) + 1 if end in it else len(it) for it in completion_ids]
-        texts = (it if isinstance(it, str) else it[0]["content"] for it in completions)
+        lengths[:] = [ids.index(end) + 1 if end in ids else len(ids) for ids in completion_ids]
+        texts = (completion if isinstance(completion, str) else completion[0]["content"] for completion in completions)
         return [
-            Levenshtein.normalized_similarity(it.strip(), truth) for it, truth in zip(texts, groundtruth, strict=True)
+            Levenshtein.normalized_similarity(text.strip(), truth)
+            for text, truth in zip(texts, groundtruth, strict=True)
         ]
 
     class Report(TrainerCallback):

@@ -58,7 +58,7 @@ OTHERS = [
 RECOMPUTING = {"training": {"gradientCheckpointing": True}}
 # On one GPU, with the default buckets.
 GPU_CASES = [
-    *((model, 1, stage, it) for model in ("120M", "360M", "910M") for it in (LORA, {}) for stage in (1, 2, 3)),
+    *((model, 1, stage, method) for model in ("120M", "360M", "910M") for method in (LORA, {}) for stage in (1, 2, 3)),
     ("120M", 1, 0, RECOMPUTING),
     ("360M", 1, 3, RECOMPUTING),
     ("910M", 1, 0, LORA | RECOMPUTING),
@@ -70,14 +70,16 @@ def write_pairs(file, count, prompt, chosen, rejected):
     chance = random.Random(0)
 
     def words(count):
-        return "".join(f" {it}" for it in chance.choices(tiny.WORDS, k=count))
+        return "".join(f" {word}" for word in chance.choices(tiny.WORDS, k=count))
 
     rows = [
         {"prompt": words(prompt - 1), "chosen": " please" + words(chosen - 2), "rejected": " no" + words(rejected - 2)}
         for _ in range(count)
     ]
     tiny.write_rows(file, rows)
-    tiny.write_rows(file.with_stem(f"{file.stem}-prompts"), [{"prompt": it["prompt"], "best": words(8)} for it in rows])
+    tiny.write_rows(
+        file.with_stem(f"{file.stem}-prompts"), [{"prompt": row["prompt"], "best": words(8)} for row in rows]
+    )
 
 
 def _spec(work, model, ranks, stage, changes, gpus):
@@ -128,17 +130,17 @@ def measured(work, ranks, spec, gpus):
         run = attempt(work, Path(name), ranks, functools.partial(record, Path(name), gpus), **spec)
         if any(run.failures):
             sys.exit(log.getvalue())
-        return max(int(Path(name, f"peak-{it}").read_text()) for it in range(ranks))
+        return max(int(Path(name, f"peak-{rank}").read_text()) for rank in range(ranks))
 
 
 def _name(changes):
     def settings(values):
-        for name, it in values.items():
+        for name, value in values.items():
             if name in ("training", "zero"):
-                yield from settings(it)
+                yield from settings(value)
             else:
-                name = f"no {name}" if it is False else name
-                yield it if isinstance(it, str) else "TR-DPO" if name == "reference" else name
+                name = f"no {name}" if value is False else name
+                yield value if isinstance(value, str) else "TR-DPO" if name == "reference" else name
 
     return ", ".join(["all weights"] * changes.keys().isdisjoint({"lora", "lisa"}) + list(settings(changes)))
 
@@ -150,7 +152,7 @@ def main():
         "--gpus", "--gpu", action="store_true", help="larger models in bf16 on one GPU, in place of CPU ranks"
     )
     options = parser.parse_args()
-    cases = [it for it in (GPU_CASES if options.gpus else GRID + OTHERS) if options.model in (None, it[0])]
+    cases = [case for case in (GPU_CASES if options.gpus else GRID + OTHERS) if options.model in (None, case[0])]
     if not cases:
         parser.error(f"{options.model} is measured {'without' if options.gpus else 'with'} --gpus")
     os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -169,7 +171,7 @@ def main():
             figures = f"{ours / MIB:.1f} | {real / MIB:.1f} | {errors[-1]:+.1%}"
             print(f"| {model} | {ranks} | {stage} | {_name(changes)} | {figures} |", flush=True)
     print(f"\nErrors from {min(errors):+.1%} to {max(errors):+.1%}.")
-    if missed := sum(abs(it) > TOLERANCE for it in errors):
+    if missed := sum(abs(error) > TOLERANCE for error in errors):
         sys.exit(f"{missed} of {len(errors)} cases are off by more than {TOLERANCE:.0%}.")
 
 

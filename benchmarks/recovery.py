@@ -51,7 +51,9 @@ def steps_lost_to_sigterm(work):
             if found := re.match(r"step +(\d+)/", line):
                 steps.append(int(found[1]))
                 if len(steps) == 50:
-                    next(it for it in psutil.Process(process.pid).children() if "--index=1" in it.cmdline()).terminate()
+                    next(
+                        child for child in psutil.Process(process.pid).children() if "--index=1" in child.cmdline()
+                    ).terminate()
     status = job.status()
     assert (status["phase"], status["training"]["attempt"], len(read_metrics(job.out, "train"))) == (
         "Succeeded",

@@ -56,17 +56,17 @@ class Bench:
         def enough():
             nonlocal mark
             entries, mark = self.plane.audit.read(mark)
-            made = [it for it in entries if (it["verb"], resource(it)) == ("create", kind)]
-            times.extend(it["stageTimestamp"] for it in made if it["responseStatus"]["code"] == 201)
+            made = [entry for entry in entries if (entry["verb"], resource(entry)) == ("create", kind)]
+            times.extend(entry["stageTimestamp"] for entry in made if entry["responseStatus"]["code"] == 201)
             return len(times) >= count
 
         await self.until(enough)
-        return [datetime.fromisoformat(it).timestamp() for it in times]
+        return [datetime.fromisoformat(stamp).timestamp() for stamp in times]
 
     async def phases(self, **counts):
         def reached():
             time.sleep(0.5)
-            return all(self.operator.metric("dpojob_jobs", phase=phase) == it for phase, it in counts.items())
+            return all(self.operator.metric("dpojob_jobs", phase=phase) == count for phase, count in counts.items())
 
         await self.until(reached)
 
@@ -76,7 +76,7 @@ class Bench:
         def quiet():
             mark = self.plane.audit.mark()
             time.sleep(1)
-            return all(resource(it) == "leases" for it in self.plane.audit.since(mark))
+            return all(resource(entry) == "leases" for entry in self.plane.audit.since(mark))
 
         await self.until(quiet)
 
@@ -98,14 +98,16 @@ class Bench:
     async def populate(self, running, others):
         """Beside the Pending jobs that `latency` leaves: running, finished and suspended ones."""
         placed = {"podTemplate": {"spec": {"nodeName": "node"}}}
-        await together(self.apply("few", f"running-{it}", workers=placed) for it in range(running))
-        await together(self.apply("few", f"finished-{it}", workers=placed) for it in range(others))
-        await together(self.apply("few", f"suspended-{it}", runPolicy={"suspend": True}) for it in range(others))
+        await together(self.apply("few", f"running-{number}", workers=placed) for number in range(running))
+        await together(self.apply("few", f"finished-{number}", workers=placed) for number in range(others))
+        await together(
+            self.apply("few", f"suspended-{number}", runPolicy={"suspend": True}) for number in range(others)
+        )
         await self.phases(Starting=running + others)
         pods = await self.api.items(collection("v1", "Pod", "few"), fieldSelector="spec.nodeName=node")
-        await together(self.report(it, "Running", {"running": {}}) for it in pods)
-        finishing = [it for it in pods if it["metadata"]["name"].startswith("finished")]
-        await together(self.report(it, "Succeeded", {"terminated": {"exitCode": 0}}) for it in finishing)
+        await together(self.report(pod, "Running", {"running": {}}) for pod in pods)
+        finishing = [pod for pod in pods if pod["metadata"]["name"].startswith("finished")]
+        await together(self.report(pod, "Succeeded", {"terminated": {"exitCode": 0}}) for pod in finishing)
         await self.phases(Running=running, Succeeded=others, Suspended=others)
         await self.settle()
 
@@ -113,36 +115,37 @@ class Bench:
         """Ends when the operator has seen the last update of every job."""
         for step in range(1, UPDATES + 1):
             training = {"step": step, "heartbeatTime": now().isoformat(), "metrics": {"loss": 1 / step}}
-            paths = (f"{path_of('few', f'running-{it}')}/status" for it in range(running))
-            await together(self.api.patch(it, {"status": {"training": training}}) for it in paths)
+            paths = (f"{path_of('few', f'running-{number}')}/status" for number in range(running))
+            await together(self.api.patch(path, {"status": {"training": training}}) for path in paths)
         await self.until(
             lambda: (
-                sum(it.value == UPDATES for it in self.operator.samples() if it.name == "dpojob_job_step") == running
+                sum(sample.value == UPDATES for sample in self.operator.samples() if sample.name == "dpojob_job_step")
+                == running
             )
         )
 
     async def burst(self, count, namespaces, kind):
         """The seconds until the last has an object of that kind."""
         mark, start = self.plane.audit.mark(), time.time()
-        await together(self.apply(f"team-{it % namespaces}", f"job-{it}") for it in range(count))
+        await together(self.apply(f"team-{number % namespaces}", f"job-{number}") for number in range(count))
         return max(await self.made(kind, mark, count)) - start
 
     def cpu_seconds(self):
-        pids = {it: self.plane.process(it).pid for it in PROCESSES}
-        return Counter({name: sum(psutil.Process(it).cpu_times()[:2]) for name, it in pids.items()})
+        pids = {name: self.plane.process(name).pid for name in PROCESSES}
+        return Counter({name: sum(psutil.Process(pid).cpu_times()[:2]) for name, pid in pids.items()})
 
     async def requests_during(self, work):
         """What `work` gives, the operator's requests but for its Lease, its renewals, and the CPU seconds spent."""
         mark, before = self.plane.audit.mark(), self.cpu_seconds()
         result = await work
-        spent = ", ".join(f"{name} {it - before[name]:.1f}" for name, it in self.cpu_seconds().items())
+        spent = ", ".join(f"{name} {seconds - before[name]:.1f}" for name, seconds in self.cpu_seconds().items())
         entries = self.plane.audit.since(mark)
-        renewals = sum(is_write(it) for it in entries if resource(it) == "leases")
-        return result, [it for it in entries if resource(it) != "leases"], renewals, spent
+        renewals = sum(is_write(entry) for entry in entries if resource(entry) == "leases")
+        return result, [entry for entry in entries if resource(entry) != "leases"], renewals, spent
 
     def peak_megabytes(self):
         lines = Path(f"/proc/{self.operator.process.pid}/status").read_text().splitlines()
-        return next(int(it.split()[1]) for it in lines if it.startswith("VmHWM")) * 1024 / 1e6
+        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
 
 
 async def measure(bench, options):
@@ -168,7 +171,10 @@ async def measure(bench, options):
     print(f"{options.jobs} more DPOJobs: all {what} in {rendered:.1f} s")
     print(f"  peak memory: {memory:.0f} MB")
     print(f"  CPU seconds: {cpu}")
-    print(f"  by {len(requests)} requests:", json.dumps(Counter(f"{it['verb']} {resource(it)}" for it in requests)))
+    print(
+        f"  by {len(requests)} requests:",
+        json.dumps(Counter(f"{request['verb']} {resource(request)}" for request in requests)),
+    )
     quiet = not any(map(is_write, idle)) and not reads
     in_time = options.until_status or rendered <= RENDER_SECONDS
     return median < LATENCY_SECONDS and in_time and memory < MEGABYTES and quiet
@@ -195,7 +201,7 @@ def main():
         kube = plane.admin.new_namespace("dpojob")
         kube.helm("install", "dpojob", CHART, "--set=operator.image=operator,trainer.image=trainer")
         kube("wait", "--for=condition=Established", "crd/dpojobs.dpojob.dev")
-        for namespace in ("few", *(f"team-{it}" for it in range(options.namespaces))):
+        for namespace in ("few", *(f"team-{number}" for number in range(options.namespaces))):
             plane.admin.new_namespace(namespace)
         operator = Operator(plane)
         operator.start()

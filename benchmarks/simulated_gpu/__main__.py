@@ -8,15 +8,15 @@ from benchmarks.simulated_gpu.launch import count, missed_targets
 
 GIB = 2**30
 COLUMNS = {
-    "Micro-batch": lambda it: f"{it['microBatchTokens']:,}",
-    "Recomputes": lambda it: "yes" if it["recomputes"] else "no",
-    "Stays gathered": lambda it: "yes" if it["staysGathered"] else "no",
-    "FLOPs over the least": lambda it: f"{it['overLeast']:.3f}",
-    "GB in collectives": lambda it: f"{it['collectiveBytes'] / 1e9:,.1f}",
-    "Host waits": lambda it: f"{sum(it['waits'].values()):,}",
-    "Between layers": lambda it: f"{it['waitsBetweenLayers']:,}",
-    "Peak GiB": lambda it: f"{it['peak'] / GIB:.1f}",
-    "Plan GiB": lambda it: f"{it['plan']['peak'] / GIB:.1f}, {it['overPeak'] - 1:+.1%}",
+    "Micro-batch": lambda counts: f"{counts['microBatchTokens']:,}",
+    "Recomputes": lambda counts: "yes" if counts["recomputes"] else "no",
+    "Stays gathered": lambda counts: "yes" if counts["staysGathered"] else "no",
+    "FLOPs over the least": lambda counts: f"{counts['overLeast']:.3f}",
+    "GB in collectives": lambda counts: f"{counts['collectiveBytes'] / 1e9:,.1f}",
+    "Host waits": lambda counts: f"{sum(counts['waits'].values()):,}",
+    "Between layers": lambda counts: f"{counts['waitsBetweenLayers']:,}",
+    "Peak GiB": lambda counts: f"{counts['peak'] / GIB:.1f}",
+    "Plan GiB": lambda counts: f"{counts['plan']['peak'] / GIB:.1f}, {counts['overPeak'] - 1:+.1%}",
 }
 
 

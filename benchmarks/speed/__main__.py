@@ -41,7 +41,7 @@ def main():
         parser.error("--batch, --steps and --rounds must be 1 or more")
     if any(options.batch % count for count, _ in options.layouts):
         parser.error("--batch must be a multiple of the ranks")
-    if missing := [it for it in options.data if not it.exists()]:
+    if missing := [file for file in options.data if not file.exists()]:
         parser.error(f"{missing[0]} does not exist")
 
     # Both trainers' ranks get dpojob's settings for the allocator. They must be there before any process starts.
@@ -59,7 +59,12 @@ def main():
                 reports.append(Contest(Path(folder), options, data, count, stage).run())
             if options.json:
                 options.json.write_text(json.dumps(reports, indent=2))
-    return "\n".join(f"{it['title']}: {text}" for it in reports for text in it["disagreements"] + it["missed"]) or 0
+    return (
+        "\n".join(
+            f"{report['title']}: {text}" for report in reports for text in report["disagreements"] + report["missed"]
+        )
+        or 0
+    )
 
 
 if __name__ == "__main__":

@@ -42,17 +42,17 @@ class Run(NamedTuple):
     def seconds(self, number):
         """Infinite for an epoch that was not run to its end."""
         steps = self.epoch(number)
-        return sum(it["seconds"] for it in steps) if len(steps) == self.steps else math.inf
+        return sum(step["seconds"] for step in steps) if len(steps) == self.steps else math.inf
 
     def tokens(self, number):
-        return sum(it["tokens"] for rank in range(len(self.ranks)) for it in self.epoch(number, rank))
+        return sum(step["tokens"] for rank in range(len(self.ranks)) for step in self.epoch(number, rank))
 
     def peak(self):
-        return max(it["peak"] for it in self.ranks)
+        return max(rank["peak"] for rank in self.ranks)
 
     def figures(self, pairs):
         """Tokens are those of the data, with each prompt once and no padding, so that both trainers count alike."""
-        tokens = sum(it.tokens for it in pairs)
+        tokens = sum(pair.tokens for pair in pairs)
         return {
             "trainer": self.name,
             "pairsPerSecond": [len(pairs) / self.seconds(epoch) or None for epoch in (0, 1)],
@@ -64,25 +64,27 @@ class Run(NamedTuple):
 
 def is_close(limit, steps, done):
     """A trial that is far behind after the first epoch is spared the second."""
-    return len(done) != steps or sum(it["seconds"] for it in done) < limit
+    return len(done) != steps or sum(step["seconds"] for step in done) < limit
 
 
 def least_tokens(pairs, job, ranks):
     """For these micro-batches. An answer's last token predicts nothing, and what all prompts begin with comes once."""
     plan = micro_batches(pairs, ranks, job.resolved.micro_batch_tokens, PackedPairs().cost)
-    batches = [[list(pairs[it].prompt[:-1]) for it in members] for share in plan for members in share if members]
-    shared = sum((len(it) - 1) * len(commonprefix(it)) for it in batches)  # noqa: RUF071
-    return sum(it.tokens - 2 for it in pairs) - shared
+    batches = [
+        [list(pairs[member].prompt[:-1]) for member in members] for share in plan for members in share if members
+    ]
+    shared = sum((len(prompts) - 1) * len(commonprefix(prompts)) for prompts in batches)  # noqa: RUF071
+    return sum(pair.tokens - 2 for pair in pairs) - shared
 
 
 def busiest(pairs, job, ranks):
     """Over the whole file at 8 pairs a rank: the busiest rank's tokens over the mean, in each step."""
     schedule = Schedule(len(pairs), job.spec.training.model_copy(update={"global_batch_size": 8 * ranks}), 1)
     for step in range(1, len(pairs) // (8 * ranks) + 1):
-        batch = [pairs[it] for it in schedule.rows(step)]
+        batch = [pairs[row] for row in schedule.rows(step)]
         plan = micro_batches(batch, ranks, job.resolved.micro_batch_tokens, PackedPairs().cost)
-        rows = [[layout_of([batch[it] for it in members]) for members in share] for share in plan]
-        loads = [sum(sum(it.lengths()) for it in share) for share in rows]
+        rows = [[layout_of([batch[member] for member in members]) for members in share] for share in plan]
+        loads = [sum(sum(packed.lengths()) for packed in share) for share in rows]
         yield max(loads) / fmean(loads)
 
 
@@ -112,11 +114,13 @@ class Contest:
         if len(self.pairs) < options.batch * options.steps:
             sys.exit(f"{data} has only {len(self.pairs)} pairs. Lower --batch or --steps.")
         schedule = Schedule(len(self.pairs), self.job.spec.training, 2)
-        self.steps, self.trials = [schedule.rows(it + 1) for it in range(schedule.steps)], {}
+        self.steps, self.trials = [schedule.rows(step + 1) for step in range(schedule.steps)], {}
 
     def show(self, run):
-        rates = (f"{len(self.pairs) / it:.3f}" if it < math.inf else "" for it in map(run.seconds, (0, 1)))
-        tokens = " / ".join(f"{run.tokens(it):,}" for it in (0, 1) if run.tokens(it))
+        rates = (
+            f"{len(self.pairs) / seconds:.3f}" if seconds < math.inf else "" for seconds in map(run.seconds, (0, 1))
+        )
+        tokens = " / ".join(f"{run.tokens(epoch):,}" for epoch in (0, 1) if run.tokens(epoch))
         print(f"| {run.name} | {' | '.join(rates)} | {tokens} | {run.peak() / 2**20:,.0f} |", flush=True)
         return run
 
@@ -136,23 +140,27 @@ class Contest:
     def trial(self, settings):
         """The first epoch's seconds."""
         if settings not in self.trials:
-            rivals = (it for key, it in self.trials.items() if it and key.precompute >= settings.precompute)
-            self.trials[settings] = self.run_theirs(settings, min((it.seconds(0) for it in rivals), default=math.inf))
+            rivals = (trial for key, trial in self.trials.items() if trial and key.precompute >= settings.precompute)
+            self.trials[settings] = self.run_theirs(
+                settings, min((rival.seconds(0) for rival in rivals), default=math.inf)
+            )
         return self.trials[settings].seconds(0) if self.trials[settings] else math.inf
 
     def search(self):
         """From a batch of some 500 tokens, or 4,000 on GPUs, in each direction for as long as it gets faster."""
         shardings = list(theirs.SHARDING)[: 2 if self.options.sharded else 3] if self.stage == 3 else [None]
         share = self.options.batch // self.count
-        sizes = [2**it for it in range(share.bit_length()) if share % 2**it == 0]
-        guess = (4000 if self.options.gpus else 500) / fmean(2 * it.length for it in self.pairs)
-        best = theirs.Settings(min(sizes, key=lambda it: abs(math.log(it / guess))), True, shardings[-1], self.stage)
+        sizes = [2**power for power in range(share.bit_length()) if share % 2**power == 0]
+        guess = (4000 if self.options.gpus else 500) / fmean(2 * pair.length for pair in self.pairs)
+        best = theirs.Settings(
+            min(sizes, key=lambda size: abs(math.log(size / guess))), True, shardings[-1], self.stage
+        )
         if self.options.gpus and self.count == 1:
             # One GPU has nothing to shard, so TRL may use whichever stage is the fastest.
             best = best._replace(stage=0, sharding=None)
         # A batch that fails has most likely run out of memory.
         while self.trial(best) == math.inf and best.batch // 2 in sizes:
-            sizes, best = [it for it in sizes if it < best.batch], best._replace(batch=best.batch // 2)
+            sizes, best = [size for size in sizes if size < best.batch], best._replace(batch=best.batch // 2)
         if self.options.gpus and importlib.util.find_spec("liger_kernel"):
             best = min(best, best._replace(liger=True), key=self.trial)
         for factor in (2, 0.5):
@@ -172,33 +180,35 @@ class Contest:
         for run in filter(None, self.trials.values()):
             for step, both in enumerate(zip(mine.ranks[0]["steps"], run.ranks[0]["steps"], strict=False), 1):
                 for name in ("loss", "norm"):
-                    if not math.isclose(*(it[name] for it in both), rel_tol=TOLERANCE[self.options.gpus]):
+                    if not math.isclose(*(side[name] for side in both), rel_tol=TOLERANCE[self.options.gpus]):
                         yield f"the {name} of step {step} is {both[0][name]}, and {both[1][name]} for {run.name}"
 
     def rounds(self, mine):
         """dpojob's run and TRL's best ones. They take turns, so that a drift of the machine reaches both."""
-        runs = {key: it for key, it in self.trials.items() if it} or sys.exit("TRL failed with every setting.")
-        least = [min(it.seconds(epoch) for it in runs.values()) for epoch in (0, 1)]
-        runs = {key: it for key, it in runs.items() if any(it.seconds(n) <= CLOSE * least[n] for n in (0, 1))}
+        runs = {key: trial for key, trial in self.trials.items() if trial} or sys.exit("TRL failed with every setting.")
+        least = [min(run.seconds(epoch) for run in runs.values()) for epoch in (0, 1)]
+        runs = {key: run for key, run in runs.items() if any(run.seconds(n) <= CLOSE * least[n] for n in (0, 1))}
         yield mine, runs
         for _ in range(self.options.rounds - 1):
-            yield self.run_ours(), {it: self.run_theirs(it) or sys.exit(1) for it in runs}
+            yield self.run_ours(), {key: self.run_theirs(key) or sys.exit(1) for key in runs}
 
     def verdicts(self, rounds):
         mine, runs = rounds[0]
-        first, later = (min(runs.values(), key=lambda it, epoch=epoch: it.seconds(epoch)) for epoch in (0, 1))
+        first, later = (min(runs.values(), key=lambda run, epoch=epoch: run.seconds(epoch)) for epoch in (0, 1))
         speeds = [
-            min(median(others[key].seconds(epoch) / it.seconds(epoch) for it, others in rounds) for key in runs)
+            min(median(others[key].seconds(epoch) / run.seconds(epoch) for run, others in rounds) for key in runs)
             for epoch in (0, 1)
         ]
-        again = min((it.seconds(1) for key, it in self.trials.items() if it and not key.precompute), default=math.inf)
-        steps = ([self.pairs[row] for row in it] for it in self.steps[self.options.steps :])
-        least, facts = sum(least_tokens(it, self.job, self.count) for it in steps), mine.ranks[0]
-        rate = max(sum(rank["rate"] for rank in it.ranks) for it, *_ in rounds)
-        answers = sum(len(it.chosen) + len(it.rejected) for it in self.pairs)
-        # Only the products with the model's weights. A frozen weight takes part in two, and one that trains in three.
+        again = min(
+            (trial.seconds(1) for key, trial in self.trials.items() if trial and not key.precompute), default=math.inf
+        )
+        steps = ([self.pairs[row] for row in step] for step in self.steps[self.options.steps :])
+        least, facts = sum(least_tokens(step, self.job, self.count) for step in steps), mine.ranks[0]
+        rate = max(sum(rank["rate"] for rank in run.ranks) for run, *_ in rounds)
+        answers = sum(len(pair.chosen) + len(pair.rejected) for pair in self.pairs)
+        # Only the matmuls with the model's weights. A frozen weight takes part in two, and one that trains in three.
         work = 2 * (2 + self.options.all_weights) * (mine.tokens(1) * facts["body"] + answers * facts["head"])
-        flops = work / median(it.seconds(1) for it, *_ in rounds)
+        flops = work / median(run.seconds(1) for run, *_ in rounds)
         first_target, later_target = SPEEDUPS[self.options.gpus]
         yield "Speed over TRL's best, first epoch", speeds[0], first_target, math.inf
         yield "Speed over TRL's best, later epochs", speeds[1], later_target, math.inf
@@ -225,11 +235,11 @@ class Contest:
         mine = self.run_ours()
         self.search()
         rounds = list(self.rounds(mine))
-        losses = ", ".join(f"{it['loss']:.4f}" for it in mine.ranks[0]["steps"])
+        losses = ", ".join(f"{step['loss']:.4f}" for step in mine.ranks[0]["steps"])
         print(f"\n- dpojob's losses: {losses}. It took {mine.ranks[0]['start-up']:.1f} s to start, after its imports.")
         report = {name: mine.ranks[0][name] for name in ("device", "choices")} | {
             "title": self.title,
-            "runs": [it.figures(self.pairs) for it in (mine, *self.trials.values()) if it],
+            "runs": [run.figures(self.pairs) for run in (mine, *self.trials.values()) if run],
             "disagreements": list(self.disagreements(mine)),
             "ratios": {},
             "missed": [],

@@ -53,16 +53,16 @@ class Meter:
 
 
 def results(folder, ranks):
-    return [json.loads((folder / f"rank-{it}.json").read_text()) for it in range(ranks)]
+    return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(ranks)]
 
 
 def multiply_rate(device, dtype, width):
-    """The best of forty products of large matrices, in operations a second, while the other ranks do the same."""
+    """The best of forty matmuls of large matrices, in operations a second, while the other ranks do the same."""
     size = min(4 * width, 8192 if device.type == "cuda" else 1536)
     matrix, times = torch.randn(size, size, device=device, dtype=dtype), []
     dist.barrier()
-    for product in (torch.nn.functional.linear, linear) * 20:
+    for matmul in (torch.nn.functional.linear, linear) * 20:
         start = time.monotonic()
-        float(product(matrix, matrix)[0, 0])
+        float(matmul(matrix, matrix)[0, 0])
         times.append(time.monotonic() - start)
     return 2 * size**3 / min(times)

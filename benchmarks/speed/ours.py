@@ -35,7 +35,7 @@ def _measure(threads, folder, rated, _rank):
                 "microBatchTokens": loop.runner.budget,
             },
             "rate": rated and multiply_rate(device.where, device.dtype, whole_shape(head)[1]),
-            "body": sum(whole_shape(it).numel() for it in model.parameters() if it not in tables),
+            "body": sum(whole_shape(param).numel() for param in model.parameters() if param not in tables),
             "head": whole_shape(head).numel(),
         }
 

@@ -53,7 +53,7 @@ def _arguments(folder, job, settings, steps):
     if settings.stage:
         staged = spec.zero.model_copy(update={"stage": settings.stage})
         zero = deepspeed_config(staged, max_grad_norm=1, on_gpus=job.on_gpus)["zero_optimization"]
-        zero = {name: it for name, it in zero.items() if name != "stage3_max_reuse_distance"}
+        zero = {name: value for name, value in zero.items() if name != "stage3_max_reuse_distance"}
         automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
         zero = dict.fromkeys(automatic, "auto") | {"zero_optimization": zero | SHARDING.get(settings.sharding, {})}
         zero |= {"bf16": {"enabled": job.on_gpus}}
@@ -87,7 +87,10 @@ def _train(folder, job, settings, rows, steps, worth_going_on):
     def warm_up_batches(trainer):
         """The longest takes the memory, and ZeRO-3 needs two passes to learn the order of the modules."""
         mine = (steps[0][dist.get_rank() * settings.batch :][: settings.batch], steps[0][-1:])
-        return [trainer._prepare_inputs(trainer.data_collator([trainer.train_dataset[i] for i in it])) for it in mine]
+        return [
+            trainer._prepare_inputs(trainer.data_collator([trainer.train_dataset[i] for i in indices]))
+            for indices in mine
+        ]
 
     class Trainer(DPOTrainer):
         left = None
@@ -108,10 +111,10 @@ def _train(folder, job, settings, rows, steps, worth_going_on):
                 for batch in warm_up_batches(self):
                     super().compute_ref_log_probs(model, batch)
                 meter.start()
-            scores, self.left = super().compute_ref_log_probs(model, inputs), self.left - 1
+            logps, self.left = super().compute_ref_log_probs(model, inputs), self.left - 1
             if not self.left:
                 meter.stop()
-            return scores
+            return logps
 
     class Report(TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -135,7 +138,7 @@ def _train(folder, job, settings, rows, steps, worth_going_on):
             if not verdict[0]:
                 meter.finish()
 
-    # TRL hashes every weight to name its cache of the reference's scores. That is slow, untimed, and of no use here.
+    # TRL hashes every weight to name its cache of the reference's log-probabilities, which is slow and untimed.
     dpo_trainer.hash_module = lambda _: "unused"
     source = job.spec.model.source
     # By default transformers would download kernels from the Hub. Liger's take their place.
@@ -166,7 +169,7 @@ def _rank(rank, count, port, threads, folder, job, settings, *rest):
     os.dup2(log, 1)
     os.dup2(log, 2)
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_PORT": port}
-    os.environ |= {name: str(it) for name, it in place.items()} | {"MASTER_ADDR": "127.0.0.1"}
+    os.environ |= {name: str(value) for name, value in place.items()} | {"MASTER_ADDR": "127.0.0.1"}
     torch.set_num_threads(threads)
     if job.on_gpus:
         configure_allocators()
@@ -185,25 +188,27 @@ def run(folder, count, job, settings, pairs, steps, worth_going_on):
 
     Returns each rank's results, or None if TRL failed.
     """
-    steps = [sorted(it, key=lambda row: -pairs[row].length) for it in steps]
+    steps = [sorted(step, key=lambda row: -pairs[row].length) for step in steps]
     rows = list(dict.fromkeys(itertools.chain(*steps)))
-    columns = {f"{it}_ids": [list(getattr(pairs[row], it)) for row in rows] for it in ("prompt", "chosen", "rejected")}
+    columns = {
+        f"{part}_ids": [list(getattr(pairs[row], part)) for row in rows] for part in ("prompt", "chosen", "rejected")
+    }
     Dataset.from_dict(columns).save_to_disk(folder / "pairs")
     places = {row: place for place, row in enumerate(rows)}
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     arguments = (count, store.port, prepare_processes(count), folder, job, settings, rows)
-    arguments += ([[places[row] for row in it] for it in steps], worth_going_on)
-    running = processes = [ranks.PROCESSES.Process(target=_rank, args=(it, *arguments)) for it in range(count)]
+    arguments += ([[places[row] for row in step] for step in steps], worth_going_on)
+    running = processes = [ranks.PROCESSES.Process(target=_rank, args=(rank, *arguments)) for rank in range(count)]
     for process in processes:
         process.start()
     try:
-        while running and not any(it.exitcode for it in processes):
-            multiprocessing.connection.wait([it.sentinel for it in running])
-            running = [it for it in running if it.is_alive()]
+        while running and not any(process.exitcode for process in processes):
+            multiprocessing.connection.wait([process.sentinel for process in running])
+            running = [process for process in running if process.is_alive()]
     finally:
         for process in running:
             process.kill()
-    if any(it.exitcode != 0 for it in processes):
+    if any(process.exitcode != 0 for process in processes):
         print(f"TRL failed with {settings}:", (folder / "log").read_text()[-2000:], file=sys.stderr)
         return None
     return results(folder, count)

@@ -39,7 +39,7 @@ def _environment(folder):
     metadata = folder / f"dpojob-{project['version']}.dist-info" / "METADATA"
     metadata.parent.mkdir()
     metadata.write_text(f"Metadata-Version: 2.1\nName: dpojob\nVersion: {project['version']}\n")
-    sources = [str(ROOT / it) for it in ("api", "cli", "operator", "trainer")]
+    sources = [str(ROOT / source) for source in ("api", "cli", "operator", "trainer")]
     path = [*filter(None, [os.environ.get("PYTHONPATH")]), *sources, str(folder)]
     # A test starts two ranks.
     workers = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
@@ -49,7 +49,7 @@ def _environment(folder):
 
 def _outcome(case):
     found = {"test": f"{case.get('classname')}.{case.get('name')}", "outcome": "passed"}
-    for verdict in (it for it in case if it.tag in ("failure", "error", "skipped")):
+    for verdict in (child for child in case if child.tag in ("failure", "error", "skipped")):
         found |= {"outcome": verdict.tag, "message": verdict.get("message"), "details": verdict.text}
     for figure in case.iter("property"):
         found[figure.get("name")] = json.loads(figure.get("value"))
@@ -58,10 +58,10 @@ def _outcome(case):
 
 def _run(arguments, environment, report):
     began = time.monotonic()
-    arguments = [f"tests/gpu/{it}" if it.endswith(".py") else it for it in arguments]
+    arguments = [f"tests/gpu/{argument}" if argument.endswith(".py") else argument for argument in arguments]
     command = [sys.executable, "-m", "pytest", *arguments, f"--junitxml={report}", "-o", "junit_family=xunit1"]
     code = subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode
-    tests = [_outcome(it) for it in ElementTree.parse(report).iter("testcase")] if report.exists() else []
+    tests = [_outcome(case) for case in ElementTree.parse(report).iter("testcase")] if report.exists() else []
     return {"passed": code == 0, "seconds": round(time.monotonic() - began), "tests": tests}
 
 

@@ -28,7 +28,7 @@ def _prepare(shared, tamper, rank):
 
 
 def attempt(work, folder, spec, tamper=None):
-    """On forked ranks, as `tests.trainer.ranks.attempt`. Call it again to resume."""
+    """On forked ranks, as `tests.support.ranks.attempt`. Call it again to resume."""
     return ranks.attempt(work, folder, 2, functools.partial(_prepare, SHARED, tamper), **overlay(spec, ON_GPUS))
 
 

@@ -41,7 +41,9 @@ def test_two_ranks_time_their_collectives_and_read_the_transport_from_nccl(tmp_p
 
     # Ranks have even shares neither of one card, nor of the cores that simulate two.
     uneven = SHARED or simulated_gpu.is_active()
-    assert [it for it in report["problems"] if not (uneven and it["message"].startswith("Slow: its matmuls"))] == []
+    assert [
+        problem for problem in report["problems"] if not (uneven and problem["message"].startswith("Slow: its matmuls"))
+    ] == []
     assert [path.name for path in tmp_path.iterdir()] == ["job.yaml"]
     assert [rank["stage"] for rank in report["ranks"]] == ["done", "done"]
     for rank in report["ranks"]:

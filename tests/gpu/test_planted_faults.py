@@ -28,7 +28,7 @@ def vote_with_a_host_tensor(_rank):
     Device.on_any_rank = lambda _, *flags: dist.all_reduce(torch.tensor(flags, dtype=torch.float32))
 
 
-def leave_the_reference_scores_on_the_host(_rank):
+def leave_the_reference_logps_on_the_host(_rank):
     of = LossInputs.of
     LossInputs.of = lambda *given: dataclasses.replace(of(*given), reference=given[2].cpu())
 
@@ -43,7 +43,7 @@ def refuse_variable_length_attention(rank):
     [
         (drop_the_waits_between_streams, "Stream race on the simulated GPU"),
         (vote_with_a_host_tensor, "No backend type associated with device type cpu"),
-        (leave_the_reference_scores_on_the_host, "Expected all tensors to be on the same device"),
+        (leave_the_reference_logps_on_the_host, "Expected all tensors to be on the same device"),
     ],
 )
 def test_planted_fault_fails_the_job(work, tmp_path, fault, message):

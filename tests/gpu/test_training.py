@@ -134,7 +134,7 @@ def test_adapter_and_separate_reference_with_a_sorting_loss_and_offloaded_rmspro
     [([online_jobs.LORA], "sharded"), ([GATHERED], "gathered")],
     ids=["lora-sharded", "all-weights-gathered"],
 )
-def test_online_training_writes_the_oracles_answers(tmp_path, changes, weights):
+def test_online_training_generates_the_oracles_answers(tmp_path, changes, weights):
     short = {"maxSteps": 3, "precision": "fp32", "microBatchTokens": 96}
     online = {"gatherWeights": weights == "gathered", "maxNewTokens": 6}
     work, spec = (

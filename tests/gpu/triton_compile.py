@@ -19,7 +19,10 @@ CONSTANTS = {
 if __name__ == "__main__":
     for name, kernel in vars(triton_kernels).items():
         for capability, floats in TARGETS.items() if isinstance(kernel, triton.JITFunction) else ():
-            types = {it: "constexpr" if it in CONSTANTS[name] else TYPES.get(it, floats) for it in kernel.arg_names}
+            types = {
+                argument: "constexpr" if argument in CONSTANTS[name] else TYPES.get(argument, floats)
+                for argument in kernel.arg_names
+            }
             source, target = ASTSource(kernel, types, CONSTANTS[name]), GPUTarget("cuda", capability, 32)
             assert triton.compile(source, target, {"num_warps": 16}).asm["cubin"]
             print(name, capability)

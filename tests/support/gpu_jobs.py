@@ -50,4 +50,6 @@ def differences(run, expected):
         ours: max(abs(step[ours] - other[theirs]) for step, other in zip(steps, expected.steps, strict=True))
         for ours, theirs in (("loss", "loss"), ("gradNorm", "grad_norm"))
     }
-    return found | {"weights": max(float((exported[name] - it).abs().max()) for name, it in expected.model.items())}
+    return found | {
+        "weights": max(float((exported[name] - weight).abs().max()) for name, weight in expected.model.items())
+    }

@@ -24,7 +24,7 @@ LAYOUTS = {
 WEIGHTS = 64
 # Neither bf16 nor fp16 has a value between 4,096 and 4,100, so in them each 1 is lost.
 GRADIENTS = [4096] + [1] * 7
-EXACT_NORM, NARROW_NORM = (it * math.sqrt(WEIGHTS) for it in (sum(GRADIENTS), GRADIENTS[0]))
+EXACT_NORM, NARROW_NORM = (total * math.sqrt(WEIGHTS) for total in (sum(GRADIENTS), GRADIENTS[0]))
 
 
 class Dot(torch.nn.Module):
@@ -83,4 +83,4 @@ def measured(run):
 def assert_exact(found):
     assert len(found) == 2 * (len(LAYOUTS) + 1)
     expected = {name: [NARROW_NORM if NARROW in name else EXACT_NORM] * 2 for name in found}
-    torch.testing.assert_close({name: it["norms"] for name, it in found.items()}, expected, rtol=1e-5, atol=0)
+    torch.testing.assert_close({name: layout["norms"] for name, layout in found.items()}, expected, rtol=1e-5, atol=0)

@@ -47,31 +47,31 @@ def be_told_to_stop():
 
 def passes_of_at_most(tokens, step, _rank):
     """From that step on, a larger micro-batch does not fit."""
-    score = PackedPairs.get_logprobs
+    get_logprobs = PackedPairs.get_logprobs
 
     def limited(computer, engine, pairs, **options):
         if heartbeat.current().step >= step - 1 and len(pairs) > 1 and heartbeat.current().activity == "Training":
             print(f"A pass of {computer.cost(pairs)} tokens", flush=True)
             if computer.cost(pairs) > tokens:
                 run_out_of_memory()
-        return score(computer, engine, pairs, **options)
+        return get_logprobs(computer, engine, pairs, **options)
 
     PackedPairs.get_logprobs = limited
 
 
 def bytes_in(folder):
-    return sum(it.stat().st_size for it in Path(folder).rglob("*") if it.is_file())
+    return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
 
 
 def volume_of(size, folder, _rank, *, tells=True):
     """Under a quota, a volume does not tell how little is left."""
     usage, save = shutil.disk_usage(folder), Store.save
 
-    def limited(store, state, slices, scores):
+    def limited(store, state, slices, algorithm_state):
         slices = [(name, tensor.clone()) for name, tensor in slices]
         if bytes_in(folder) + sum(tensor.nbytes for _, tensor in slices) > size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return save(store, state, slices, scores)
+        return save(store, state, slices, algorithm_state)
 
     Store.save = limited
     if tells:

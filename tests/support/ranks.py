@@ -68,9 +68,12 @@ def _note_what_is_held(folder):
         engine.release()
         held = {
             "weights": sum(
-                it.numel() + (it.ds_tensor.numel() if hasattr(it, "ds_id") else 0) for it in engine.model.parameters()
+                param.numel() + (param.ds_tensor.numel() if hasattr(param, "ds_id") else 0)
+                for param in engine.model.parameters()
             ),
-            "adam": sum(it["exp_avg"].numel() for it in engine.optimizer.inner.state.values() if "exp_avg" in it),
+            "adam": sum(
+                state["exp_avg"].numel() for state in engine.optimizer.inner.state.values() if "exp_avg" in state
+            ),
         }
         (folder / "held.json").write_text(json.dumps(held))
 
@@ -80,7 +83,9 @@ def _note_what_is_held(folder):
 def _storage_env():
     """A fork has the environment of the first test that ran any ranks, so these are handed over."""
     return {
-        name: it for name, it in os.environ.items() if name.startswith(("AWS_", "BOTO_", "DPOJOB_CACHE", "no_proxy"))
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("AWS_", "BOTO_", "DPOJOB_CACHE", "no_proxy"))
     }
 
 
@@ -93,7 +98,10 @@ def _rank(config, rank, size, ranks_in_pod, port, env, tamper):
     for name in _storage_env():
         del os.environ[name]
     os.environ |= env | {outbox.VARIABLE: str(folder / "outbox")}
-    os.environ |= {key: str(it) for key, it in place.items()} | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ |= {key: str(value) for key, value in place.items()} | {
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -114,11 +122,13 @@ class Run:
         return read_metrics(self.out, split)
 
     def weights(self, part="model"):
-        return {name: it for file in (self.out / part).glob("*.safetensors") for name, it in load_file(file).items()}
+        return {
+            name: tensor for file in (self.out / part).glob("*.safetensors") for name, tensor in load_file(file).items()
+        }
 
     def contents(self):
-        """Of the destination, but for what the supervisor writes first."""
-        return sorted({it.name for it in self.out.iterdir()} - {".lock", "run.json"})
+        """The names in the destination, without those that the supervisor writes first."""
+        return sorted({path.name for path in self.out.iterdir()} - {".lock", "run.json"})
 
     def progress(self):
         return Workdir(self.folders[0]).progress()
@@ -127,7 +137,7 @@ class Run:
         return (self.folders[rank] / "log").read_text()
 
     def held(self, what):
-        return [json.loads((it / "held.json").read_text())[what] for it in self.folders]
+        return [json.loads((folder / "held.json").read_text())[what] for folder in self.folders]
 
 
 def attempt(work, folder, ranks=2, tamper=None, **spec):
@@ -143,21 +153,21 @@ def attempt(work, folder, ranks=2, tamper=None, **spec):
         (folder / name).write_text(text)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     arguments = (ranks, ranks_in_pod, store.port, _storage_env(), tamper)
-    processes = [PROCESSES.Process(target=_rank, args=(folder, it, *arguments)) for it in range(ranks)]
+    processes = [PROCESSES.Process(target=_rank, args=(folder, rank, *arguments)) for rank in range(ranks)]
     try:
         for process in processes:
             process.start()
         # As torchrun would, end the others when one is killed.
         running = list(processes)
-        while running and multiprocessing.connection.wait([it.sentinel for it in running], PATIENCE_SECONDS):
-            running = [it for it in running if it.is_alive()]
-            for process in running if any(it.exitcode == -signal.SIGKILL for it in processes) else ():
+        while running and multiprocessing.connection.wait([child.sentinel for child in running], PATIENCE_SECONDS):
+            running = [child for child in running if child.is_alive()]
+            for process in running if any(child.exitcode == -signal.SIGKILL for child in processes) else ():
                 process.kill()
-        run = Run(out, folders, [Workdir(it).failure() for it in folders])
+        run = Run(out, folders, [Workdir(path).failure() for path in folders])
         print(*map(run.log, range(ranks)), sep="\n")
         for process, failure in zip(processes, run.failures, strict=True):
             assert process.exitcode in (int(failure is not None), -signal.SIGKILL)
-        run.killed = [it.exitcode != 0 and it.exitcode != 1 for it in processes]
+        run.killed = [child.exitcode != 0 and child.exitcode != 1 for child in processes]
     finally:
         guard.close()
         for process in processes:

@@ -7,5 +7,5 @@ CHAT = [{"role": "user", "content": "why"}]
 
 def rollout_of(first, second, prompt="why", **columns):
     return Rollout(
-        Prompt([0], prompt, columns), tuple(Completion(list(it.encode()), it, True) for it in (first, second))
+        Prompt([0], prompt, columns), tuple(Completion(list(text.encode()), text, True) for text in (first, second))
     )

@@ -16,7 +16,8 @@ ERROR, NONE = Verdict(failure="away"), Verdict.of(float("nan"), 0)
 def distributed_judge(failure):
     def judge(rollouts, _moment):
         return [
-            Verdict(0) if it.completions[0].text == "fine" else failure if it.is_open else Verdict() for it in rollouts
+            Verdict(0) if rollout.completions[0].text == "fine" else failure if rollout.is_open else Verdict()
+            for rollout in rollouts
         ]
 
     judge.field = "the judge"
@@ -34,7 +35,7 @@ def test_answers_that_are_the_same_do_not_hide_a_dead_judge(failure):
 
 def test_one_judgement_in_each_step_keeps_the_job_going():
     flaky, step = distributed_judge(ERROR), [rollout_of("a", "b")] * 20 + [rollout_of("fine", "b")]
-    assert [flaky.judge(step, it, shuffled=True)[-1].winner for it in range(3)] == [0] * 3
+    assert [flaky.judge(step, done, shuffled=True)[-1].winner for done in range(3)] == [0] * 3
 
 
 def test_held_out_rows_that_the_judge_declines_end_no_job():

@@ -32,18 +32,18 @@ def test_both_orders_are_asked_with_the_key_the_columns_and_the_users_settings()
         verdicts = ask(
             url, rollout_of("a", "bb", CHAT, groundtruth="é", empty=None), rollout_of("ccc", "d"), **settings
         )
-    assert [it.winner for it in verdicts] == [1, 0] and len(requests) == 4
-    one, other = (it for it in requests if "notes" in it.question)
+    assert [verdict.winner for verdict in verdicts] == [1, 0] and len(requests) == 4
+    one, other = (request for request in requests if "notes" in request.question)
     assert list(one.question["answers"].values()) == list(other.question["answers"].values())[::-1]
     assert (one.question["prompt"], one.question["notes"]) == (CHAT, {"groundtruth": "é"})
     assert (one.path, one.headers["Authorization"]) == ("/v1/chat/completions", f"Bearer {KEY}")
-    assert [one.body[it] for it in ("model", "max_tokens", "temperature")] == ["wise", 9, 0]
+    assert [one.body[key] for key in ("model", "max_tokens", "temperature")] == ["wise", 9, 0]
     assert "Be {kind}." in one.body["messages"][0]["content"]
 
 
 def test_judge_that_favours_a_position_gives_a_tie():
     with judge_server(lambda _: "Verdict: A") as (url, _):
-        assert [(it.winner, it.failure) for it in ask(url, rollout_of("a", "b"))] == [(None, None)]
+        assert [(verdict.winner, verdict.failure) for verdict in ask(url, rollout_of("a", "b"))] == [(None, None)]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_judge_that_favours_a_position_gives_a_tie():
     ],
 )
 def test_verdict_is_read_and_never_guessed(words, understood):
-    with judge_server(lambda it: words.format(prefers_the_longer(it)[-1])) as (url, _):
+    with judge_server(lambda request: words.format(prefers_the_longer(request)[-1])) as (url, _):
         (verdict,) = ask(url, rollout_of("a", "bb"))
     assert (verdict.winner, verdict.failure is None) == (1 if understood else None, understood)
 
@@ -72,12 +72,14 @@ def test_verdict_is_read_and_never_guessed(words, understood):
     ids=["seconds", "fraction", "date"],
 )
 def test_retry_waits_as_long_as_the_server_asks(header):
-    with judge_server(lambda it: prefers_the_longer(it) if it.earlier else (429, {"Retry-After": header()}, "")) as (
+    with judge_server(
+        lambda request: prefers_the_longer(request) if request.earlier else (429, {"Retry-After": header()}, "")
+    ) as (
         url,
         requests,
     ):
         assert ask(url, rollout_of("a", "bb"))[0].winner == 1
-    waits = [it.at - it.earlier[0].at for it in requests if it.earlier]
+    waits = [request.at - request.earlier[0].at for request in requests if request.earlier]
     assert len(waits) == 2 and min(waits) >= 0.99
 
 
@@ -99,7 +101,10 @@ def test_reply_that_never_comes_is_asked_for_again():
     "headers", [{"Content-Length": 10**6}, {"Content-Length": 10**6, "X-Drip": 1}], ids=["cut", "endless"]
 )
 def test_reply_that_begins_and_does_not_end_is_asked_for_again(headers, capsys):
-    with judge_server(lambda it: prefers_the_longer(it) if it.earlier else (200, headers, " ")) as (url, _):
+    with judge_server(lambda request: prefers_the_longer(request) if request.earlier else (200, headers, " ")) as (
+        url,
+        _,
+    ):
         assert ask(url, rollout_of("a", "bb"), timeoutSeconds=1)[0].winner == 1
     assert "Trying the judge again" in capsys.readouterr().out
 
@@ -142,8 +147,8 @@ def test_run_with_a_pairwise_judge_matches_one_that_scores_alike(work, tmp_path)
     for split in ("train", "eval"):
         for line in run.metrics(split):
             names = ("loss", "tieRate", "winRate")
-            assert [line.get(it) for it in names] == pytest.approx(
-                [expected.lines[line["step"], split].get(it) for it in names], abs=1e-4
+            assert [line.get(name) for name in names] == pytest.approx(
+                [expected.lines[line["step"], split].get(name) for name in names], abs=1e-4
             )
     assert line["score"] is None and line["winRate"] != 0.5
 

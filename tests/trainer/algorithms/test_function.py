@@ -27,7 +27,7 @@ def test_function_gets_what_trl_would_give_it_and_cannot_spoil_the_rows(load):
     judge = load("""
         calls = []
         def score(**arguments):
-            calls.append(repr({name: getattr(it, "max_steps", it) for name, it in arguments.items()}))
+            calls.append(repr({name: getattr(value, "max_steps", value) for name, value in arguments.items()}))
             arguments["prompts"][0].clear()
             return [0, 1]
     """)
@@ -35,7 +35,7 @@ def test_function_gets_what_trl_would_give_it_and_cannot_spoil_the_rows(load):
     assert judge([one], START)[0].winner == 1 and one.prompt.given
     assert eval(judge._function.__globals__["calls"][0]) == {
         "prompts": [CHAT, CHAT],
-        "completions": [[{"role": "assistant", "content": it}] for it in "ab"],
+        "completions": [[{"role": "assistant", "content": text}] for text in "ab"],
         "completion_ids": [[97], [98]],
         "level": [3, 3],
         "trainer_state": 10,
@@ -45,13 +45,13 @@ def test_function_gets_what_trl_would_give_it_and_cannot_spoil_the_rows(load):
 def test_trls_own_reward_function_works_unchanged(load):
     judge, texts = load("from trl.rewards import think_format_reward as score"), ("no", "<think>hm</think>yes")
     (verdict,) = judge([rollout_of(*texts, CHAT)], START)
-    assert list(verdict.scores) == think_format_reward([[{"content": it}] for it in texts]) == [0, 1]
+    assert list(verdict.scores) == think_format_reward([[{"content": text}] for text in texts]) == [0, 1]
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "def score(completions): return [len(it) for it in completions]",
+        "def score(completions): return [len(text) for text in completions]",
         "async def score(completions, **_): return (False, True)",
         "import numpy\ndef score(**_): return numpy.array([0.1, 0.2], 'float32')",
         "import torch\ndef score(**_): return list(torch.tensor([1, 2]))",

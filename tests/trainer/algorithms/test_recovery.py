@@ -34,7 +34,7 @@ def assert_as_if_calm(run, calm, tolerance=0):
 
 
 @pytest.mark.one_method("tr-dpo")
-def test_run_that_is_killed_while_it_writes_judges_and_learns_resumes_to_the_same_weights(work, tmp_path, method):
+def test_run_that_is_killed_while_it_generates_judges_and_learns_resumes_to_the_same_weights(work, tmp_path, method):
     spec = online({"all-weights": {}, "lora": LORA, "tr-dpo": SYNC, "lisa": LISA}[method], EACH_STEP)
     for place in ((Sampler, "sample", 2), (DistributedJudge, "judge", 3), (Engine, "step", 5)):
         assert any(attempt(work, tmp_path, tamper=partial(fault, *place, kill), **spec).killed)
@@ -51,8 +51,8 @@ STEADY = overlay(STEADY, {"training": {"schedule": "constant", "learningRate": 2
 @pytest.fixture(scope="module")
 def unbroken(work, tmp_path_factory):
     run = train(work, tmp_path_factory.mktemp("unbroken"), **STEADY)
-    # A baseline that the trained model had written would give a half.
-    assert {it["winRate"] for it in run.metrics("eval")[-2:]} != {0.5}
+    # A baseline that the trained model had generated would give a half.
+    assert {line["winRate"] for line in run.metrics("eval")[-2:]} != {0.5}
     return run
 
 
@@ -60,11 +60,11 @@ def assert_same_after(step, run, unbroken):
     assert_weights(run.weights(), unbroken.weights(), 1e-5)
     for split in ("train", "eval"):
         ours, theirs = (
-            [line | {"tokensPerSecond": 0} for line in it.metrics(split) if line["step"] > step]
-            for it in (run, unbroken)
+            [line | {"tokensPerSecond": 0} for line in result.metrics(split) if line["step"] > step]
+            for result in (run, unbroken)
         )
         assert ours and ours == [pytest.approx(line, abs=1e-5) for line in theirs]
-    ours, theirs = ([line for line in completions(it) if line["step"] > step] for it in (run, unbroken))
+    ours, theirs = ([line for line in completions(result) if line["step"] > step] for result in (run, unbroken))
     assert ours == theirs
 
 
@@ -72,13 +72,13 @@ def test_run_that_resume_from_carries_on_at_a_constant_rate_matches_an_unbroken_
     first = train(work, tmp_path / "first", **overlay(STEADY, {"training": {"maxSteps": 3}}))
     carried_on = {"training": {"resumeFrom": str(first.out / "checkpoints" / "step-00000003")}}
     run = train(work, tmp_path, **overlay(STEADY, carried_on))
-    assert [it["step"] for it in run.metrics("train")] == [4, 5]
+    assert [line["step"] for line in run.metrics("train")] == [4, 5]
     assert_same_after(3, run, unbroken)
 
 
 def test_run_resumes_with_other_held_out_prompts_and_without_gathering(work, tmp_path, unbroken):
     # As many as the later ones, so that a stale baseline would still fit.
-    rows = [{"prompt": it["prompt"], "salt": 7} for it in tiny.text_rows(5, 2)]
+    rows = [{"prompt": row["prompt"], "salt": 7} for row in tiny.text_rows(5, 2)]
     tiny.write_rows(tmp_path / "earlier.jsonl", rows)
     earlier = {"data": {"eval": {"source": str(tmp_path / "earlier.jsonl")}}, "online": {"gatherWeights": True}}
     stopped = attempt(work, tmp_path, tamper=partial(fault, Engine, "step", 4, kill), **overlay(STEADY, earlier))
@@ -98,7 +98,7 @@ def test_judge_that_keeps_failing_ends_the_run_with_its_error_and_loses_no_step(
     )
     (work / "outage").touch()
     failed = attempt(work, tmp_path, **spec)
-    assert {it.reason for it in failed.failures} == {"JudgeFailed"}
+    assert {failure.reason for failure in failed.failures} == {"JudgeFailed"}
     assert "18 times in a row" in failed.failures[0].message and "the grader is away" in failed.failures[0].message
 
     (work / "outage").unlink()
@@ -109,7 +109,7 @@ def test_judge_that_keeps_failing_ends_the_run_with_its_error_and_loses_no_step(
 
 def test_wrong_shape_fails_the_rehearsal(work, tmp_path):
     run = attempt(work, tmp_path, **online(judge="one_short"))
-    assert {it.reason for it in run.failures} == {"BadJudge"} and run.progress().activity == "Rehearsing"
+    assert {failure.reason for failure in run.failures} == {"BadJudge"} and run.progress().activity == "Rehearsing"
     assert "one_short was given 4 completions, and returned [1.0, 1.0, 1.0]" in run.failures[0].message
 
 
@@ -124,8 +124,8 @@ def test_out_of_memory_with_gathered_weights_has_the_next_attempt_keep_them_shar
     ).failures[0]
     job = job_config(work, tmp_path, **online())
 
-    def after(it):
-        history = end_attempt(job.history, job.spec.run_policy, it, now())
+    def after(ending):
+        history = end_attempt(job.history, job.spec.run_policy, ending, now())
         assert history.end_time is None
         return job.model_copy(update={"history": begin_attempt(history, job.spec, now())})
 
@@ -135,7 +135,7 @@ def test_out_of_memory_with_gathered_weights_has_the_next_attempt_keep_them_shar
 
 def test_run_is_its_judge_and_not_the_way_to_reach_it(work, tmp_path):
     def differences(first, second):
-        ours, theirs = (identify(job_config(work, tmp_path, **it)) for it in (first, second))
+        ours, theirs = (identify(job_config(work, tmp_path, **spec)) for spec in (first, second))
         return list(ours.differences(theirs))
 
     def http(**changes):

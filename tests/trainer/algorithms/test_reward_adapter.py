@@ -92,7 +92,7 @@ def test_base_in_a_folder_is_part_of_the_run_and_stays_out_of_the_card(work, tmp
     assert "Resuming from step 1" in run.log()
     # This adapter has no tokenizer of its own.
     assert_scored_as(run, model, partial(text_encodings, tiny.make_tokenizer()))
-    assert not [it for it in (run.out / "model").iterdir() if b"private-base" in it.read_bytes()]
+    assert not [file for file in (run.out / "model").iterdir() if b"private-base" in file.read_bytes()]
 
 
 class _TwoRepositories(HubHandler):
@@ -100,7 +100,7 @@ class _TwoRepositories(HubHandler):
 
     def _answer(self):
         self.path = self.path.replace("/main", f"/{self.server.main if '/base/' in self.path else FIRST}")
-        commit = next((it for it in self.server.commits if it in self.path), FIRST)
+        commit = next((known for known in self.server.commits if known in self.path), FIRST)
         name = self.path.rpartition("/")[2]
         if "/resolve/" in self.path and not (self.server.commits[commit] / name).exists():
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
@@ -152,7 +152,7 @@ def test_validate_and_plan_read_the_adapters_base(work, tmp_path):
     (tmp_path / "reward" / "adapter_model.safetensors").unlink()
     assert "reward model" in validated(work, tmp_path)["checked"]
     plan = report(job_config(work, tmp_path, **judged_by(tmp_path / "reward", {"zero": {"stage": 0}})), None)
-    reward = sum(it.numel() for name, it in model.named_parameters() if "original_module" not in name)
+    reward = sum(param.numel() for name, param in model.named_parameters() if "original_module" not in name)
     # The reference is a copy of the policy.
     assert plan["job"]["moments"]["pass"]["reference"] == 4 * (plan["model"]["weights"] + reward)
     assert not plan["isRough"]

@@ -24,7 +24,7 @@ def test_decoder_with_its_own_template_and_no_padding_token(work, tmp_path):
     tokenizer = tiny.make_tokenizer()
     tokenizer.chat_template = TEMPLATE
     model, judge = save(tmp_path / "reward", tokenizer, "llama", pad_token_id=None)
-    rows = [{"prompt": tiny.as_chat(it)["prompt"], "groundtruth": "sun"} for it in tiny.text_rows(9)]
+    rows = [{"prompt": tiny.as_chat(row)["prompt"], "groundtruth": "sun"} for row in tiny.text_rows(9)]
     chats = {"source": str(tiny.write_rows(tmp_path / "chats.jsonl", rows))}
     run = train(work, tmp_path, **online(SHORT, {"data": {"train": chats, "eval": chats}}, judge=judge))
 
@@ -41,20 +41,26 @@ def test_answers_keep_their_first_space_and_end_as_in_the_reward_models_training
     tokenizer.save_pretrained(tmp_path / "start")
     model, judge = save(tmp_path / "reward", tokenizer, "llama", pad_token_id=None)
     run = train(work, tmp_path, 1, **online(SHORT, {"model": {"source": str(tmp_path / "start")}}, judge=judge))
-    answers = {it for sample in completions(run) for it in sample["answers"]}
-    lengths = {it: len(tokenizer.encode(it, add_special_tokens=False)) for it in answers}
-    assert all(it[:1] in " <" for it in answers) and any("<s>" in it or "<unk>" in it for it in answers)
+    answers = {answer for sample in completions(run) for answer in sample["answers"]}
+    lengths = {answer: len(tokenizer.encode(answer, add_special_tokens=False)) for answer in answers}
+    assert all(answer[:1] in " <" for answer in answers) and any(
+        "<s>" in answer or "<unk>" in answer for answer in answers
+    )
     assert min(lengths.values()) < 6 == max(lengths.values())
-    assert_scored_as(run, model, lambda prompt, it: [text_encodings(tokenizer, prompt, it)[lengths[it] < 6]])
+    assert_scored_as(
+        run, model, lambda prompt, answer: [text_encodings(tokenizer, prompt, answer)[lengths[answer] < 6]]
+    )
 
 
 def test_encoder_with_another_vocabulary_and_few_positions(work, tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *tiny.WORDS, *"bcdefghijklmnopqrstuvwxyz"]
-    tokenizer = BertTokenizer({it: n for n, it in enumerate(words)}, truncation_side="left")
+    tokenizer = BertTokenizer({word: n for n, word in enumerate(words)}, truncation_side="left")
     model, judge = save(tmp_path / "reward", tokenizer, "bert", max_position_embeddings=14)
     run = train(work, tmp_path, **online(SHORT, {"zero": {"stage": 2}}, judge=judge))
     assert_scored_as(
-        run, model, lambda *two: [tokenizer(*([it] for it in two), truncation=True, max_length=12, return_tensors="pt")]
+        run,
+        model,
+        lambda *two: [tokenizer(*([text] for text in two), truncation=True, max_length=12, return_tensors="pt")],
     )
 
 

@@ -20,8 +20,8 @@ SPACED = (
 
 
 def llama_tokenizer():
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{it:02X}>" for it in range(256)), "▁", *"abcdefghijklmnopqrstuvwxyz"]
-    return LlamaTokenizer(vocab={it: n for n, it in enumerate(pieces)}, merges=[])
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"abcdefghijklmnopqrstuvwxyz"]
+    return LlamaTokenizer(vocab={piece: n for n, piece in enumerate(pieces)}, merges=[])
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_text_keeps_its_spaces_and_special_tokens(make, text):
     tokenizer.clean_up_tokenization_spaces = True
     if make is words_tokenizer:
         text = text.replace(" <", "<")
-    prompt, whole = (tokenizer.encode(it, add_special_tokens=False) for it in ("the sky", f"the sky{text}"))
+    prompt, whole = (tokenizer.encode(string, add_special_tokens=False) for string in ("the sky", f"the sky{text}"))
     decoder = Decoder(tokenizer)
     assert decoder.text(whole[len(prompt) :]) == text and decoder.text([]) == ""
 
@@ -81,6 +81,6 @@ def test_space_that_the_template_puts_before_an_answer_is_not_doubled(tmp_path):
     tokenizer = llama_tokenizer()
     tokenizer.chat_template, answer = SPACED, [{"role": "assistant", "content": "red"}]
     expected, decoder = trls_ids(tokenizer, tmp_path, prompt=QUESTION, chosen=answer), Decoder(tokenizer)
-    written = expected[len(tokenizer.apply_chat_template(QUESTION, return_dict=False)) : -1]
-    assert decoder.text(written) == " red"
-    assert our_ids(tokenizer, QUESTION, Completion(written, " red", True, 0, decoder.separator)) == expected
+    generated = expected[len(tokenizer.apply_chat_template(QUESTION, return_dict=False)) : -1]
+    assert decoder.text(generated) == " red"
+    assert our_ids(tokenizer, QUESTION, Completion(generated, " red", True, 0, decoder.separator)) == expected

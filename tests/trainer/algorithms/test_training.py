@@ -34,7 +34,7 @@ def log_the_lengths(_rank):
 
     def logged(sampler, *arguments):
         draws = sample(sampler, *arguments)
-        print("Longest:", max((len(it.ids) for it in draws), default=0), flush=True)
+        print("Longest:", max((len(draw.ids) for draw in draws), default=0), flush=True)
         return draws
 
     sampling.Sampler.sample = logged
@@ -58,8 +58,8 @@ def test_ranks_that_end_unevenly_under_zero3_give_zero0s_answers_and_losses(work
 
     plain = train(work, tmp_path / "plain", 1, **online({"zero": {"stage": 0}}))
     assert completions(run) == completions(plain)
-    assert [it["loss"] for it in run.metrics("train")] == pytest.approx(
-        [it["loss"] for it in plain.metrics("train")], abs=1e-5
+    assert [line["loss"] for line in run.metrics("train")] == pytest.approx(
+        [line["loss"] for line in plain.metrics("train")], abs=1e-5
     )
     assert_weights(run.weights(), plain.weights())
     counts = run.progress().judgements
@@ -114,7 +114,9 @@ def test_bf16_gives_the_same_answers_gathered_and_sharded(work, tmp_path):
     model = {"source": str(save_writer(tmp_path / "start", "glm4_moe"))}
     spec = {"model": model, "training": {"precision": "bf16", "maxSteps": 2}, "online": {"maxNewTokens": 4}}
     spec["data"] = {"eval": None}
-    gathered, sharded = (train(work, tmp_path / str(n), **online(LORA, spec, it)) for n, it in enumerate(({}, SHARDED)))
+    gathered, sharded = (
+        train(work, tmp_path / str(n), **online(LORA, spec, changes)) for n, changes in enumerate(({}, SHARDED))
+    )
     assert completions(gathered) == completions(sharded)
     assert gathered.metrics("train")[0]["rewardMargin"] == 0
 
@@ -124,11 +126,11 @@ def test_judge_that_always_ties_changes_no_weight_and_nothing_is_exported(work, 
     spec = online({"training": training, "checkpoint": {"everySteps": 2}}, judge="always_ties")
     run = attempt(work, tmp_path, 1, **spec)
     assert run.failures[0].reason == "NothingLearned" and not {"model", "adapter"} & set(run.contents())
-    assert [(it["loss"], it["tieRate"]) for it in run.metrics("train")] == [(None, 1)] * 2
+    assert [(line["loss"], line["tieRate"]) for line in run.metrics("train")] == [(None, 1)] * 2
     assert run.metrics("eval")[-1]["winRate"] == 0.5
 
     files = (run.out / "checkpoints" / "step-00000002").glob("*.safetensors")
-    saved = {name: it for file in files for name, it in load_file(file).items()}
+    saved = {name: tensor for file in files for name, tensor in load_file(file).items()}
     for name, start in load_file(work / "model" / "model.safetensors").items():
         assert torch.equal(saved[f"weight/{name}"], start.flatten())
 

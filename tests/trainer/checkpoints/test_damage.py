@@ -152,7 +152,7 @@ def test_finished_run_makes_a_damaged_export_again_and_keeps_the_users_files(wor
     torch.testing.assert_close(run.weights("adapter"), finished.weights("adapter"), atol=0, rtol=0)
     assert (out / "model/tokenizer.json").read_bytes() == (finished.out / "model/tokenizer.json").read_bytes()
     assert (out / "model" / "notes.txt").read_text() == "mine"
-    assert [it.read_text() for it in out.glob("model/README.md.*.old")] == ["My own card"]
+    assert [file.read_text() for file in out.glob("model/README.md.*.old")] == ["My own card"]
     assert "already finished" in train(work, tmp_path, ranks=1, **SPEC).log()
 
 

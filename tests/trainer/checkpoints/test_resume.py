@@ -27,7 +27,7 @@ EACH_STEP = {"checkpoint": {"everySteps": 1}, "training": {"evalEverySteps": 2}}
 
 
 def checkpoints(run):
-    return sorted(int(it.name[5:]) for it in (run.out / "checkpoints").glob("step-*"))
+    return sorted(int(folder.name[5:]) for folder in (run.out / "checkpoints").glob("step-*"))
 
 
 def _in_part_writer(*arguments):
@@ -40,7 +40,9 @@ def fill_the_disk():
 
 @pytest.fixture(scope="module")
 def undisturbed(work, tmp_path_factory):
-    return functools.cache(lambda it: train(work, tmp_path_factory.mktemp("calm"), **overlay(METHODS[it], EACH_STEP)))
+    return functools.cache(
+        lambda method: train(work, tmp_path_factory.mktemp("calm"), **overlay(METHODS[method], EACH_STEP))
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -60,7 +62,7 @@ def test_run_that_meets_every_fault_in_turn_ends_bit_for_bit_the_same(work, tmp_
     full = go(partial(_in_part_writer, "save_file", 6, 1, fill_the_disk))
     assert f"Warning: Skipped checkpoints/step-00000003: {cut.name} is cut short" in full.log()
     assert "Resuming from step 2" in full.log()
-    assert [it.reason for it in full.failures] == ["StorageFull"] * 2 and checkpoints(full) == [3, 4]
+    assert [failure.reason for failure in full.failures] == ["StorageFull"] * 2 and checkpoints(full) == [3, 4]
 
     before_it_counts = go(partial(fault, VolumeDraft, "publish", 6, 0, kill))
     assert checkpoints(before_it_counts) == [3, 4]
@@ -78,7 +80,7 @@ def test_run_that_meets_every_fault_in_turn_ends_bit_for_bit_the_same(work, tmp_
 def test_stop_on_one_rank_saves_that_step_and_other_numbers_of_ranks_go_on(work, tmp_path, undisturbed, method):
     spec = overlay(METHODS[method], EACH_STEP) | {"checkpoint": {}}
     stopped = attempt(work, tmp_path / "2", tamper=partial(stop_at, Engine, "backward", 3), **spec)
-    assert [it.reason for it in stopped.failures] == ["Preempted"] * 2 and checkpoints(stopped) == [3]
+    assert [failure.reason for failure in stopped.failures] == ["Preempted"] * 2 and checkpoints(stopped) == [3]
 
     for ranks in (1, 3):
         shutil.copytree(stopped.out, tmp_path / str(ranks) / "out")
@@ -107,7 +109,7 @@ def test_run_goes_on_whatever_changes_in_how_it_is_computed(work, tmp_path, undi
 def test_stop_while_the_reference_is_in_the_model_saves_the_policy_and_syncs_only_once(work, tmp_path, undisturbed):
     spec = overlay(METHODS["tr-dpo"], EACH_STEP) | {"checkpoint": {}}
     stopped = attempt(work, tmp_path, tamper=partial(stop_at, ModelRunner, "get_logprobs", 3), **spec)
-    assert checkpoints(stopped) == [2] and [it["step"] for it in stopped.metrics("eval")] == [0]
+    assert checkpoints(stopped) == [2] and [line["step"] for line in stopped.metrics("eval")] == [0]
     assert_undisturbed(train(work, tmp_path, **spec).out, undisturbed("tr-dpo"))
 
 
@@ -165,12 +167,12 @@ def test_checkpoint_holds_what_changed_and_no_more(work, tmp_path, undisturbed):
         manifest = json.loads((run.out / "checkpoints" / f"step-{step:08}" / "checkpoint.json").read_text())
         return [name for part in manifest["parts"] for name in part]
 
-    assert all(".lora_" in it for it in names(undisturbed("tr-dpo-lora"), 6))
+    assert all(".lora_" in name for name in names(undisturbed("tr-dpo-lora"), 6))
     changes = {"lisa": {"activeLayers": 1}, "training": {"seed": 1}}
     run = train(work, tmp_path, **overlay(METHODS["lisa"], changes))
     drawn = [line[-1] for line in run.log().splitlines() if line.startswith("Layers that train")]
     for kind, layers in (("weight/", set(drawn)), ("exp_avg/", {drawn[-1]})):
-        assert {it.split(".")[2] for it in names(run, 6) if it.startswith(f"{kind}model.layers")} == layers
+        assert {name.split(".")[2] for name in names(run, 6) if name.startswith(f"{kind}model.layers")} == layers
 
 
 def nap():

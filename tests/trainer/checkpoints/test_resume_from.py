@@ -37,7 +37,7 @@ def test_at_a_constant_rate_it_ends_as_an_unbroken_run(work, tmp_path, method, f
 
     assert_weights(child.weights(), unbroken.weights())
     ours, theirs = (
-        [line | {"tokensPerSecond": 0, "split": 0} for line in it.metrics("train")] for it in (child, unbroken)
+        [line | {"tokensPerSecond": 0, "split": 0} for line in run.metrics("train")] for run in (child, unbroken)
     )
     assert ours == [pytest.approx(line, abs=1e-5, rel=1e-5) for line in theirs[first:]]
     assert child.metrics("eval")[-1]["loss"] == pytest.approx(unbroken.metrics("eval")[-1]["loss"], abs=1e-5)
@@ -62,7 +62,9 @@ def test_more_data_gets_a_whole_epoch_at_the_new_rate_against_the_first_referenc
     spec = steps_of("lora", None, parent, data=more, training={"learningRate": 5e-4})
     child = train(work, tmp_path, 1, tamper=count_trained_pairs, **spec)
 
-    assert [(it["step"], it["learningRate"]) for it in child.metrics("train")] == [(it, 5e-4) for it in range(4, 9)]
+    assert [(line["step"], line["learningRate"]) for line in child.metrics("train")] == [
+        (step, 5e-4) for step in range(4, 9)
+    ]
     assert [int(line.split()[-1]) for line in child.log().splitlines() if "Trained on" in line] == [7, 7, 7, 7, 2]
     assert child.metrics("eval")[0] == pytest.approx(parent.metrics("eval")[-1], abs=1e-5)
 

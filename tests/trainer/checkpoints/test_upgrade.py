@@ -26,12 +26,12 @@ def as_another_release(cache, rank):
     [("model", None), ("model", {"sync": {"everySteps": 9}}), ("deep", {"source": "pvc://work/deep"})],
     ids=["own", "synced", "separate"],
 )
-def test_run_goes_on_with_the_references_scores_of_the_new_tokens(work, tmp_path, reference, settings):
+def test_run_goes_on_with_the_references_logprobs_of_the_new_tokens(work, tmp_path, reference, settings):
     spec = overlay(METHODS["all-weights"], {"reference": settings, "training": {"maxSteps": 2}})
     attempt(work, tmp_path, tamper=partial(as_another_release, str(tmp_path / "cache")), **spec)
     run = train(work, tmp_path, **spec)
 
     assert "Resuming from step 1" in run.log() and "makes other tokens" in run.progress().warnings[-1]
-    models = (AutoModelForCausalLM.from_pretrained(it) for it in (run.out / "model", work / reference))
+    models = (AutoModelForCausalLM.from_pretrained(folder) for folder in (run.out / "model", work / reference))
     expected = margins(*models, list(read_pairs(job_config(work, tmp_path, **spec), "eval.jsonl")), 0.1).mean().item()
     assert run.metrics("eval")[-1]["rewardMargin"] == pytest.approx(expected, abs=1e-5)

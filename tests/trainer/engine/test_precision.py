@@ -28,7 +28,7 @@ def narrow(work, tmp_path_factory):
 
 def update(weights, start):
     before = load_file(start / "model.safetensors")
-    return torch.cat([(weights[name].float() - it).flatten() for name, it in sorted(before.items())])
+    return torch.cat([(weights[name].float() - weight).flatten() for name, weight in sorted(before.items())])
 
 
 NARROW_SUMS = {"stage": 1, "overrides": {"data_types": {"grad_accum_dtype": "bf16"}}}
@@ -37,14 +37,14 @@ NARROW_SUMS = {"stage": 1, "overrides": {"data_types": {"grad_accum_dtype": "bf1
 @pytest.mark.parametrize(
     ("precision", "method", "zero"),
     [
-        *(("bf16", "lisa", {"stage": it}) for it in range(4)),
+        *(("bf16", "lisa", {"stage": stage}) for stage in range(4)),
         ("bf16", "lisa", NARROW_SUMS),
         ("bf16", "lisa", {"offloadOptimizer": True, "offloadParameters": True}),
         ("bf16", "tr-dpo", {"stage": 0}),
         ("bf16", "tr-dpo", {"stage": 2, "offloadOptimizer": True}),
         ("bf16", "tr-dpo-lora", {}),
         ("bf16", "all-weights", {}),
-        *(("fp16", "lisa", {"stage": it}) for it in range(4)),
+        *(("fp16", "lisa", {"stage": stage}) for stage in range(4)),
     ],
     ids=str,
 )
@@ -56,11 +56,11 @@ def test_updates_far_below_the_rounding_of_a_weight_are_those_of_fp32(work, tmp_
     job = job_config(work, tmp_path, **spec)
     run, expected = train(work, tmp_path, tamper=allow_fp16, **spec), oracle(job, tmp_path / "trl")
 
-    ours, theirs = (update(it, job.path(job.spec.model.source)) for it in (run.weights(), expected.model))
+    ours, theirs = (update(weights, job.path(job.spec.model.source)) for weights in (run.weights(), expected.model))
     assert (ours - theirs).norm() < 0.15 * theirs.norm()
     assert run.metrics("train")[0]["loss"] == pytest.approx(math.log(2))
-    norms = [it["gradNorm"] for it in run.metrics("train")]
-    assert norms == pytest.approx([it["grad_norm"] for it in expected.steps], rel=0.05)
+    norms = [line["gradNorm"] for line in run.metrics("train")]
+    assert norms == pytest.approx([step["grad_norm"] for step in expected.steps], rel=0.05)
     assert "; packed pairs" in run.log() and "Warning" not in run.log()
 
 
@@ -70,9 +70,9 @@ def test_bf16_at_the_default_rate_moves_the_bf16_export_towards_the_chosen(work,
     spec = narrow | {"lora": lora, "training": {"precision": "bf16", "maxSteps": 50, "globalBatchSize": 4}}
     run, job = train(work, tmp_path, ranks=2, **spec), job_config(work, tmp_path, **spec)
 
-    assert {it.dtype for it in run.weights().values()} == {torch.bfloat16}
+    assert {weight.dtype for weight in run.weights().values()} == {torch.bfloat16}
     folders = run.out / "model", job.spec.model.source
-    exported, start = (AutoModelForCausalLM.from_pretrained(it, dtype=torch.float32) for it in folders)
+    exported, start = (AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32) for folder in folders)
     assert (margins(exported, start, list(read_pairs(job, "pvc://work/eval.jsonl")), 0.1) > 0).all()
 
 
@@ -82,7 +82,9 @@ def test_step_that_overflows_in_fp16_is_run_again_and_not_skipped(work, tmp_path
     run = train(work, tmp_path, tamper=start_at_a_scale_that_overflows, **spec)
     expected = oracle(job_config(work, tmp_path, **spec), tmp_path / "trl").steps
     for ours, theirs in (("loss", "loss"), ("gradNorm", "grad_norm")):
-        assert [it[ours] for it in run.metrics("train")] == pytest.approx([it[theirs] for it in expected], rel=0.02)
+        assert [line[ours] for line in run.metrics("train")] == pytest.approx(
+            [step[theirs] for step in expected], rel=0.02
+        )
     assert "OVERFLOW" not in run.log()
 
 
@@ -97,6 +99,6 @@ def test_scale_halves_until_one_and_doubles_after_a_long_calm():
 def test_model_that_overflows_fp16_is_refused_before_training(work, tmp_path):
     start = tiny.save_model(tmp_path / "start")
     file = start / "model.safetensors"
-    save_file({name: it * 300 for name, it in load_file(file).items()}, file)
+    save_file({name: weight * 300 for name, weight in load_file(file).items()}, file)
     run = attempt(work, tmp_path, tamper=allow_fp16, model={"source": str(start)}, training={"precision": "fp16"})
     assert "not finite. Use bf16 or fp32" in the_failure(run).message

@@ -47,7 +47,7 @@ def assert_same_bytes(ours, theirs):
 def test_checkpoint_exports_the_same_bytes_on_any_layout(work, tmp_path, method, changes):
     spec = overlay(overlay(METHODS[method], SHORT), changes)
     first = train(work, tmp_path, **spec)
-    assert {it.dtype for it in first.weights().values()} == {torch.bfloat16}
+    assert {weight.dtype for weight in first.weights().values()} == {torch.bfloat16}
 
     for ranks, zero in ((1, {"stage": 0}), (3, {"stage": 2, "offloadOptimizer": True})):
         folder = tmp_path / str(ranks)

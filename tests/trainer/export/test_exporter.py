@@ -25,11 +25,11 @@ def test_export_has_the_asked_type_stays_tied_and_is_readable_by_others(work, tm
     run = train(work, tmp_path, training=SHORT, zero=ZERO3, output={"dtype": "fp16"}, model={"chatTemplate": template})
 
     model = AutoModelForCausalLM.from_pretrained(run.out / "model")
-    assert {it.dtype for it in run.weights().values()} == {model.dtype} == {torch.float16}
+    assert {weight.dtype for weight in run.weights().values()} == {model.dtype} == {torch.float16}
     assert run.weights().keys() == load_file(work / "model" / "model.safetensors").keys()
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert AutoTokenizer.from_pretrained(run.out / "model").chat_template == template
-    assert len({it.stat().st_mode for it in (run.out / "model").iterdir()}) == 1
+    assert len({file.stat().st_mode for file in (run.out / "model").iterdir()}) == 1
     assert run.contents() == ["checkpoints", "metrics.jsonl", "model"]
 
 
@@ -72,11 +72,13 @@ def test_large_model_goes_to_numbered_files_and_merges_in_pieces_as_peft_does_wh
     start = tiny.save_model(tmp_path / "start", architecture)
     run = check(work, tmp_path, overlay(METHODS["lora"], {"model": {"source": str(start)}}), tamper=make_files_small)
 
-    files = sorted(it.name for it in (run.out / "model").glob("*.safetensors"))
+    files = sorted(file.name for file in (run.out / "model").glob("*.safetensors"))
     index = json.loads((run.out / "model" / "model.safetensors.index.json").read_text())
-    assert files == [f"model-{it + 1:05}-of-{len(files):05}.safetensors" for it in range(4 + (architecture != "llama"))]
-    assert index["weight_map"] == {name: it for it in files for name in load_file(run.out / "model" / it)}
-    assert index["metadata"]["total_size"] == sum(it.nbytes for it in run.weights().values())
+    assert files == [
+        f"model-{number + 1:05}-of-{len(files):05}.safetensors" for number in range(4 + (architecture != "llama"))
+    ]
+    assert index["weight_map"] == {name: file for file in files for name in load_file(run.out / "model" / file)}
+    assert index["metadata"]["total_size"] == sum(weight.nbytes for weight in run.weights().values())
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -95,7 +97,7 @@ def test_modules_to_save_train_whole_survive_both_exports_and_stay_tied(work, tm
 def test_buffers_survive_in_their_own_type(work, tmp_path):
     start = tiny.save_model(tmp_path / "start", "glm4_moe")
     weights = load_file(start / "model.safetensors")
-    (name,) = (it for it in weights if it.endswith("e_score_correction_bias"))
+    (name,) = (key for key in weights if key.endswith("e_score_correction_bias"))
     weights[name] = torch.tensor([0.123456, -0.3, 0.011, 0.2])
     save_file(weights, start / "model.safetensors")
 
@@ -117,23 +119,25 @@ def at_the_end(change):
 
 
 def lose_a_tensor(_rank):
-    at_the_end(lambda it: dict(list(it.items())[1:]))
+    at_the_end(lambda tensors: dict(list(tensors.items())[1:]))
 
 
 def write_empty_tensors(_rank):
-    at_the_end(lambda it: {name: torch.empty(0) for name in it})
+    at_the_end(lambda tensors: {name: torch.empty(0) for name in tensors})
 
 
 def swap_two_experts(_rank):
-    first, second = (f"model.layers.1.block_sparse_moe.experts.{it}.w1.weight" for it in (0, 1))
-    at_the_end(lambda it: it | {first: it[second], second: it[first]} if first in it else it)
+    first, second = (f"model.layers.1.block_sparse_moe.experts.{expert}.w1.weight" for expert in (0, 1))
+    at_the_end(
+        lambda tensors: tensors | {first: tensors[second], second: tensors[first]} if first in tensors else tensors
+    )
 
 
 @pytest.mark.parametrize("tamper", [lose_a_tensor, write_empty_tensors, swap_two_experts])
 def test_export_that_does_not_read_back_fails_every_rank_and_never_appears(work, tmp_path, tamper):
     start = tiny.save_model(tmp_path / "start", "mixtral")
     run = attempt(work, tmp_path, tamper=tamper, model={"source": str(start)}, training=SHORT, lora={})
-    assert all("does not read back as the trained weights" in it.message for it in run.failures)
+    assert all("does not read back as the trained weights" in failure.message for failure in run.failures)
     assert run.contents() == ["checkpoints", "metrics.jsonl"]
 
 

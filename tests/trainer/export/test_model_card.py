@@ -1,4 +1,4 @@
-"""The model card's text. `test_export.py` and `test_hub.py` read the cards of real exports."""
+"""The model card's text. `test_exporter.py` and `test_hub.py` read the cards of real exports."""
 
 import json
 import shutil
@@ -35,7 +35,7 @@ def test_card_has_the_spec_the_versions_and_the_metrics_and_nothing_private(work
     text = model_card(job, {"model.source": "a" * 40, "data.train.source": "b" * 40}, status, "model")
 
     card = ModelCard(text)
-    spec, versions = (yaml.safe_load(it.content) for it in MarkdownIt().parse(card.text) if it.type == "fence")
+    spec, versions = (yaml.safe_load(token.content) for token in MarkdownIt().parse(card.text) if token.type == "fence")
     assert (card.data.base_model, card.data.datasets) == ("org/base", ["org/prompts"])
     assert spec["model"]["chatTemplate"] == template.replace("private-token", "<MY_TOKEN>")
     assert (spec["training"]["learningRate"], spec["online"]["judge"]["http"]["model"]) == (5e-7, "judge")

@@ -76,13 +76,13 @@ def change_tensors(change):
     ("damage", "words"),
     [
         (shutil.rmtree, "does not exist"),
-        (lambda it: (it / "adapter_model.safetensors").unlink(), "has no adapter_model.safetensors"),
+        (lambda folder: (folder / "adapter_model.safetensors").unlink(), "has no adapter_model.safetensors"),
         (change_config(use_dora=True), "use_dora"),
         (change_config(init_lora_weights="pissa"), "pissa"),
         (change_config(r=4), "and the model has [4, "),
-        (change_tensors(lambda it: dict(list(it.items())[1:])), "lacks 1 tensors"),
-        (change_tensors(lambda it: {name: torch.empty(0) for name in it}), "is [0], and the model has"),
-        (change_tensors(lambda it: it | {"base_model.model.score.weight": torch.ones(1)}), "no such tensor"),
+        (change_tensors(lambda tensors: dict(list(tensors.items())[1:])), "lacks 1 tensors"),
+        (change_tensors(lambda tensors: {name: torch.empty(0) for name in tensors}), "is [0], and the model has"),
+        (change_tensors(lambda tensors: tensors | {"base_model.model.score.weight": torch.ones(1)}), "no such tensor"),
     ],
 )
 def test_adapter_that_does_not_fit_is_refused(work, tmp_path, damage, words):

@@ -16,21 +16,21 @@ from tests.support.ranks import attempt, the_failure, train
 def test_draws_hold_for_a_period_and_reach_every_layer_about_equally():
     lisa = Lisa(activeLayers=3, everySteps=2)
     draws = [drawn_layers(lisa, 42, 8, step) for step in range(1, 801)]
-    assert draws[::2] == draws[1::2] and {len(set(it)) for it in draws} == {3}
-    assert [sum(layer in it for it in draws) for layer in range(8)] == pytest.approx([300] * 8, rel=0.2)
+    assert draws[::2] == draws[1::2] and {len(set(draw)) for draw in draws} == {3}
+    assert [sum(layer in draw for draw in draws) for layer in range(8)] == pytest.approx([300] * 8, rel=0.2)
 
 
 def prove_that_a_switch_leaves_nothing_behind(_rank):
     retrain = Engine.retrain
 
-    def retrain_and_look(engine, *arguments):
+    def retrain_and_check(engine, *arguments):
         retrain(engine, *arguments)
-        assert sum(issubclass(type(it), torch.optim.AdamW) for it in gc.get_objects()) == 1
+        assert sum(issubclass(type(found), torch.optim.AdamW) for found in gc.get_objects()) == 1
         for parameter in engine.model.parameters():
             held = getattr(parameter, "ds_tensor", parameter)
             assert parameter.requires_grad or held.untyped_storage().nbytes() == held.nbytes
 
-    Engine.retrain = retrain_and_look
+    Engine.retrain = retrain_and_check
 
 
 @pytest.mark.parametrize("stage", range(4))
@@ -42,7 +42,7 @@ def test_exactly_the_announced_layers_move(work, tmp_path, stage):
 
     announced = re.findall(r"Layers that train from step \d: (\d)", run.log())
     start = load_file(work / "deep" / "model.safetensors")
-    moved = {name for name, it in run.weights().items() if not torch.equal(it, start[name])}
+    moved = {name for name, weight in run.weights().items() if not torch.equal(weight, start[name])}
     assert 1 < len(set(announced)) < 4
     assert moved == {name for name in start if ".layers." not in name or name.split(".")[2] in announced}
 

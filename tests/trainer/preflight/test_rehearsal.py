@@ -25,17 +25,19 @@ from tests.support.compare import METHODS
 from tests.support.manifests import overlay
 from tests.support.ranks import attempt, job_config, the_failure, train
 
-PARTS = st.integers(1, 60).map(lambda it: [0] * it)
+PARTS = st.integers(1, 60).map(lambda length: [0] * length)
 
 
-@given(st.lists(st.builds(Example, PARTS, PARTS, PARTS), min_size=1, max_size=30), st.data())
+@given(st.lists(st.builds(Example, PARTS, st.tuples(PARTS, PARTS)), min_size=1, max_size=30), st.data())
 def test_no_step_has_a_larger_micro_batch_than_the_rehearsed_one(pairs, data):
-    batch, ranks, budget = (data.draw(st.integers(1, it)) for it in (12, 4, 600))
+    batch, ranks, budget = (data.draw(st.integers(1, most)) for most in (12, 4, 600))
     cost, step = PackedPairs().cost, data.draw(st.permutations(pairs))[:batch]
-    real = max(cost([step[it] for it in one]) for rank in micro_batches(step, ranks, budget, cost) for one in rank)
+    real = max(
+        cost([step[index] for index in one]) for rank in micro_batches(step, ranks, budget, cost) for one in rank
+    )
     rehearsed = cost(largest_micro_batch(pairs, batch, ranks, budget, cost))
     # Cutting the last pair to fit rounds each of its three parts down.
-    assert real - 4 <= rehearsed <= max(budget, *(cost([it]) for it in pairs))
+    assert real - 4 <= rehearsed <= max(budget, *(cost([pair]) for pair in pairs))
 
 
 def refuse(*_arguments, **_options):
@@ -106,7 +108,7 @@ def test_late_failure_comes_in_the_rehearsal_on_every_rank(work, tmp_path, tampe
 
 @pytest.mark.parametrize(("zero", "again"), [({}, False), ({"overrides": None}, True)])
 def test_one_pair_that_does_not_fit_gets_another_attempt_only_if_the_weights_were_gathered(work, tmp_path, zero, again):
-    rows = [it | {"prompt": " cat" * 300} for it in tiny.text_rows(1)]
+    rows = [row | {"prompt": " cat" * 300} for row in tiny.text_rows(1)]
     data = {"train": {"source": str(tiny.write_rows(tmp_path / "long.jsonl", rows))}}
     spec = overlay(METHODS["lora"], {"data": data, "zero": zero, "training": {"gradientCheckpointing": False}})
     job, run = (

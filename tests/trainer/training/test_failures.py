@@ -49,13 +49,13 @@ def drop_a_weight(folder):
     [
         (drop_a_weight, "model.norm.weight"),
         (
-            lambda it: (it / "model.safetensors").write_bytes(b"version https://git-lfs"),
+            lambda folder: (folder / "model.safetensors").write_bytes(b"version https://git-lfs"),
             "weights that cannot be loaded",
         ),
-        (lambda it: (it / "model.safetensors").unlink(), "weights that cannot be loaded"),
-        (lambda it: (it / "config.json").unlink(), "has no config.json"),
-        (lambda it: (it / "config.json").write_text('{"model_type": "unheard-of"}'), "unheard-of"),
-        (lambda it: [file.unlink() for file in it.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "weights that cannot be loaded"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "config.json").write_text('{"model_type": "unheard-of"}'), "unheard-of"),
+        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
     ],
 )
 def test_damaged_model_is_a_bad_model(work, tmp_path, damage, words):
@@ -84,7 +84,7 @@ def crash_rank_1(owner, method, rank):
 @pytest.mark.parametrize(
     "where",
     [(Engine, "backward"), (EmaReference, "update"), (Engine, "retrain"), (Exporter, "export")],
-    ids=lambda it: it[1],
+    ids=lambda place: place[1],
 )
 def test_crash_on_one_rank_is_every_ranks_failure_with_one_traceback(work, tmp_path, where):
     # The others wait for it in a collective, whose own time limit is longer than this test's.
@@ -98,12 +98,12 @@ def test_crash_on_one_rank_is_every_ranks_failure_with_one_traceback(work, tmp_p
 def print_every_groups_timeout(_rank):
     export = Exporter.export
 
-    def look_and_export(*arguments):
+    def print_and_export(*arguments):
         groups = torch.distributed.distributed_c10d._world.pg_map
-        print("Timeouts:", [it._get_backend(torch.device("cpu")).options._timeout.seconds for it in groups])
+        print("Timeouts:", [group._get_backend(torch.device("cpu")).options._timeout.seconds for group in groups])
         return export(*arguments)
 
-    Exporter.export = look_and_export
+    Exporter.export = print_and_export
 
 
 def test_every_process_group_has_the_jobs_timeout_deepspeeds_clone_too(work, tmp_path):

@@ -32,7 +32,7 @@ def test_each_zero_stage_on_two_ranks_matches_and_really_shards(work, tmp_path, 
     assert "; packed pairs" in run.log()
     assert run.held("weights") == pytest.approx([expected.total / (2 if stage == 3 else 1)] * 2, rel=0.01)
     assert run.held("adam") == pytest.approx([expected.trained / (2 if stage else 1)] * 2, rel=0.01)
-    assert max(it["grad_norm"] for it in expected.steps) > 1, "clipping never applied"
+    assert max(step["grad_norm"] for step in expected.steps) > 1, "clipping never applied"
     assert run.log(1) == ""
 
 
@@ -63,7 +63,7 @@ def test_layout_does_not_change_the_result(work, tmp_path, matches, layout, meth
     ranks, changes = LAYOUTS[layout]
     run = train(work, tmp_path, ranks, **overlay(METHODS[method], changes))
     matches(run, method)
-    assert [it["step"] for it in run.metrics("eval")] == ([0, 3, 6] if "evaluated-often" in layout else [0, 6])
+    assert [line["step"] for line in run.metrics("eval")] == ([0, 3, 6] if "evaluated-often" in layout else [0, 6])
     assert run.metrics("train")[0]["rewardMargin"] == 0
 
 

@@ -14,7 +14,7 @@ from dpojob_trainer.model.policy import Policy
 from dpojob_trainer.reference.ema import EmaReference
 
 Pace = Callable[[str, list[list[int]]], Iterator[list[int]]]
-"""Yields the chunks of a long pass, reports on it, and may break it off between two of them."""
+"""Given a long pass's name and chunks of rows, yields the chunks and reports progress. It may raise `Interrupted`."""
 
 
 class Interrupted(Exception):
@@ -26,16 +26,19 @@ class BatchUnavailable(JobError):
 
 
 class TrainBatch(NamedTuple):
+    """The pairs that one step trains on."""
+
     pairs: list[Example]
-    """It can be empty."""
+    """It can be empty, as when the judge calls every prompt a tie."""
     reference: torch.Tensor
+    """The reference's log-probabilities for `pairs`."""
     tokens: int
     metrics: Metrics
-    """Those that do not follow from the loss."""
+    """The algorithm's own, such as the judge's scores. The loop adds those of the loss."""
 
 
 class Resumption(NamedTuple):
-    """What a checkpoint holds for a feed."""
+    """What a checkpoint holds for an algorithm."""
 
     step: int
     state_dict: dict[str, torch.Tensor]
@@ -45,33 +48,33 @@ class Resumption(NamedTuple):
 
 
 class Algorithm(Protocol):
-    """Every method is collective."""
+    """Supplies each step's batch, and evaluates. Every method is collective."""
 
     largest: Dataset[Example]
-    """Pairs at least as large as any that will come."""
+    """Pairs at least as large as any that will come, for the rehearsal."""
 
     def setup(self, resumption: Resumption | None) -> None:
-        """Before the policy is loaded."""
+        """Takes over a checkpoint's state, and does what must happen before the policy is loaded."""
 
     def bind(self, runner: ModelRunner, policy: Policy, ema: EmaReference | None) -> None:
-        """While the policy has its starting weights."""
+        """Receives the model, while the policy still has its starting weights."""
 
     def rehearse(self, most: int) -> Sequence[Example]:
-        """Tries what only this feed does, and makes what the checkpoint lacks of the starting model.
+        """Tries what only this algorithm does, and computes what the checkpoint lacks of the starting model.
 
-        Returns at least one and at most that many of the run's first pairs.
+        Returns at least one and at most `most` of the run's first pairs.
         """
 
     def follow_reference(self, step: int, pace: Pace) -> None:
-        """Before the first step, and after each sync."""
+        """Catches up with a new reference: before the first step, and after each TR-DPO sync."""
 
     def get_batch(self, step: int) -> TrainBatch: ...
 
     def evaluate(self, step: int, pace: Pace) -> Metrics | None:
-        """None where nothing is held out."""
+        """The metrics on the held-out data, or None where there is none."""
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """For a checkpoint. It is the same on every rank."""
+        """What a checkpoint must hold for this algorithm. It is the same on every rank."""
 
     def restore(self, step: int) -> None:
-        """After the weights and the average."""
+        """Finishes resuming, once the checkpoint's weights and TR-DPO's average are back."""

@@ -25,7 +25,7 @@ from dpojob_trainer.reference.model import ReferenceModel
 
 @dataclass(frozen=True)
 class RefLogpsPrecomputer:
-    """Scores what the loop will need of the reference."""
+    """Computes the reference's log-probabilities ahead of the steps that need them."""
 
     data: Dataset[Example]
     schedule: Schedule
@@ -36,7 +36,8 @@ class RefLogpsPrecomputer:
     def missing(self, logps: RefLogps, done: int) -> tuple[list[list[int]], list[list[int]]]:
         """The training and held-out rows that `logps` lacks, from step `done` until the reference next changes.
 
-        The batches are those of the steps: against its own scores, a first step has margins of exactly zero.
+        They come in the steps' own batches, so that a model that is its own reference starts with margins of exactly
+        zero.
         """
         schedule, end = self.schedule, self.schedule.steps + 1
         change = min((done // self.period + 1) * self.period, end) if self.period else end
@@ -64,6 +65,8 @@ class RefLogpsPrecomputer:
 
 
 class OfflineAlgorithm:
+    """DPO on pairs from the data, against precomputed log-probabilities of the reference."""
+
     def __init__(
         self, context: RankContext, precomputer: RefLogpsPrecomputer, reference_model: ReferenceModel | None
     ) -> None:
@@ -79,7 +82,7 @@ class OfflineAlgorithm:
         return RefLogps.none(len(self._data.train), len(self._data.eval))
 
     def _lacks_logps(self) -> bool:
-        """A checkpoint holds those of its own steps, tokens and held-out pairs, and any of them may have changed."""
+        """Whether any are missing. A checkpoint's may be for other steps, tokens or held-out pairs."""
         return any(self._precomputer.missing(self._ref_logps, self._done))
 
     def _take_logps(self, resumption: Resumption) -> None:
@@ -124,7 +127,7 @@ class OfflineAlgorithm:
     def get_batch(self, step: int) -> TrainBatch:
         rows = self._schedule.rows(step)
         pairs = [self._data.train[row] for row in rows]
-        return TrainBatch(pairs, self._ref_logps.train[rows], sum(it.tokens for it in pairs), Metrics())
+        return TrainBatch(pairs, self._ref_logps.train[rows], sum(pair.tokens for pair in pairs), Metrics())
 
     def evaluate(self, step: int, pace: Pace) -> Metrics | None:
         if not (pairs := self._data.eval):
@@ -140,7 +143,7 @@ class OfflineAlgorithm:
         return {"train": self._ref_logps.train, "eval": self._ref_logps.eval, "tokens": self._tokens}
 
     def restore(self, step: int) -> None:
-        # At a sync's own step, the loop scores the new reference.
+        # At a sync's own step, the loop computes the new reference's log-probabilities.
         if self._ema and step % (self._precomputer.period or 1) and self._lacks_logps():
             with self._ema.in_the_model():
                 self._precomputer.fill(self._runner, self._progress.scoring, step, self._ref_logps)
@@ -152,7 +155,7 @@ class OfflineAlgorithm:
 
 
 def _agree(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-    """On the rows that both have scored, as far as rounding in 16 bits allows."""
+    """Whether the rows that both have computed are equal, as far as rounding in 16 bits allows."""
     if ours.shape != theirs.shape:
         return False
     return bool((ours.isclose(theirs, rtol=0.02, atol=0.5) | (ours * theirs == 0)).all())

@@ -13,6 +13,11 @@ from dpojob_trainer.distributed.context import RankContext
 
 
 class CheckpointManager:
+    """Decides when to save a checkpoint and when to stop.
+
+    Every rank must reach the same decision, so each one is put to a vote.
+    """
+
     def __init__(self, context: RankContext, store: Store, state: TrainingState) -> None:
         self._job, self._coordinator, self._progress = context.job, context.coordinator, context.progress
         self._device, self._store, self._state = context.device, store, state
@@ -29,15 +34,18 @@ class CheckpointManager:
             self._progress.checkpointed(folder.name, self._saved_at - start)
 
     def stop(self) -> NoReturn:
+        """Saves any unsaved step, and ends the attempt as preempted."""
         self._save()
         raise JobError(
             Reason.PREEMPTED, f"The trainer was told to stop, and has a checkpoint of step {self._saved_step}."
         )
 
     def before_step(self) -> None:
+        """From here until the next save, a request to stop waits for a checkpoint."""
         self._coordinator.has_unsaved_work = True
 
     def after_step(self, *, last: bool) -> None:
+        """Saves if a checkpoint is due, and stops if any rank has been told to."""
         seconds, steps = self._job.resolved.checkpoint_every_seconds, self._job.spec.checkpoint.every_steps
         late = bool(seconds and time.monotonic() - self._saved_at >= seconds)
         told_to_stop, late = self._device.on_any_rank(self._coordinator.is_told_to_stop(), late)
@@ -48,7 +56,10 @@ class CheckpointManager:
             self._coordinator.has_unsaved_work = False
 
     def unless_stopped(self, chunks: Iterable[list[int]]) -> Iterator[list[int]]:
-        """An evaluation may take longer than a pod has left."""
+        """Yields the chunks, but raises `Interrupted` on a request to stop while a step is unsaved.
+
+        An evaluation may take longer than a pod has left.
+        """
         for chunk in chunks:
             if self._state.step > self._saved_step and self._device.on_any_rank(self._coordinator.is_told_to_stop())[0]:
                 raise Interrupted

@@ -1,4 +1,4 @@
-"""Each rank writes its own slices. Any number of ranks, on any stage, can read them back as theirs."""
+"""A checkpoint's tensor files. Each rank writes its own slices, and any ranks on any stage can read them back."""
 
 import json
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ PART_BYTES = 256 * 2**20
 
 
 def write_file(draft: Draft, name: str, tensors: dict[str, torch.Tensor]) -> int:
-    """Returns its checksum."""
+    """Adds a safetensors file to the draft, and returns its checksum."""
     heartbeat.tick("a write")
     save_file(tensors, file := draft.path / name)
     value = checksum(file)
@@ -26,6 +26,8 @@ def write_file(draft: Draft, name: str, tensors: dict[str, torch.Tensor]) -> int
 
 
 class PartWriter:
+    """Writes this rank's slices to files of about `PART_BYTES` each."""
+
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._pending: dict[str, torch.Tensor] = {}
@@ -52,7 +54,10 @@ class PartWriter:
 
 
 class PartReader:
-    """It reads only the bytes that this rank needs, which safetensors can do only in a local file."""
+    """Reads this rank's slices from a checkpoint.
+
+    It reads only the bytes that it needs, which safetensors can do only in a local file.
+    """
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self._folder, self._ranks = folder, manifest.ranks
@@ -68,7 +73,7 @@ class PartReader:
             start = 8 + int.from_bytes(self._folder.read(file, range(8)), "little")
             header = json.loads(self._folder.read(file, range(8, start)))
             header.pop("__metadata__", None)
-            self._offsets[file] = {tensor: start + it["data_offsets"][0] for tensor, it in header.items()}
+            self._offsets[file] = {tensor: start + entry["data_offsets"][0] for tensor, entry in header.items()}
         return self._offsets[file][name]
 
     def read(self, name: str, shape: torch.Size) -> torch.Tensor:

@@ -31,7 +31,9 @@ def check_fits(job: JobConfig, manifest: Manifest, run: Run, name: str) -> None:
     """Refuses a checkpoint whose tensors belong to another model or method than the job's."""
     differences = manifest.run.differences(run)
     fixed = {field: change for field, change in differences.items() if field in FIXED_BY_A_CHECKPOINT}
-    optimizer = "rmsprop" if any(it.startswith("square_avg/") for part in manifest.parts for it in part) else "adamw"
+    optimizer = (
+        "rmsprop" if any(tensor.startswith("square_avg/") for part in manifest.parts for tensor in part) else "adamw"
+    )
     if optimizer != job.spec.training.optimizer:
         fixed["training.optimizer"] = f"was {optimizer}, and is now {job.spec.training.optimizer}"
     if fixed:
@@ -40,16 +42,24 @@ def check_fits(job: JobConfig, manifest: Manifest, run: Run, name: str) -> None:
 
 @dataclass(frozen=True)
 class Parent:
+    """The checkpoint in `training.resumeFrom`."""
+
     folder: Folder
     manifest: Manifest
 
     @property
     def commits(self) -> dict[str, str]:
-        """The checkpoint holds only what training changed, so the rest must come from the same commits."""
+        """The Hub commits of its models.
+
+        The checkpoint holds only what training changed, so the rest must come from the same commits.
+        """
         return {field: commit for field, commit in self.manifest.run.commits.items() if field in MODEL_FIELDS}
 
     def carried_on_by(self, run: Run) -> Run:
-        """The same data goes on where it stopped. Other data starts its first epoch, so that no pair is skipped."""
+        """`run`, with its origin in this checkpoint.
+
+        The same data goes on where it stopped. Other data starts its first epoch, so that no pair is skipped.
+        """
         theirs, step = self.manifest.run, self.manifest.state.step
         epochs_start = theirs.origin.epochs_start if theirs.origin else 0
         if _DECIDE_THE_ORDER & theirs.differences(run).keys() or theirs.commits.get(_TRAIN) != run.commits.get(_TRAIN):
@@ -64,7 +74,7 @@ def refuse_damaged(job: JobConfig, problem: Damaged) -> NoReturn:
 
 
 def open_parent(job: JobConfig, run: Run) -> Parent | None:
-    """Reads and checks its manifest, and none of its tensors."""
+    """The checkpoint in `training.resumeFrom`, if that is set. It checks the manifest, and reads no tensor."""
     if not (location := job.spec.training.resume_from):
         return None
     folder, name = read_only_folder(job, location), f"training.resumeFrom: {location}"

@@ -17,6 +17,8 @@ from dpojob_trainer.zero.slices import whole_shape
 
 @dataclass
 class TrainingState:
+    """The weights, the optimizer's state, TR-DPO's average and the algorithm's state, at one step."""
+
     engine: Engine
     trainable: dict[str, torch.Tensor]
     layers: Layers | None
@@ -29,16 +31,19 @@ class TrainingState:
     def _changed(self, step: int) -> dict[str, torch.Tensor]:
         """The weights that differ from the source."""
         untouched = self.layers.untouched(step) if self.layers else set()
-        return {name: it for name, it in self.trainable.items() if it not in untouched or name in self._restored}
+        return {
+            name: param for name, param in self.trainable.items() if param not in untouched or name in self._restored
+        }
 
     def _training(self) -> dict[str, torch.Tensor]:
-        return {name: it for name, it in self.trainable.items() if it in self.engine.weights.masters}
+        """The parameters that the optimizer holds now. With LISA, those are not all that may train."""
+        return {name: param for name, param in self.trainable.items() if param in self.engine.weights.masters}
 
     def size(self, step: int) -> int:
         """About the bytes of a checkpoint at that step."""
         moments = [self._training()] * len(self.engine.optimizer.moments)
         everything = (self._changed(step), *moments, self.trainable if self.ema else {})
-        return 4 * sum(whole_shape(it).numel() for group in everything for it in group.values())
+        return 4 * sum(whole_shape(param).numel() for group in everything for param in group.values())
 
     def metadata(self) -> CheckpointMetadata:
         engine = self.engine
@@ -46,13 +51,14 @@ class TrainingState:
             step=self.step,
             synced=self.synced,
             optimizer_steps={
-                name: engine.optimizer.steps(engine.weights.masters[it]) for name, it in self._training().items()
+                name: engine.optimizer.steps(engine.weights.masters[param]) for name, param in self._training().items()
             },
             loss_scale=(engine.scale.value, engine.scale.calm) if engine.scale else None,
             precision=engine.device.precision,
         )
 
     def slices(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's slice of each tensor that a checkpoint holds, by its name there."""
         weights = self.engine.weights
         for name, parameter in self._changed(self.step).items():
             yield f"weight/{name}", weights.read(parameter)
@@ -63,7 +69,7 @@ class TrainingState:
             yield f"reference/{name}", part
 
     def restore(self, stored: Stored) -> None:
-        """The engine must be training what this run trains at the checkpoint's step."""
+        """Loads a checkpoint. The engine must be training what this run trains at the checkpoint's step."""
         engine, metadata, files = self.engine, stored.manifest.state, stored.parts()
         self.step, self.synced = metadata.step, metadata.synced
         engine.release()
@@ -77,7 +83,9 @@ class TrainingState:
             lasting = set(self.layers.lasting)
             training = {name: parameter for name, parameter in training.items() if parameter in lasting}
         for name, parameter in training.items():
-            moments = {it: files.read(f"{it}/{name}", whole_shape(parameter)) for it in engine.optimizer.moments}
+            moments = {
+                moment: files.read(f"{moment}/{name}", whole_shape(parameter)) for moment in engine.optimizer.moments
+            }
             engine.optimizer.write(engine.weights.masters[parameter], State(metadata.optimizer_steps[name], moments))
         for name, part in self.ema.slices.items() if self.ema else ():
             part.copy_(files.read(f"reference/{name}", whole_shape(self.trainable[name])))

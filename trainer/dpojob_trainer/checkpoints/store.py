@@ -1,4 +1,4 @@
-"""The checkpoints at the destination. Every function is collective, and waits for disks through the store."""
+"""The checkpoints at the destination."""
 
 import json
 from collections.abc import Iterable
@@ -25,6 +25,8 @@ from dpojob_trainer.storage.volume import SET_ASIDE
 
 @dataclass(frozen=True)
 class Stored:
+    """A checkpoint whose files have been verified."""
+
     folder: Folder
     manifest: Manifest
     location: str
@@ -41,6 +43,12 @@ class Stored:
 
 
 class Store:
+    """Finds, verifies, saves and prunes a run's checkpoints.
+
+    Its methods are collective, but for `way_back`. Ranks wait for disks through the coordinator, which has no time
+    limit.
+    """
+
     def __init__(self, job: JobConfig, coordinator: Coordinator) -> None:
         self._job, self._coordinator = job, coordinator
         self._destination = claim.destination(job)
@@ -56,7 +64,7 @@ class Store:
         return JobError(Reason.BAD_SPEC, f"{start}: {problem}. {remedy}")
 
     def _check_all_see_it(self) -> None:
-        """Before any checkpoint is judged: to a pod that looks elsewhere, a sound one would seem damaged."""
+        """Checks that all pods share the destination. To a pod that does not, a sound checkpoint would seem damaged."""
         # A network file system remembers nothing of a new name.
         name = claim.draft_name(self._job, "probe")
         self._coordinator.run_on_leader(lambda: self._destination.write(name, b""))
@@ -101,12 +109,15 @@ class Store:
         )
 
     def newest(self, run: Run, progress: Progress, needed_for: str | None = None) -> Stored | None:
-        """None only for a run that never had a checkpoint. `needed_for` says why a finished run needs one."""
+        """The newest sound checkpoint, or None for a run that never had one.
+
+        Damaged ones that are newer are set aside. `needed_for` says why a finished run needs one.
+        """
         if self._job.spec.workers.replicas > 1:
             self._check_all_see_it()
         damaged: dict[str, str] = {}
         for name in self._coordinator.run_on_leader(
-            lambda: [it.name for it in manifest.stored_checkpoints(self._destination)]
+            lambda: [folder.name for folder in manifest.stored_checkpoints(self._destination)]
         ):
             try:
                 sound = self._open(self._root / name, run)
@@ -130,7 +141,7 @@ class Store:
         self._coordinator.run_on_leader(lambda: write_run(self._job, run))
 
     def way_back(self, spoilt_step: int) -> str:
-        """How to keep the work of a run whose weights after that step gave a result that is not finite."""
+        """Advice on keeping the work of a run whose weights after that step gave a result that is not finite."""
         found = manifest.stored_checkpoints(self._destination)
         earlier = [folder for folder in found if folder.name < manifest.folder_name(spoilt_step)]
         if not found:
@@ -142,15 +153,16 @@ class Store:
         return f"{advice} {manifest.location_of(self._job, found[0])} ({doubt})"
 
     def _check_all_arrived(self, draft: Draft, names: Iterable[str]) -> set[str]:
-        """Returns what else is there."""
+        """Checks that rank 0 sees all these files in the draft, and returns the names of any others."""
         found, expected = draft.names(), set(names)
         if missing := sorted(expected - found):
             raise self._not_shared(f"the first pod cannot see {missing[0]}, which another wrote")
         return found - expected
 
     def rehearse(self) -> None:
+        """Has every rank write a tiny checkpoint file, and removes them again."""
         draft = drafts.begin_trial(self._job, self._root, "rehearsal")
-        names = [manifest.part_name(it, 0) for it in range(self._coordinator.size)]
+        names = [manifest.part_name(rank, 0) for rank in range(self._coordinator.size)]
         write_file(draft, names[self._coordinator.rank], {"nothing": torch.zeros(1)})
         draft.leave()
         self._coordinator.barrier()
@@ -159,7 +171,9 @@ class Store:
             drafts.end_trial(self._job, self._root, "rehearsal")
 
     def _prune(self) -> None:
-        kept = [it.name for it in manifest.stored_checkpoints(self._destination)[: self._job.spec.checkpoint.keep]]
+        kept = [
+            folder.name for folder in manifest.stored_checkpoints(self._destination)[: self._job.spec.checkpoint.keep]
+        ]
         damaged = [self._root / name for name in self._set_aside()]
         for old in (*manifest.step_folders(self._destination), *damaged):
             if old.name not in kept:
@@ -173,12 +187,15 @@ class Store:
         slices: Iterable[tuple[str, torch.Tensor]],
         algorithm_state: dict[str, torch.Tensor],
     ) -> Folder:
+        """Writes a checkpoint, which appears only once it is whole, and then prunes the old ones."""
         folder = self._root / manifest.folder_name(state.step)
         writer = PartWriter(draft := drafts.begin(self._job, folder, MANIFEST))
         writer.write(slices)
         if self._coordinator.rank == 0:
             writer.checksums[manifest.REF_LOGPS] = write_file(draft, manifest.REF_LOGPS, algorithm_state)
-        checksums = {name: it for mine in self._coordinator.gather(writer.checksums) for name, it in mine.items()}
+        checksums = {
+            name: checksum for mine in self._coordinator.gather(writer.checksums) for name, checksum in mine.items()
+        }
         if self._coordinator.rank == 0:
             # In a bucket, an attempt with more ranks may have begun the same step.
             for stale in self._check_all_arrived(draft, checksums):

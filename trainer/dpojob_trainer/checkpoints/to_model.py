@@ -62,7 +62,7 @@ def _is_weight(name: str) -> bool:
 
 
 def _status_at(job: JobConfig, step: int) -> TrainingStatus:
-    """For the model card."""
+    """The run's status at that step, for the model card."""
     run = read_run(job, claim.destination(job))
     if run and run.finished and run.finished.step == step:
         return run.finished
@@ -75,6 +75,7 @@ def _status_at(job: JobConfig, step: int) -> TrainingStatus:
 
 
 def export_checkpoint(job: JobConfig, step: int | None, to: Path, say: Callable[[str], None]) -> None:
+    """Exports the checkpoint of `step`, or the newest sound one, into the folder `to`."""
     if taken := [to / part for part in job.resolved.exports if (to / part).exists()]:
         raise JobError(Reason.DESTINATION_IN_USE, f"{taken[0]} already exists. Move it away, or give another --to.")
     folder, manifest = _sound_checkpoint(job, step, say)

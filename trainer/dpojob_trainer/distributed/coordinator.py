@@ -1,6 +1,6 @@
 """How ranks wait for each other, share errors, and learn that they are to stop.
 
-All go through torchrun's store and never through a collective: a collective's timeout knows nothing of another rank's
+These go through torchrun's store, and are no collectives: a collective's timeout knows nothing of another rank's
 progress, and its error says only that a connection closed.
 """
 
@@ -31,6 +31,8 @@ _CUT_OFF = Failure(
 
 
 class Coordinator:
+    """One rank's link to the others. A thread of its own ends the process when any rank fails."""
+
     def __init__(self, workdir: Workdir, startup_seconds: int) -> None:
         self.rank = int(os.environ["RANK"])
         self.size = int(os.environ["WORLD_SIZE"])
@@ -54,7 +56,7 @@ class Coordinator:
         return dist.PrefixStore("dpojob", store)
 
     def join(self) -> None:
-        """From here on, the stall watch bounds every wait."""
+        """Waits for all the ranks to start, and starts the heartbeat. From here on, the watchdog bounds every wait."""
         if not self._meet(self._startup_seconds):
             raise JobError(Reason.STARTUP_TIMEOUT, "Not every rank joined in time. Raise timeouts.startupSeconds.")
         # An error here fails the attempt with its cause. In the heartbeat's thread it would read as a stall.
@@ -81,10 +83,13 @@ class Coordinator:
         keys = [f"gathered/{self._meetings}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], json.dumps(value))
         self.barrier()
-        return [json.loads(it) for it in self.store.multi_get(keys)] if self.rank == 0 else []
+        return [json.loads(stored) for stored in self.store.multi_get(keys)] if self.rank == 0 else []
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank. The store would keep each for ever, so only the wait goes through it."""
+        """Every rank's value, on every rank.
+
+        The store would keep each value for ever, so only the wait goes through it, and the values go by a collective.
+        """
         self.barrier()
         values = [None] * self.size
         dist.all_gather_object(values, value)
@@ -95,6 +100,7 @@ class Coordinator:
         return self._count(self.store, f"meeting/{self._meetings}", seconds)
 
     def _count(self, store: dist.Store, key: str, seconds: float) -> bool:
+        """Adds this rank to a counter, and returns whether all the ranks did so in time."""
         deadline, pause = time.monotonic() + seconds, 0.001
         store.add(key, 1)
         while store.add(key, 0) < self.size:
@@ -104,7 +110,7 @@ class Coordinator:
         return True
 
     def is_told_to_stop(self) -> bool:
-        """Whether this rank's own pod is."""
+        """Whether this rank's own pod has been told to stop."""
         return self._workdir.is_asked_to_stop()
 
     def _hear_of_a_stop(self) -> None:
@@ -125,6 +131,7 @@ class Coordinator:
             self._leave(diagnose(error))
 
     def _signed(self, failure: Failure) -> Failure:
+        """The failure, with the rank and the pod that it came from."""
         if failure.reason == Reason.PREEMPTED:
             self._hear_of_a_stop()
             return failure.model_copy(update={"pod": self._stopping_pod or None})

@@ -26,6 +26,8 @@ _MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 
 @dataclass(frozen=True)
 class Device:
+    """Where a rank computes, and in which precision."""
+
     where: torch.device
     precision: str
 
@@ -38,9 +40,10 @@ class Device:
         return self.where.type == "cuda"
 
     def on_any_rank(self, *flags: bool) -> list[bool]:
+        """For each flag, whether it holds on any rank. Collective."""
         votes = torch.tensor(flags, dtype=torch.float32, device=self.where)
         dist.all_reduce(votes)
-        return [it > 0 for it in votes.tolist()]
+        return [count > 0 for count in votes.tolist()]
 
     def free_bytes(self, ranks_here: int) -> int:
         """What this rank can still take, if the others on its machine take as much."""
@@ -102,10 +105,12 @@ def _use_cpu(job: JobConfig) -> Device:
 
 
 def claim_device(job: JobConfig, local_rank: int) -> Device:
+    """Checks this rank's GPU or CPU, and sets torch up for it."""
     return _claim_gpu(job, local_rank) if job.on_gpus else _use_cpu(job)
 
 
 def join_process_group(job: JobConfig, coordinator: Coordinator) -> Device:
+    """Claims the device, and starts NCCL or gloo on it."""
     device = claim_device(job, coordinator.local_rank)
     backend = "nccl" if device.is_gpu else "gloo"
     timeout = timedelta(seconds=job.spec.timeouts.collective_seconds)

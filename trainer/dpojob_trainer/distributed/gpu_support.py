@@ -43,7 +43,10 @@ def check_count(wanted: int) -> None:
 
 
 def check_architecture(capability: tuple[int, int], built_for: Sequence[str]) -> None:
-    """In torch's list, `sm_80` runs on 8.0 to 8.9, and the driver compiles `compute_80` for any later GPU."""
+    """Refuses a GPU that this build of torch has no kernels for.
+
+    In torch's list, `sm_80` runs on 8.0 to 8.9, and the driver compiles `compute_80` for any later GPU.
+    """
     targets = [
         (match[1], (int(match[2]), int(match[3])))
         for name in built_for

@@ -19,6 +19,7 @@ from dpojob_trainer.zero.slices import whole_shape
 
 @contextmanager
 def blaming_overrides(spec: Spec) -> Iterator[None]:
+    """Reports an unexplained error as one in `zero.overrides`, if the job has any."""
     try:
         yield
     except Exception as error:
@@ -34,11 +35,15 @@ def sums_in_fp32(config: Json) -> bool:
 
 
 def bucket_for(trained: int) -> Json:
-    """DeepSpeed allocates its whole reduce bucket, however few weights train. This holds them with room to spare."""
+    """A reduce bucket that holds `trained` weights with room to spare.
+
+    DeepSpeed allocates its whole bucket, however few weights train.
+    """
     return {"reduce_bucket_size": min(int(DeepSpeedZeroConfig().reduce_bucket_size), trained + trained // 8 + 1)}
 
 
 def complete_config(config: Json, spec: Spec, device: Device) -> Json:
+    """Adds the settings that depend on the precision and the optimizer, and refuses unknown overrides."""
     if device.precision != "fp32":
         # Left alone, DeepSpeed sums a step's gradients in 16 bits. Stages 1 and 2 can offload only such a sum.
         offloads_the_sum = spec.zero.offload_optimizer and spec.zero.stage < 3
@@ -67,7 +72,7 @@ def complete_config(config: Json, spec: Spec, device: Device) -> Json:
 
 def start_deepspeed(model: Any, optimizer: Any, trained: Sequence[torch.Tensor], config: Json) -> Any:
     """`deepspeed.initialize`, with the settings that depend on what trains. `config` has been completed."""
-    zero = bucket_for(sum(whole_shape(it).numel() for it in trained)) | config["zero_optimization"]
+    zero = bucket_for(sum(whole_shape(param).numel() for param in trained)) | config["zero_optimization"]
     config = config | {"zero_optimization": zero}
     # DeepSpeed refuses a wider sum without ZeRO, so there torch's autograd makes it.
     by_autograd = zero["stage"] == 0 and sums_in_fp32(config)

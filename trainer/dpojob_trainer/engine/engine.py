@@ -31,13 +31,18 @@ ParamGroups = Sequence[Sequence[torch.Tensor]]
 
 
 def _copy_out_of_the_files(model: torch.nn.Module) -> None:
-    """transformers leaves weights mapped, so they would change with their file. A move to a GPU copies them too."""
+    """Copies the weights into memory. A move to a GPU does the same.
+
+    transformers leaves them mapped, so they would change with their file.
+    """
     for tensor in (*model.parameters(), *model.buffers()):
         if not is_sharded(tensor):
             tensor.data = tensor.data.clone()
 
 
 class Engine:
+    """Runs a model's passes and optimizer steps, in the same way on every ZeRO stage."""
+
     def __init__(self, job: JobConfig, model: Any, weights: Weights, config: Json, device: Device) -> None:
         self.model, self.device, self.weights = model, device, weights
         self.job, self._config, self._stage = job, config, job.spec.zero.stage
@@ -54,8 +59,11 @@ class Engine:
             self._config = mark_units(model, self.kernels.layers[Kernel.LORA], config)
 
     def start(self, param_groups: ParamGroups) -> None:
-        """Exactly these parameters train, each from a fresh optimizer state. With none, the engine only scores."""
-        self._trained = [it for params in param_groups for it in params]
+        """Starts DeepSpeed. Exactly these parameters train, each from a fresh optimizer state.
+
+        With none, the engine runs only forward passes.
+        """
+        self._trained = [param for params in param_groups for param in params]
         self.model.requires_grad_(False)
         for parameter in self._trained:
             parameter.requires_grad_(True)
@@ -80,7 +88,7 @@ class Engine:
         self.model.train()
 
     def stay_gathered_if_there_is_room(self) -> None:
-        """Collective. It changes no result."""
+        """Keeps ZeRO-3's weights gathered between updates, if they fit. It is collective, and changes no result."""
         if may_stay_gathered(self.job) and has_room(self.job, self.model.parameters(), self.device):
             self._resident = Resident()
 
@@ -106,11 +114,14 @@ class Engine:
         gc.collect()
 
     def retrain(self, lasting: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor]) -> None:
-        """ZeRO lays out what trains as it starts, so a change takes a new engine. `lasting` keep their state."""
+        """Changes which parameters train. Those in `lasting` keep their optimizer state.
+
+        ZeRO lays out what trains as it starts, so this takes a new DeepSpeed engine.
+        """
         states = {}
         for parameter in lasting:
             state = self.optimizer.read(self.weights.masters[parameter])
-            states[parameter] = State(state.steps, {name: on_host(it) for name, it in state.moments.items()})
+            states[parameter] = State(state.steps, {name: on_host(moment) for name, moment in state.moments.items()})
             del state
         self.stop()
         self.start([lasting, fresh])
@@ -118,7 +129,9 @@ class Engine:
             self.optimizer.write(self.weights.masters[parameter], states.pop(parameter))
 
     def describe(self) -> str:
-        trained, total = (sum(whole_shape(it).numel() for it in ps) for ps in (self._trained, self.model.parameters()))
+        trained, total = (
+            sum(whole_shape(param).numel() for param in ps) for ps in (self._trained, self.model.parameters())
+        )
         how = ", gathered between updates" if self._resident else ""
         return f"Training {trained:,} of {total:,} weights under ZeRO-{self._stage}{how}"
 
@@ -161,14 +174,14 @@ class Engine:
         return norm if norm >= 0 else math.nan
 
     def gathered(self, parameters: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
-        """Under ZeRO-3, makes them whole. Entering is collective."""
+        """Makes these parameters whole, under ZeRO-3. Entering is collective."""
         if self._resident:
             return self._resident.lent(parameters)
-        return gathered({it: rounded_slice(it) for it in parameters})
+        return gathered({param: rounded_slice(param) for param in parameters})
 
     @contextmanager
     def resident_weights(self) -> Iterator[None]:
-        """Around forward and backward passes between which no weight changes. Collective."""
+        """Uses the weights that stay gathered, if any do, in passes between which no weight changes. Collective."""
         if self._resident is None or self._skips_grad_sync:
             yield
             return
@@ -207,7 +220,7 @@ class Engine:
 
     @contextmanager
     def generating(self) -> Iterator[None]:
-        """For padded rows and a cache, which the attention for packed pairs cannot take."""
+        """Switches back to the model's own attention: that for packed pairs cannot take padded rows and a cache."""
         packed = attention_implementation(self.model)
         self.model.set_attn_implementation(self._attention)
         with self.evaluating():

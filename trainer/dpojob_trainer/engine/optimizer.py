@@ -35,28 +35,33 @@ def _needs_compiling(job: JobConfig) -> bool:
 
 
 def compile_optimizer(job: JobConfig) -> None:
-    """It takes a minute, which ranks should not spend waiting for each other in a collective."""
+    """Compiles DeepSpeed's CPU Adam, if the job needs it.
+
+    That takes a minute, which ranks should not spend waiting for each other in a collective.
+    """
     if _needs_compiling(job):
         CPUAdamBuilder().load(verbose=False)
 
 
 @dataclass
 class State:
-    """Of one parameter: the steps that it has taken, and this rank's slice of each moment."""
+    """One parameter's optimizer state: the steps that it has taken, and this rank's slice of each moment."""
 
     steps: int
     moments: dict[str, torch.Tensor]
 
 
 class Optimizer:
+    """AdamW or RMSprop, with its state readable and writable by parameter on every stage."""
+
     def __init__(self, job: JobConfig, param_groups: Sequence[Sequence[torch.Tensor]]) -> None:
-        """A cohort is parameters that began to train together: ZeRO counts steps for a whole group at once."""
+        """Each group has parameters that began to train together: ZeRO counts steps for a whole group at once."""
         training = job.spec.training
         groups = [
             {"params": members, "weight_decay": training.weight_decay if matrices else 0.0}
             for params in param_groups
             for matrices in (True, False)
-            if (members := [it for it in params if (len(whole_shape(it)) > 1) == matrices])
+            if (members := [param for param in params if (len(whole_shape(param)) > 1) == matrices])
         ]
         adam = DeepSpeedCPUAdam if _needs_compiling(job) else functools.partial(torch.optim.AdamW, fused=True)
         # In bf16 and fp16, stage 0 takes a step of its own as it starts. At a rate of zero that changes no weight.
@@ -72,8 +77,8 @@ class Optimizer:
         self.inner.state[flat]["step"] = steps if isinstance(self.inner, DeepSpeedCPUAdam) else count
 
     def clear(self, masters: dict[torch.Tensor, Master]) -> None:
-        """To the state before any step, with its memory taken now and not in the first."""
-        for flat in {it.flat for it in masters.values()}:
+        """Resets the state to that before any step. Its memory is taken now, and not in the first step."""
+        for flat in {master.flat for master in masters.values()}:
             state = self.inner.state[flat]
             self._set_steps(flat, 0)
             for name in self.moments:

@@ -31,18 +31,21 @@ def _rms(values: torch.Tensor) -> float:
 
 
 class ExportCheck:
-    """Make it while the model has its starting weights. Every method is collective."""
+    """Compares the starting model, the trained model and the export.
+
+    Make it while the model has its starting weights. Every method is collective.
+    """
 
     def __init__(self, policy: Policy, exporter: Exporter, runner: ModelRunner, pairs: Sequence[Example]) -> None:
         self._policy, self._exporter, self._runner, self._pairs = policy, exporter, runner, pairs
         self._first_digest = self.digest_of_weights()
-        # Otherwise the export has the very weights that compute, or finer ones than this model can hold.
+        # Only a merge or a conversion needs comparing, and the model cannot hold an export finer than itself.
         is_converted = policy.adapter is not None or exporter.dtype != policy.dtype
         is_finer = exporter.dtype.itemsize > policy.dtype.itemsize
         self._first_logps = self._logps() if is_converted and not is_finer else None
 
     def digest_of_weights(self) -> str:
-        """Of those that train. It sums their bit patterns, so it is the same on any number of ranks."""
+        """A digest of the weights that train. It sums their bit patterns, so it is the same on any number of ranks."""
         sums = []
         for parameter in self._policy.trainable.values():
             part = self._policy.weights.read(parameter).to("cpu", self._exporter.read_as(parameter))
@@ -66,7 +69,10 @@ class ExportCheck:
             return _rms(gap(self._logps() - logps)) + step
 
     def before_export(self, resumed_from: str | None) -> None:
-        """`resumed_from` is the digest of the weights in `training.resumeFrom`."""
+        """Refuses a model that has not changed, or whose log-probabilities are not finite.
+
+        `resumed_from` is the digest of the weights in `training.resumeFrom`.
+        """
         if self.digest_of_weights() in (self._first_digest, resumed_from):
             raise JobError(
                 Reason.NOTHING_LEARNED,
@@ -80,7 +86,10 @@ class ExportCheck:
         self._runner.engine.release()
 
     def before_publishing(self, progress: Progress, beta: float) -> None:
-        """The model takes the exported values, and cannot train afterwards."""
+        """Refuses an export that has lost what was learned.
+
+        The model takes the exported values, and cannot train afterwards.
+        """
         if (first := self._first_logps) is None:
             return
         noise = self._noise(last := self._last_logps)

@@ -36,10 +36,12 @@ def _by_layer(tensors: Layer) -> list[Layer]:
 
 
 def _one_of_each_kind(layers: list[Layer]) -> list[Layer]:
-    return list({tuple(re.sub(r"\.\d+\.", ".", name) for name in it): it for it in layers}.values())
+    return list({tuple(re.sub(r"\.\d+\.", ".", name) for name in layer): layer for layer in layers}.values())
 
 
 class Exporter:
+    """Gathers the policy's weights, merges its adapter, and has rank 0 write the files."""
+
     def __init__(
         self,
         job: JobConfig,
@@ -55,35 +57,43 @@ class Exporter:
         self._skeleton = skeleton_of(policy.base)
         everything = entries(policy.base)
         contents = {
-            "adapter": {name: Entry(it) for name, it in policy.adapter.tensors.items()} if policy.adapter else {},
+            "adapter": {name: Entry(tensor) for name, tensor in policy.adapter.tensors.items()}
+            if policy.adapter
+            else {},
             "model": {name: everything[name] for name in saved_names(self._skeleton)},
         }
-        written = {it.tensor for it in contents["model"].values()}
+        written = {entry.tensor for entry in contents["model"].values()}
         if lost := [name for name in self._skeleton.all_tied_weights_keys if everything[name].tensor not in written]:
             raise RuntimeError(f"The config says that {lost[0]} is tied, and it is not. The export would lack it")
-        self._contents = {part: it for part, it in contents.items() if part in job.resolved.exports}
+        self._contents = {part: tensors for part, tensors in contents.items() if part in job.resolved.exports}
         self.writes_model = "model" in self._contents
         # A parameter's own name seeds its rounding, so it has one value under all the names that it is saved by.
         self._names = {parameter: name for name, parameter in policy.base.named_parameters()}
         self._trained = set(policy.trainable.values())
 
     def _dtype(self, entry: Entry) -> torch.dtype:
-        """Buffers keep their type, and so does a weight that the model holds in fp32 on purpose."""
+        """A tensor's type in the export.
+
+        Buffers keep their type, and so does a weight that the model holds in fp32 on purpose.
+        """
         if not isinstance(entry.tensor, torch.nn.Parameter):
             return entry.tensor.dtype
         return torch.float32 if entry.tensor in self._policy.wide else self.dtype
 
     def read_as(self, parameter: torch.Tensor) -> torch.dtype:
-        """A 16-bit export starts from the values that were evaluated, and one in fp32 from the optimizer's."""
+        """The type to read a parameter in.
+
+        A 16-bit export starts from the values that were evaluated, and one in fp32 from the optimizer's.
+        """
         return torch.float32 if self.dtype == torch.float32 or parameter in self._policy.wide else self._policy.dtype
 
     def _value(self, entry: Entry) -> torch.Tensor:
-        """Whole, and as the export holds it."""
+        """The whole tensor, as the export holds it."""
         weights, tensor, dtype = self._policy.weights, entry.tensor, self._dtype(entry)
         if not isinstance(tensor, torch.nn.Parameter):
             return weights.buffer(tensor)
         if entry.lora is not None:
-            return merged(entry, lambda it: weights.whole(it, self.read_as(it)), dtype, self._names[tensor])
+            return merged(entry, lambda param: weights.whole(param, self.read_as(param)), dtype, self._names[tensor])
         if tensor in self._trained:
             return stochastic_rounding.rounded(weights.whole(tensor, self.read_as(tensor)), dtype, self._names[tensor])
         return weights.whole(tensor, dtype)
@@ -91,7 +101,7 @@ class Exporter:
     def put_in_the_model(self) -> None:
         """Makes the model compute what its export would: `model/` if there is one. The engine must be released."""
         for entry in {
-            it.tensor: it for it in self._contents["model" if self.writes_model else "adapter"].values()
+            entry.tensor: entry for entry in self._contents["model" if self.writes_model else "adapter"].values()
         }.values():
             if isinstance(tensor := entry.tensor, torch.nn.Parameter):
                 value = self._value(entry)
@@ -104,13 +114,14 @@ class Exporter:
                 write_rounded(up, torch.zeros_like(self._policy.weights.read(up)))
 
     def _bytes(self, tensors: Layer) -> int:
-        return sum(whole_shape(it.tensor).numel() * self._dtype(it).itemsize for it in tensors.values())
+        return sum(whole_shape(entry.tensor).numel() * self._dtype(entry).itemsize for entry in tensors.values())
 
     def size(self) -> int:
+        """The bytes of all the exported tensors."""
         return sum(map(self._bytes, self._contents.values()))
 
     def _check_master(self, name: str, parameter: torch.Tensor) -> None:
-        """The export comes from the optimizer's copy, and the metrics came from the model's."""
+        """Checks that the optimizer's copy, which is exported, rounds to the model's, which gave the metrics."""
         if parameter in self._policy.weights.masters:
             used = rounded_slice(parameter)
             if not torch.equal(self._policy.weights.read(parameter).to(used), used) and not used.isnan().any():
@@ -128,14 +139,14 @@ class Exporter:
         return tensors
 
     def _begin(self, part: str, folder: Path) -> None:
-        """All but the weights. They come last, because save_pretrained deletes any that it finds."""
+        """Writes all but the weights. They come last, because save_pretrained deletes any that it finds."""
         self._tokenizer.save_pretrained(folder)
         if part == "model":
             self._policy.base.save_pretrained(folder, state_dict={})
-            # That records the type that the model trained in.
+            # That wrote a config with the type that the model trained in, and the export may have another.
             config = copy.deepcopy(self._policy.base.config)
-            for it in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
-                it.dtype = self.dtype
+            for section in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+                section.dtype = self.dtype
             config.save_pretrained(folder)
             # A model that also takes images cannot be served without these.
             for file in Path(self._policy.base.name_or_path).glob("*processor_config.json"):
@@ -143,7 +154,7 @@ class Exporter:
         elif self._policy.adapter:
             # PEFT writes a set in its own order, which differs between processes.
             config = copy.copy(self._policy.adapter.config)
-            vars(config).update({name: sorted(it) for name, it in vars(config).items() if isinstance(it, set)})
+            vars(config).update({name: sorted(value) for name, value in vars(config).items() if isinstance(value, set)})
             config.save_pretrained(folder)
         if self._card:
             (folder / "README.md").write_text(self._card(part), encoding="utf-8")
@@ -151,7 +162,7 @@ class Exporter:
     def _write_model(self, draft: Draft | None, *, sample: bool) -> None:
         layers = _by_layer(self._contents["model"])
         layers = _one_of_each_kind(layers) if sample else layers
-        files = draft and ModelFiles(draft, self._skeleton, [self._bytes(it) for it in layers])
+        files = draft and ModelFiles(draft, self._skeleton, [self._bytes(layer) for layer in layers])
         for layer in layers:
             # The others wait for the disk here, and not in the next gather, which has a time limit.
             self._coordinator.barrier()
@@ -169,7 +180,7 @@ class Exporter:
 
     @contextmanager
     def _drafts(self, begin: Callable[[str], Draft], *, sample: bool) -> Iterator[list[Draft]]:
-        """Only the rank that writes has any."""
+        """Writes each part to a draft, and yields the drafts. Only the rank that writes has any."""
         begun: list[Draft] = []
         try:
             for part in self._contents:
@@ -191,16 +202,21 @@ class Exporter:
         self._coordinator.barrier()
 
     def rehearse(self) -> None:
-        """All that `export` does, for one layer of each kind, and nothing stays."""
+        """Does all that `export` does, for one layer of each kind, and leaves nothing behind."""
         job, destination = self._job, claim.destination(self._job)
         with self._drafts(lambda part: drafts.begin_trial(job, destination, part), sample=True):
             for part in self._contents if self._writes else ():
                 drafts.end_trial(job, destination, part)
 
     def export(self, destination: Folder, check: Callable[[], None] = lambda: None) -> dict[str, int]:
-        """No part appears unless the collective `check` passes. The rank that writes gets the files' checksums."""
+        """Writes the parts, and returns the files' checksums on the rank that writes.
+
+        No part appears unless the collective `check` passes.
+        """
         job = self._job
-        with self._drafts(lambda it: drafts.begin(job, destination / it, EXPORT_MARKERS[it]), sample=False) as begun:
+        with self._drafts(
+            lambda part: drafts.begin(job, destination / part, EXPORT_MARKERS[part]), sample=False
+        ) as begun:
             self._coordinator.barrier()
             check()
             for draft in begun:

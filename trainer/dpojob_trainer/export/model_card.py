@@ -23,47 +23,49 @@ def _yaml(value: Json) -> str:
 
 
 def _fenced(value: Json) -> str:
-    """A chat template may have backticks of its own."""
+    """YAML in a fence that is longer than any run of backticks in it. A chat template may have some."""
     text = escape_controls(_yaml(value))
-    fence = "`" * max(3, *(len(it) + 1 for it in re.findall("`*", text)))
+    fence = "`" * max(3, *(len(ticks) + 1 for ticks in re.findall("`*", text)))
     return f"{fence}yaml\n{text}{fence}"
 
 
 def _hub_ids(job: JobConfig, commits: Mapping[str, str]) -> dict[str, str]:
-    """By field. A relative path can look like a Hub id, but has no commit."""
+    """The Hub ids of the job's sources, by field. A relative path can look like one, but has no commit."""
     locations = job.spec.locations().items()
     return {field: name for field, location in locations if field in commits and (name := hub_id_of(location))}
 
 
 def _front_matter(job: JobConfig, on_hub: Mapping[str, str], part: str) -> Json:
-    """The Hub refuses a card that names anything but its own repositories here."""
+    """The card's metadata. The Hub refuses a card that names anything but its own repositories here."""
     methods = {"lora": job.spec.lora, "lisa": job.spec.lisa, "tr-dpo": job.spec.sync, "online-dpo": job.spec.online}
     matter = {
         "library_name": "peft" if part == "adapter" else "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["dpo", "dpojob", *(name for name, it in methods.items() if it)],
-        "datasets": sorted({it for field, it in on_hub.items() if field.startswith("data.")}),
+        "tags": ["dpo", "dpojob", *(name for name, section in methods.items() if section)],
+        "datasets": sorted({name for field, name in on_hub.items() if field.startswith("data.")}),
     }
     if base := on_hub.get("model.source"):
         matter |= {"base_model": base, "base_model_relation": "adapter" if part == "adapter" else "finetune"}
-    return {key: it for key, it in matter.items() if it}
+    return {key: value for key, value in matter.items() if value}
 
 
 def _metrics(status: TrainingStatus) -> Iterator[str]:
     columns = {"Last step": status.metrics, "Held out": status.eval_metrics}
-    values = {title: it.to_json() for title, it in columns.items() if it}
+    values = {title: metrics.to_json() for title, metrics in columns.items() if metrics}
     yield f"| Metric | {' | '.join(values)} |"
     yield "|---" * (1 + len(values)) + "|"
-    for name in dict.fromkeys(name for it in values.values() for name in it if name not in _OF_THE_MACHINE):
-        yield f"| {name} | {' | '.join(f'{it[name]:.4g}' if name in it else '' for it in values.values())} |"
+    for name in dict.fromkeys(name for column in values.values() for name in column if name not in _OF_THE_MACHINE):
+        cells = (f"{column[name]:.4g}" if name in column else "" for column in values.values())
+        yield f"| {name} | {' | '.join(cells)} |"
 
 
 def model_card(job: JobConfig, commits: Mapping[str, str], status: TrainingStatus, part: str) -> str:
+    """The card of one part of the export: "model" or "adapter"."""
     on_hub = _hub_ids(job, commits)
     what = "A LoRA adapter for" if part == "adapter" else "A tuned version of"
     base = f"`{on_hub['model.source']}`" if "model.source" in on_hub else "a private model"
     rows = f" on {status.data.train:,} {'prompts' if job.spec.online else 'pairs'}" if status.data else ""
-    versions = {"python": platform.python_version()} | {it: version(it) for it in _LIBRARIES}
+    versions = {"python": platform.python_version()} | {library: version(library) for library in _LIBRARIES}
     sections = [
         f"---\n{_yaml(_front_matter(job, on_hub, part))}---",
         f"# {job.name}",

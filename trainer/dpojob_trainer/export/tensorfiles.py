@@ -38,15 +38,16 @@ def _compare(file: Path, trained: Digests, found: Digests) -> None:
 
 
 def write_checked(file: Path, tensors: Tensors) -> None:
+    """Writes one safetensors file, and checks that it reads back the same."""
     save_file(tensors, file, {"format": "pt"})
     _compare(file, _digests(tensors.items()), _digests(load_file(file).items()))
 
 
 def _last_layers(sizes: list[int]) -> list[int]:
-    """Of each file, counting from 1."""
+    """The number of each file's last layer, counting from 1."""
     ends, size = [], 0
-    for number, it in enumerate(sizes, 1):
-        size += it
+    for number, layer_size in enumerate(sizes, 1):
+        size += layer_size
         if size >= FILE_BYTES or number == len(sizes):
             ends.append(number)
             size = 0
@@ -54,7 +55,9 @@ def _last_layers(sizes: list[int]) -> list[int]:
 
 
 class ModelFiles:
-    """`skeleton` is the model with no weights. Names and shapes on disk may differ from its own.
+    """Writes a model's weights, layer by layer, to numbered files with an index.
+
+    `skeleton` is the model with no weights. Names and shapes on disk may differ from its own.
 
     A file's name holds the number of files, and an object cannot be renamed, so the layers' `sizes` come first.
     """
@@ -67,7 +70,7 @@ class ModelFiles:
         self._layers = self._bytes = 0
 
     def add(self, layer: Tensors) -> None:
-        """Empties `layer`."""
+        """Takes the next layer. It empties `layer`, so that the memory can be freed."""
         self._trained |= _digests(layer.items())
         converted = as_on_disk(self._skeleton, layer)
         layer.clear()
@@ -87,7 +90,7 @@ class ModelFiles:
         file = self._draft.path / f"model{f'-{number:05}-of-{count:05}' * (count > 1)}.safetensors"
         save_file(self._pending, file, {"format": "pt"})
         self._places |= dict.fromkeys(self._pending, file.name)
-        self._bytes += sum(it.nbytes for it in self._pending.values())
+        self._bytes += sum(tensor.nbytes for tensor in self._pending.values())
         self._pending = {}
         _compare(file, self._trained, _digests(as_in_memory(self._skeleton, load_file(file))))
         self._trained = {}

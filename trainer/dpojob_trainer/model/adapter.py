@@ -30,7 +30,7 @@ _HEADS = ("classifier", "score", "pre_classifier")
 
 def _check_shape(source: Source, config: Any, lora: Lora) -> None:
     def ends(names: Any) -> Any:
-        return sorted({it.rpartition(".")[2] for it in ([names] if isinstance(names, str) else names or ())})
+        return sorted({name.rpartition(".")[2] for name in ([names] if isinstance(names, str) else names or ())})
 
     settings = {
         "rank": (lora.rank, config.r),
@@ -48,6 +48,7 @@ def _check_shape(source: Source, config: Any, lora: Lora) -> None:
 
 
 def check_all_linear(model: Any, source: Source, lora: Lora | None) -> None:
+    """Refuses `lora.targetModules: [all-linear]` where the saved adapter leaves a linear layer out."""
     if lora and "target_modules" in lora.model_fields_set and lora.target_modules == ["all-linear"]:
         for name, module in model.named_modules():
             bare = isinstance(module, torch.nn.Linear | Conv1D) and not module.weight.requires_grad
@@ -69,6 +70,7 @@ def _plain_lora_config(source: Source, task: str, kind: str, remedy: str) -> Any
 
 
 def load_adapter_config(source: Source, lora: Lora | None) -> Any:
+    """The config of `model.adapter`, checked against the job's `lora` settings."""
     config = _plain_lora_config(source, "CAUSAL_LM", "a causal language model", _MERGE_IT.format("model.source"))
     if lora:
         _check_shape(source, config, lora)
@@ -86,7 +88,7 @@ def load_reward_adapter_config(source: Source) -> Any:
 
 
 def _untie_if_needed(model: Any, config: Any, stored: dict[str, torch.Tensor], weights: Weights) -> None:
-    """Unless told otherwise, PEFT lets an adapter change the embedding and the head apart."""
+    """Unties the embedding and the head if the adapter changes them apart, as PEFT allows by default."""
     tied = tied_modules(model) if model.get_output_embeddings() else {}
     adapted = any(key.startswith(f"{PREFIX}{name}.lora_") for name in tied for key in stored)
     if adapted and config.ensure_weight_tying:
@@ -100,6 +102,7 @@ def _untie_if_needed(model: Any, config: Any, stored: dict[str, torch.Tensor], w
 
 
 def load_adapter(model: Any, source: Source, config: Any, base: Source, weights: Weights) -> Adapter:
+    """Puts a saved adapter on the model, and fills it with its weights."""
     source.fetch_weights()
     if not any(source.folder.glob("adapter_model.*")):
         raise source.error("has no adapter_model.safetensors.")

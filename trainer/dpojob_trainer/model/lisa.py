@@ -14,16 +14,20 @@ from dpojob_trainer.zero.slices import whole_shape
 def drawn_layers(lisa: Lisa, seed: int, layers: int, step: int) -> list[int]:
     """The layers that train in a step. They follow from the seed, so every rank and every attempt draws the same."""
     period = (step - 1) // lisa.every_steps
-    return sorted(sorted(range(layers), key=lambda it: stable_hash(seed, "lisa", period, it))[: lisa.active_layers])
+    return sorted(
+        sorted(range(layers), key=lambda layer: stable_hash(seed, "lisa", period, layer))[: lisa.active_layers]
+    )
 
 
 def find_layers(model: Any) -> torch.nn.ModuleList | None:
+    """The model's list of decoder layers, if it has one."""
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    lists = [it for it in model.modules() if isinstance(it, torch.nn.ModuleList) and len(it) == count]
-    return max(lists, key=lambda layers: sum(whole_shape(it).numel() for it in layers.parameters()), default=None)
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module) == count]
+    return max(lists, key=lambda layers: sum(whole_shape(param).numel() for param in layers.parameters()), default=None)
 
 
 def decoder_layers(model: Any, lisa: Lisa) -> list[torch.nn.Module]:
+    """The layers that LISA draws from. Refuses a model that has too few."""
     if (layers := find_layers(model)) is None:
         raise JobError(
             Reason.BAD_SPEC, f"lisa: {type(model).__name__} has no list of layers to draw from. Remove lisa."
@@ -35,19 +39,21 @@ def decoder_layers(model: Any, lisa: Lisa) -> list[torch.nn.Module]:
 
 
 class Layers:
+    """Which parameters train at each step under LISA. `lasting` are those that always do."""
+
     def __init__(self, policy: Policy, lisa: Lisa, seed: int) -> None:
         self._lisa, self._seed = lisa, seed
         self._trainable = list(policy.trainable.values())
-        self._layers: list[set[torch.Tensor]] = [set(it.parameters()) for it in decoder_layers(policy.base, lisa)]
+        self._layers: list[set[torch.Tensor]] = [set(layer.parameters()) for layer in decoder_layers(policy.base, lisa)]
         inside = set().union(*self._layers)
-        self.lasting = [it for it in self._trainable if it not in inside]
+        self.lasting = [param for param in self._trainable if param not in inside]
 
     def drawn(self, step: int) -> list[int]:
         return drawn_layers(self._lisa, self._seed, len(self._layers), step)
 
     def parameters(self, step: int) -> list[torch.Tensor]:
-        active = set().union(*(self._layers[it] for it in self.drawn(step)))
-        return [it for it in self._trainable if it in active]
+        active = set().union(*(self._layers[number] for number in self.drawn(step)))
+        return [param for param in self._trainable if param in active]
 
     def untouched(self, step: int) -> set[torch.Tensor]:
         """The parameters of the layers that no step up to this one has drawn."""
@@ -55,5 +61,5 @@ class Layers:
         for first in range(1, step + 1, self._lisa.every_steps):
             if left:
                 left -= set(self.drawn(first))
-        touched = set().union(*(it for number, it in enumerate(self._layers) if number not in left))
+        touched = set().union(*(layer for number, layer in enumerate(self._layers) if number not in left))
         return set().union(*self._layers) - touched

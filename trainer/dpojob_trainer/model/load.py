@@ -1,4 +1,4 @@
-"""Loads a config, a tokenizer and a model. Under ZeRO-3 the weights are sharded as they load."""
+"""The steps that loading any model shares. Under ZeRO-3 the weights are sharded as they load."""
 
 import logging
 from collections.abc import Iterator
@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def loading(source: Source, what: str) -> Iterator[None]:
+    """Reports an unexplained error as the source's: it has `what` that cannot be loaded."""
     try:
         yield
     except Exception as error:
@@ -33,6 +34,7 @@ def loading(source: Source, what: str) -> Iterator[None]:
 
 
 def load_tokenizer(source: Source, config: Any, *, generates: bool = True) -> Any:
+    """The source's tokenizer. A model that `generates` needs an end-of-sequence token."""
     with loading(source, "a tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=source.trusted)
     # With no tokenizer files, transformers makes an empty tokenizer of the model's class.
@@ -42,7 +44,10 @@ def load_tokenizer(source: Source, config: Any, *, generates: bool = True) -> An
 
 
 def check_tokens(source: Source, config: Any, data: Dataset[Any]) -> None:
-    """On a GPU, a token or a position beyond the model's tables is an assertion that names nothing."""
+    """Refuses data with a token or a position beyond the model's tables.
+
+    On a GPU, that would be an assertion that names nothing.
+    """
     text, highest, longest = config.get_text_config(), data.highest_token, data.longest
     if highest >= getattr(text, "vocab_size", highest + 1):
         raise source.error(f"has {text.vocab_size:,} embeddings, and the tokenizer gives token {highest:,}.")
@@ -64,14 +69,17 @@ def _turn_dropout_off(model: Any) -> None:
 
 
 def untie(config: Any) -> None:
-    for it in (config, config.get_text_config()):
-        it.tie_word_embeddings = False
+    for section in (config, config.get_text_config()):
+        section.tie_word_embeddings = False
 
 
 def load_pretrained(
     auto_class: Any, noun: str, source: Source, config: Any, deepspeed_config: Json | None, dtype: torch.dtype
 ) -> Any:
-    """With no DeepSpeed configuration, the model is on the meta device and no weight is read."""
+    """`from_pretrained`, with no weight missing and with dropout off.
+
+    With no DeepSpeed configuration, the model is on the meta device and no weight is read.
+    """
     # transformers and TRL look for this object, through a weak reference, to learn that ZeRO-3 is on.
     sharding = deepspeed_config and HfDeepSpeedConfig(deepspeed_config)
     with loading(source, "weights"):
@@ -82,7 +90,7 @@ def load_pretrained(
             trust_remote_code=source.trusted,
             output_loading_info=True,
             device_map=None if deepspeed_config else {"": "meta"},
-            # By default, transformers may fetch GPU kernels from the Hub, and swap them between training and evaluation.
+            # By default, transformers may fetch GPU kernels from the Hub, and use others to train than to evaluate.
             use_kernels=False,
         )
     if missing := sorted(report["missing_keys"]):

@@ -23,6 +23,7 @@ POLICY, REFERENCE = "model.source", "reference.source"
 
 
 def load_config(source: Source) -> Any:
+    """The source's config. Refuses a quantized model."""
     with loading(source, "a config"):
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trusted)
     if getattr(config, "quantization_config", None):
@@ -31,7 +32,10 @@ def load_config(source: Source) -> Any:
 
 
 def _mend_generation_config(model: Any) -> None:
-    """transformers loads a generation config that contradicts itself, then refuses to save it at the end of the run."""
+    """Drops generation settings that have no effect.
+
+    transformers loads a generation config that contradicts itself, then refuses to save it at the end of the run.
+    """
     config = model.generation_config
     try:
         config.validate(strict=True)
@@ -44,15 +48,18 @@ def _mend_generation_config(model: Any) -> None:
 
 
 def _untie_if_stored_apart(source: Source, config: Any) -> None:
-    """Some merges leave a config that says tied beside a head of its own. Under ZeRO-3 transformers would drop it."""
-    if not any(getattr(it, "tie_word_embeddings", False) for it in (config, config.get_text_config())):
+    """Unties the head if the files hold one that differs from the embedding.
+
+    Some merges leave a config that says tied beside a head of its own. Under ZeRO-3 transformers would drop it.
+    """
+    if not any(getattr(section, "tie_word_embeddings", False) for section in (config, config.get_text_config())):
         return
     files = [*source.folder.glob("model*.safetensors")] or [*source.folder.glob("pytorch_model*.bin")]
-    stored = {name: it for file in files for name, it in load_state_dict(file).items()}
+    stored = {name: tensor for file in files for name, tensor in load_state_dict(file).items()}
     for name, head in stored.items():
         if name.endswith(("lm_head.weight", "embed_out.weight")):
-            alike = [it for other, it in stored.items() if it.shape == head.shape and other != name]
-            if alike and not any(torch.equal(it, head) for it in alike):
+            alike = [tensor for other, tensor in stored.items() if tensor.shape == head.shape and other != name]
+            if alike and not any(torch.equal(tensor, head) for tensor in alike):
                 _log.warning("%s has a head that differs from its embedding, so the two are not tied.", source.name)
                 untie(config)
 

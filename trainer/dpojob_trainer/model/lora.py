@@ -24,6 +24,8 @@ PREFIX = "base_model.model."
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter that is on a model."""
+
     wrapper: Any
     """PEFT's model. Its layers are inside the base model, which is the one that runs."""
     config: Any
@@ -32,29 +34,33 @@ class Adapter:
 
 
 def matching(model: Any, names: Iterable[str] | str | None) -> dict[str, torch.nn.Module]:
-    """As in PEFT, a list holds the ends of names, and a string is a pattern for the whole name."""
-    pattern = names if isinstance(names, str) else "|".join(rf"(.*\.)?{re.escape(it)}" for it in names or ())
-    return {name: it for name, it in model.named_modules() if name and re.fullmatch(pattern, name)}
+    """The modules with these names.
+
+    As in PEFT, a list holds the ends of names, and a string is a pattern for the whole name.
+    """
+    pattern = names if isinstance(names, str) else "|".join(rf"(.*\.)?{re.escape(end)}" for end in names or ())
+    return {name: module for name, module in model.named_modules() if name and re.fullmatch(pattern, name)}
 
 
 def tied_modules(model: Any) -> dict[str, torch.nn.Module]:
     """The embedding and then the head, if they share their weight."""
     pair = model.get_input_embeddings(), model.get_output_embeddings()
-    names = {it: name for name, it in model.named_modules()}
-    return {names[it]: it for it in pair} if pair[0].weight is pair[1].weight else {}
+    names = {module: name for name, module in model.named_modules()}
+    return {names[module]: module for module in pair} if pair[0].weight is pair[1].weight else {}
 
 
 def _check_names(model: Any, field: str, names: list[str]) -> None:
-    """PEFT is content if any one name matches."""
+    """Refuses each name that matches no module. PEFT is content if any one name matches."""
     for target in names:
         if not matching(model, [target]):
-            known = {name.rpartition(".")[2] for name, it in model.named_modules() if hasattr(it, "weight")}
+            known = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
             message = f"lora.{field}: the model has no {target}. It has: {', '.join(sorted(known))}."
             raise JobError(Reason.BAD_SPEC, message)
 
 
 def new_config(model: Any, lora: Lora) -> Any:
-    targets = [it for it in lora.target_modules if it != "all-linear"]
+    """PEFT's config for the job's `lora` settings."""
+    targets = [name for name in lora.target_modules if name != "all-linear"]
     _check_names(model, "targetModules", targets)
     _check_names(model, "modulesToSave", lora.modules_to_save)
     tied, saved = tied_modules(model), list(lora.modules_to_save)
@@ -75,12 +81,12 @@ def new_config(model: Any, lora: Lora) -> Any:
         target_modules=targets or "all-linear",
         modules_to_save=saved or None,
         ensure_weight_tying=stays_tied,
-        fan_in_fan_out=any(isinstance(it, Conv1D) for it in model.modules()),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
 
 
 def add_adapter(model: Any, config: Any, base: Source) -> Adapter:
-    """Raises ValueError for a config that does not fit the model."""
+    """Puts fresh LoRA layers on the model. Raises ValueError for a config that does not fit it."""
     saved = matching(model, config.modules_to_save)
     if config.ensure_weight_tying and saved.keys() & (tied := tied_modules(model)).keys():
         saved |= tied

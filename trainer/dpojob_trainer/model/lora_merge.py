@@ -38,17 +38,21 @@ def _walk(module: Any, prefix: str) -> Iterator[tuple[str, Entry]]:
 
 
 def entries(model: torch.nn.Module) -> dict[str, Entry]:
-    """By the names that they had before PEFT wrapped their modules. A tied tensor is there under each name."""
+    """The model's tensors, by the names that they had before PEFT wrapped their modules.
+
+    A tied tensor is there under each of its names.
+    """
     return dict(_walk(model, ""))
 
 
 def layer_of(name: str) -> str:
-    """A layer ends at the first number in a tensor's name. Outside the layers, each module stands alone."""
+    """The layer that a tensor belongs to: its name up to the first number, or else its module."""
     numbered = re.match(r".*?\.\d+\.", name)
     return numbered[0] if numbered else name.rpartition(".")[0]
 
 
 def factors_of(lora: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A LoRA layer's A and B."""
     if lora.lora_embedding_A:
         return lora.lora_embedding_A["default"], lora.lora_embedding_B["default"]
     return lora.lora_A["default"].weight, lora.lora_B["default"].weight
@@ -57,9 +61,9 @@ def factors_of(lora: Any) -> tuple[torch.Tensor, torch.Tensor]:
 def _update(lora: Any, read: Read) -> tuple[torch.Tensor, torch.Tensor]:
     """The update as left @ right, each with a first axis for the experts.
 
-    PEFT's own product is the size of the weight.
+    PEFT's own delta is as large as the weight.
     """
-    down, up = (read(it).double() for it in factors_of(lora))
+    down, up = (read(matrix).double() for matrix in factors_of(lora))
     experts = getattr(lora, "num_experts", 1)
     left = up.reshape(len(up), -1, experts).permute(2, 0, 1) * lora.scaling["default"]
     right = down.reshape(experts, len(down) // experts, -1)
@@ -81,7 +85,7 @@ def merged(entry: Entry, read: Read, dtype: torch.dtype, name: str) -> torch.Ten
     shape, rows = (*left.shape[:2], right.shape[2]), max(1, stochastic_rounding.CHUNK // right.shape[2])
     start = 0
     for expert, columns in enumerate(right):
-        chunks = (it[expert].split(rows) for it in (base.view(shape), left, result.view(shape)))
+        chunks = (matrix[expert].split(rows) for matrix in (base.view(shape), left, result.view(shape)))
         for weight, factor, into in zip(*chunks, strict=True):
             stochastic_rounding.round_into(into, torch.addmm(weight.double(), factor, columns), name, start)
             start += into.numel()

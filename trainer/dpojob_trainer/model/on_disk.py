@@ -15,7 +15,7 @@ from dpojob_trainer.zero.weights import Weights
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Those that transformers would load."""
+    """The files of weights that transformers would load."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():
             return [folder / name]
@@ -59,7 +59,7 @@ class SourceFiles:
 
 
 class WeightsOnDisk(Weights):
-    """A parameter's value is the last that was written for it, or else the source's."""
+    """Weights that are read on demand. A value is the last that was written, or else the source's."""
 
     def __init__(self, source: SourceFiles) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class WeightsOnDisk(Weights):
         self.write(buffer, value.to(buffer.dtype))
 
     def replace(self, parameter: torch.Tensor, compute: Callable[[Weights], torch.Tensor]) -> None:
-        """It is computed each time that it is read, from the weights as they are now."""
+        """Defers `compute`: it runs at each read, on the weights as they are now."""
         before = WeightsOnDisk(self._source)
         before._values = dict(self._values)
         self._values[parameter] = lambda: compute(before)
@@ -91,4 +91,4 @@ class WeightsOnDisk(Weights):
         return copy
 
     def keep(self, parameter: torch.Tensor) -> None:
-        """Nothing rounds it here."""
+        """Does nothing, because no engine rounds these weights."""

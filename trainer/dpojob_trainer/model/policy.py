@@ -20,6 +20,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Policy:
+    """The model that trains, and which of its parameters may change."""
+
     base: Any
     """The transformers model, with any LoRA layers inside it."""
     dtype: torch.dtype

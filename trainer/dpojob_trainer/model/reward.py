@@ -29,7 +29,9 @@ class _BaseOfAdapter:
     """Stands in for transformers' auto class. The base may lack the weights that the adapter brings: its head."""
 
     def __init__(self, stored: dict[str, torch.Tensor]) -> None:
-        self._shapes = {name.removeprefix(PREFIX).replace(".base_layer.", "."): it.shape for name, it in stored.items()}
+        self._shapes = {
+            name.removeprefix(PREFIX).replace(".base_layer.", "."): tensor.shape for name, tensor in stored.items()
+        }
 
     def from_pretrained(self, *arguments: Any, **options: Any) -> tuple[Any, Json]:
         verbosity = logging.get_verbosity()
@@ -40,7 +42,7 @@ class _BaseOfAdapter:
         finally:
             logging.set_verbosity(verbosity)
         embedding = model.get_input_embeddings().weight
-        shape = self._shapes.get(next(name for name, it in model.named_parameters() if it is embedding))
+        shape = self._shapes.get(next(name for name, param in model.named_parameters() if param is embedding))
         if shape and shape[0] != whole_shape(embedding)[0]:
             # Tokens were added for training, often one for padding, and PEFT has saved the whole embedding.
             model.resize_token_embeddings(shape[0], mean_resizing=False)
@@ -48,7 +50,7 @@ class _BaseOfAdapter:
 
 
 class RewardSource:
-    """All that can be read and checked of a reward model before any weight is fetched."""
+    """Loads a reward model. Making one reads and checks its configs, and fetches no weight."""
 
     def __init__(self, sources: Sources) -> None:
         self.source = source = Source(sources, REWARD_MODEL)
@@ -77,7 +79,7 @@ class RewardSource:
         raise self._base.error(f"{problem} {_USE_PYTHON}", Reason.BAD_JUDGE)
 
     def tokenizer(self) -> Any:
-        """An adapter's own, if it was saved with one."""
+        """The model's tokenizer. An adapter's own comes before its base's."""
         return load_tokenizer(self.source if self._has_own_tokenizer else self._base, self.config, generates=False)
 
     def skeleton(self, dtype: torch.dtype) -> Any:
@@ -95,7 +97,10 @@ class RewardSource:
         return load_pretrained(auto_class, "a sequence classifier", self._base, self.config, deepspeed_config, dtype)
 
     def load(self, tokenizer: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
-        """An adapter stays beside the weights: merged into 16 bits, part of it would be rounded away."""
+        """The model with its weights.
+
+        An adapter stays beside the weights: merged into 16 bits, part of it would be rounded away.
+        """
         if not self._adapter_config:
             return self._load_base(AutoModelForSequenceClassification, deepspeed_config, dtype)
         self.source.fetch_weights()

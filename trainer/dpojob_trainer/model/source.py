@@ -45,7 +45,10 @@ class _Base:
 
 
 class Sources:
-    """`commits` holds, by field, the Hub commits that the run has taken. Every pod and attempt takes the same."""
+    """What a job's sources share as they are fetched.
+
+    `commits` holds, by field, the Hub commits that the run has taken. Every pod and attempt takes the same.
+    """
 
     def __init__(
         self, job: JobConfig, coordinator: Ranks, commits: dict[str, str], *, only_configs: bool = False
@@ -105,6 +108,7 @@ class Source:
         return Source(self._sources, REWARD_BASE, _Base(locate_base(self._job, self._location, location), revision))
 
     def error(self, problem: str, reason: Reason = Reason.BAD_MODEL) -> JobError:
+        """An error that names the source, and then the problem."""
         if self._is_base:
             origin = f"base_model_name_or_path in the adapter's {_ADAPTER.config}"
             return JobError(reason, f"{REWARD_MODEL}: its base {self._location} ({origin}) {problem}")
@@ -118,7 +122,7 @@ class Source:
         self.barrier()
 
     def barrier(self) -> None:
-        """Ranks read at their own pace, and the next collective has a time limit."""
+        """Waits for all ranks: they read at their own pace, and the next collective has a time limit."""
         self._coordinator.barrier()
 
     def _note_kind(self, folder: Path) -> None:
@@ -142,24 +146,26 @@ class Source:
         return folder
 
     def _formats(self, folder: Path) -> Iterator[list[str]]:
-        """The files of each, the best first. A folder often holds the weights in several, and only one is read."""
+        """The files of each format of weights, the best first. A folder often holds several, and only one is read."""
         for file in self._kind.weights:
             index = folder / f"{file}.index.json"
             yield sorted(set(json.loads(index.read_text())["weight_map"].values())) if index.exists() else [file]
 
     def _copy_small_files(self) -> str:
-        """On the pod's first rank, which alone has the listing."""
+        """Copies all but the weights from the bucket. It runs on the pod's first rank, which alone has the listing."""
         self._listing = listing = list_model(self._job, self._location)
-        if listing.files and all(it.endswith(_WEIGHTS) for it in listing.files):
+        if listing.files and all(name.endswith(_WEIGHTS) for name in listing.files):
             raise self.error(f"has no {self._kind.config}. Upload the whole of the {self._kind.noun}'s folder.")
-        names = [it for it in listing.files if not it.endswith(_WEIGHTS)]
-        return str(fetch(self._job, listing, [it for it in names if it.endswith(_CONFIGS) or not self._only_configs]))
+        names = [name for name in listing.files if not name.endswith(_WEIGHTS)]
+        return str(
+            fetch(self._job, listing, [name for name in names if name.endswith(_CONFIGS) or not self._only_configs])
+        )
 
     def _copy_weights(self, listing: Listing) -> None:
         for shards in self._formats(self.folder):
-            names = [f"{listing.last}/{it}" for it in shards]
-            fetch(self._job, listing, [it for it in names if it in listing.files])
-            if all(it in listing.files for it in names):
+            names = [f"{listing.last}/{shard}" for shard in shards]
+            fetch(self._job, listing, [name for name in names if name in listing.files])
+            if all(name in listing.files for name in names):
                 return
 
     def _download_weights(self, name: str, commit: str, folder: Path) -> None:
@@ -181,7 +187,7 @@ class Source:
             return Path(hf_hub_download(name, last.config, revision=self.revision)).parent.name
 
         def download() -> str:
-            patterns = [f"*{it}" for it in _CONFIGS] if self._only_configs else _SMALL_FILES
+            patterns = [f"*{ending}" for ending in _CONFIGS] if self._only_configs else _SMALL_FILES
             folder = Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"))
             if weights:
                 self._download_weights(name, commit, folder)

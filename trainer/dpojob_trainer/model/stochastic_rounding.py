@@ -21,7 +21,10 @@ def _draws(name: str, start: int, count: int) -> torch.Tensor:
 
 
 def round_into(result: torch.Tensor, values: torch.Tensor, name: str, start: int = 0) -> None:
-    """`values` lie from `start` on in the flattened tensor `name`. Those that `result` can hold stay as they are."""
+    """Rounds `values` into `result`. Those that its type can hold stay as they are.
+
+    They lie from `start` on in the flattened tensor `name`.
+    """
     if result.dtype in (values.dtype, torch.float32):
         result.copy_(values)
         return

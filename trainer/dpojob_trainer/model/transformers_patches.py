@@ -1,7 +1,4 @@
-"""Where the trainer reaches past transformers' public API, mostly for how tensors are named and shaped on disk.
-
-The export tests of Mixtral, Qwen3-MoE and NeoX fail when it moves.
-"""
+"""Where the trainer reaches past transformers' public API. `test_transformers_patches.py` fails when a name moves."""
 
 import copy
 from collections.abc import Iterator
@@ -46,17 +43,23 @@ def skeleton_of(model: Any) -> Any:
     with unsharded(), torch.device("meta"):
         skeleton = type(model)(copy.deepcopy(model.config))
     # Under ZeRO-3 the list also has conversions that the source did not need, and that must not be undone.
-    skeleton._weight_conversions = [it for it in getattr(model, "_weight_conversions", ()) if it.was_used()]
+    skeleton._weight_conversions = [
+        conversion for conversion in getattr(model, "_weight_conversions", ()) if conversion.was_used()
+    ]
     return skeleton
 
 
 def saved_names(skeleton: Any) -> list[str]:
-    """A tied tensor is saved once, under the name that the others are tied to."""
+    """The names of the tensors that an export holds.
+
+    A tied tensor is saved once, under the name that the others are tied to.
+    """
     left_out = {*skeleton.all_tied_weights_keys, *(skeleton._keys_to_ignore_on_save or ())}
     return [name for name in skeleton.state_dict() if name not in left_out]
 
 
 def as_on_disk(skeleton: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The tensors with the names and shapes that save_pretrained would give them."""
     return dict(revert_weight_conversion(skeleton, tensors))
 
 

@@ -24,14 +24,17 @@ _MOST_ON_GPUS = 16384
 
 
 def _ceiling(job: JobConfig) -> int:
-    """Where the choice starts. The operator's own default is lower, for trainers that make no estimate."""
+    """The most that microBatchTokens may be. The operator's default is lower, for trainers that make no estimate."""
     if job.spec.training.micro_batch_tokens is not None:
         return job.resolved.micro_batch_tokens
     return _MOST_ON_GPUS if job.on_gpus else resolve(job.spec).micro_batch_tokens
 
 
 def first_layout(job: JobConfig, estimator: Estimator, ranks: int, memory: int | None) -> ParallelConfig:
-    """Where the choices start. After a shortage the estimate has proved too low, and activations are recomputed."""
+    """The settings that the search starts from.
+
+    After a shortage the estimate has proved too low, so activations are recomputed.
+    """
     recomputes = job.spec.training.gradient_checkpointing
     if recomputes is None:
         recomputes = estimator.can_recompute and has_run_short(job.history, job.spec)
@@ -39,7 +42,11 @@ def first_layout(job: JobConfig, estimator: Estimator, ranks: int, memory: int |
 
 
 def after_shortages(job: JobConfig, chosen: int) -> int:
-    """The choice is the same in each attempt. Where nobody saw what ran out, the operator's half may be above it."""
+    """Lowers the chosen microBatchTokens after attempts that ran out of memory.
+
+    Every attempt makes the same choice. Where the size of the failed pass is unknown, the operator's halved limit may
+    still be above that choice, so the choice itself is halved.
+    """
     limit = job.resolved.micro_batch_tokens
     if job.spec.training.micro_batch_tokens is not None or limit >= resolve(job.spec).micro_batch_tokens:
         return chosen
@@ -47,11 +54,12 @@ def after_shortages(job: JobConfig, chosen: int) -> int:
 
 
 def longest_pairs(job: JobConfig, data: Dataset[Any]) -> Sequence[Example]:
+    """A step's worth of the longest pairs. Online, they are the longest prompts with completions of full length."""
     count, online = job.spec.training.global_batch_size, job.spec.online
     if online is None:
-        return heapq.nlargest(count, data.train, key=lambda it: it.tokens)
-    prompts, answer = heapq.nlargest(count, data.train, key=lambda it: len(it.ids)), [0] * online.max_new_tokens
-    return [Example(it.ids, (answer, answer)) for it in prompts]
+        return heapq.nlargest(count, data.train, key=lambda pair: pair.tokens)
+    prompts, answer = heapq.nlargest(count, data.train, key=lambda prompt: len(prompt.ids)), [0] * online.max_new_tokens
+    return [Example(prompt.ids, (answer, answer)) for prompt in prompts]
 
 
 def _remedy(job: JobConfig, advisor: Advisor, layout: ParallelConfig, device: Device) -> str:
@@ -61,8 +69,8 @@ def _remedy(job: JobConfig, advisor: Advisor, layout: ParallelConfig, device: De
     if advisor.forbids_recomputing and advisor.fits_on_device(advisor.least(replace(layout, recomputes=True))):
         return "Set training.gradientCheckpointing to true."
     if lightest := advisor.lightest(layout):
-        ours, theirs = (it.zero.model_dump(by_alias=True) for it in (layout, lightest.layout))
-        changes = [f"zero.{name} to {str(it).lower()}" for name, it in theirs.items() if it != ours[name]]
+        ours, theirs = (config.zero.model_dump(by_alias=True) for config in (layout, lightest.layout))
+        changes = [f"zero.{name} to {str(value).lower()}" for name, value in theirs.items() if value != ours[name]]
         return f"Set {' and '.join(changes)}."
     memory = advisor.least_memory(layout)
     if not device.is_gpu:
@@ -76,6 +84,7 @@ def _remedy(job: JobConfig, advisor: Advisor, layout: ParallelConfig, device: De
 def _choose(
     job: JobConfig, estimator: Estimator, layout: ParallelConfig, device: Device, progress: Progress
 ) -> ParallelConfig:
+    """The settings that fit, or come nearest. Warns if the job is unlikely to fit even then."""
     advisor = Advisor(job, estimator)
     if advisor.fits(estimator.bound(layout)):
         return layout

@@ -18,12 +18,12 @@ from dpojob_trainer.zero.units import has_experts
 
 @dataclass(frozen=True)
 class Counts:
-    """In weights. A tied one counts once."""
+    """A model's sizes, in numbers of weights. A tied weight counts once."""
 
     sizes: list[int]
-    """Of each tensor, an adapter's included."""
+    """The size of each tensor, an adapter's included."""
     trained: list[int]
-    """Of those that train at one time."""
+    """The sizes of the tensors that train at one time."""
     layer: int
     """The largest layer, or module outside the layers."""
     unit: int
@@ -38,22 +38,27 @@ class Counts:
 
 @dataclass(frozen=True)
 class Skeleton:
+    """A model on the meta device, with its sizes."""
+
     model: Any
     counts: Counts
 
 
 def _size(module: torch.nn.Module) -> int:
-    return sum(it.numel() for it in module.parameters())
+    return sum(param.numel() for param in module.parameters())
 
 
 def _counted(model: Any, trained: list[int], **more: int) -> Skeleton:
-    sizes, layers = [it.numel() for it in model.parameters()], list(find_layers(model) or ())
+    sizes, layers = [param.numel() for param in model.parameters()], list(find_layers(model) or ())
     unit = 0 if has_experts(model) else max(map(_size, layers), default=0)
     return Skeleton(model, Counts(sizes, trained, max(*sizes, *map(_size, layers)), unit, **more))
 
 
 class Configs:
-    """Every rank makes it, because a source is fetched together. It reads no weight."""
+    """The configs of a job's models, from which it builds skeletons.
+
+    Every rank must make it, because fetching a source is collective. It reads no weight.
+    """
 
     def __init__(self, sources: Sources) -> None:
         self._spec: Spec = sources.job.spec
@@ -65,7 +70,10 @@ class Configs:
         self._adapter = self._policy.adapter
 
     def most_positions(self) -> int | None:
-        """Rotary positions go on past their limit. The trainer refuses pairs that are longer than a learned table."""
+        """The size of the model's learned table of positions, which no pair may exceed.
+
+        None for rotary positions, which go on past their limit.
+        """
         config = self._policy.config.get_text_config()
         return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
 
@@ -78,6 +86,7 @@ class Configs:
         return None
 
     def policy(self, dtype: torch.dtype) -> Skeleton:
+        """The policy, with its adapter, and with only what trains at one time unfrozen."""
         spec, source, model = self._spec, self._policy.source, self._policy.build_meta(dtype)
         base, stored = _size(model), 0
         if spec.lora:
@@ -87,11 +96,11 @@ class Configs:
                 except ValueError as error:
                     raise source.error(f"does not fit model.adapter: {error}", Reason.BAD_MODEL) from error
                 adapter = adapter or new_adapter(model, spec.lora, source)
-            stored = sum(it.numel() for it in adapter.tensors.values())
-        changing = sum(it.numel() for it in model.parameters() if it.requires_grad)
+            stored = sum(tensor.numel() for tensor in adapter.tensors.values())
+        changing = sum(param.numel() for param in model.parameters() if param.requires_grad)
         if spec.lisa:
             # Any layers may be drawn, so the largest stand for them.
             for layer in sorted(decoder_layers(model, spec.lisa), key=_size, reverse=True)[spec.lisa.active_layers :]:
                 layer.requires_grad_(False)
-        trained = [it.numel() for it in model.parameters() if it.requires_grad]
+        trained = [param.numel() for param in model.parameters() if param.requires_grad]
         return _counted(model, trained, changing=changing, base=base, adapter=stored)

@@ -19,7 +19,10 @@ from dpojob_trainer.runtime import heartbeat
 
 
 def _next_attempt_needs_less(context: RankContext, engine: Engine, *, backward: bool) -> bool:
-    """One pair cannot be split, but after a shortage the weights stay sharded and activations are recomputed."""
+    """Whether the next attempt would need less memory for a single pair, which cannot be split.
+
+    After a shortage, the weights stay sharded and activations are recomputed.
+    """
     is_unset = context.job.spec.training.gradient_checkpointing is None
     keeps_by_choice = is_unset and not context.budget.gradient_checkpointing
     would_recompute = backward and keeps_by_choice and engine.model.supports_gradient_checkpointing
@@ -29,6 +32,7 @@ def _next_attempt_needs_less(context: RankContext, engine: Engine, *, backward: 
 def _largest_pass(
     context: RankContext, runner: ModelRunner, pairs: Sequence[Example], batch_size: int, *, backward: bool
 ) -> int:
+    """Runs the largest micro-batch that these pairs can give, and returns its tokens."""
     batch = largest_micro_batch(pairs, batch_size, dist.get_world_size(), runner.budget, runner.computer.cost)
     if len(batch) > 1:
         # Prompts that begin alike take less, and a step's may not.
@@ -37,7 +41,9 @@ def _largest_pass(
     can_shrink = len(batch) > 1 or _next_attempt_needs_less(context, runner.engine, backward=backward)
     heartbeat.note(tokens=tokens if can_shrink else 0)
     with runner.engine.resident_weights():
-        logps = runner.run_one(batch, list(range(len(batch))), (lambda _, it: it.sum() * 0) if backward else None)
+        logps = runner.run_one(
+            batch, list(range(len(batch))), (lambda _, policy: policy.sum() * 0) if backward else None
+        )
     if not logps.isfinite().all():
         remedy = "Use bf16 or fp32." if runner.engine.device.precision == "fp16" else "Check its weights."
         raise JobError(Reason.BAD_MODEL, f"Before any training, the model gives scores that are not finite. {remedy}")
@@ -47,6 +53,7 @@ def _largest_pass(
 def rehearse(
     context: RankContext, runner: ModelRunner, exporter: Exporter, store: Store, data: Dataset[Example], batch_size: int
 ) -> None:
+    """Tries a checkpoint, an export, the largest passes, and an optimizer step at a rate of zero."""
     engine = runner.engine
     store.rehearse()
     exporter.rehearse()

@@ -10,12 +10,15 @@ from dpojob_trainer.zero.slices import on_host
 
 
 class EmaReference:
+    """An exponential moving average of the policy's trainable weights."""
+
     def __init__(self, engine: Engine, parameters: dict[str, torch.Tensor], start: dict[str, torch.Tensor]) -> None:
         """It starts at `start`, if that is not empty, and else at the parameters themselves."""
         self._engine, self._weights, self._parameters = engine, engine.weights, parameters
-        self.slices = start or {name: on_host(engine.weights.read(it)) for name, it in parameters.items()}
+        self.slices = start or {name: on_host(engine.weights.read(param)) for name, param in parameters.items()}
 
     def update(self, alpha: float) -> None:
+        """Moves the average the share `alpha` of the way to the policy."""
         for name, parameter in self._parameters.items():
             self.slices[name].lerp_(self._weights.read(parameter).to("cpu", torch.float32), alpha)
 

@@ -7,7 +7,7 @@ import torch
 
 @dataclass(frozen=True)
 class RefLogps:
-    """[rows, 2] on the host. A row that has not been scored is zero."""
+    """The reference's log-probabilities, as [rows, 2] on the host. A row that has not been computed is zero."""
 
     train: torch.Tensor
     eval: torch.Tensor

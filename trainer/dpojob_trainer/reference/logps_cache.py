@@ -19,13 +19,15 @@ SECONDS = 60
 
 
 class RefLogpsCache:
+    """A file at the destination with the log-probabilities so far, labelled with their run and tokens."""
+
     def __init__(self, job: JobConfig, run: Run, tokens: str) -> None:
         self._folder = claim.destination(job) / CHECKPOINTS
         self._label = {"run": digest([run.settings, run.contents, run.commits]), "tokens": tokens}
         self._saved_at = time.monotonic()
 
     def _read(self) -> RefLogps | None:
-        """What is missing, damaged or another run's is only scored again."""
+        """None if the file is missing, damaged or another run's. The pass is then simply run again."""
         try:
             content = self._folder.read(REF_LOGPS_CACHE)
             tensors = load(content)
@@ -36,7 +38,7 @@ class RefLogpsCache:
         return RefLogps(tensors["train"], tensors["eval"]) if label == self._label else None
 
     def fill(self, logps: RefLogps) -> None:
-        """Adds what an earlier attempt had scored. Collective."""
+        """Adds what an earlier attempt had computed. Collective."""
         found = [self._read() if dist.get_rank() == 0 else None]
         dist.broadcast_object_list(found)
         if found[0] and (found[0].train.shape, found[0].eval.shape) == (logps.train.shape, logps.eval.shape):
@@ -45,6 +47,7 @@ class RefLogpsCache:
         self._saved_at = time.monotonic()
 
     def keeping(self, logps: RefLogps, chunks: Iterable[list[int]]) -> Iterator[list[int]]:
+        """Yields the chunks, and saves `logps` between two of them every `SECONDS`."""
         for chunk in chunks:
             yield chunk
             if dist.get_rank() == 0 and time.monotonic() - self._saved_at >= SECONDS:

@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 
 
 class ReferenceModel:
+    """A reference that is another model than the policy. Making one checks it, and loads no weight."""
+
     def __init__(self, context: RankContext, sources: Sources, tokenizer: Any, data: Dataset[Any]) -> None:
         """`tokenizer` is the policy's, whose vocabulary the reference must share."""
         self._context, self._loader = context, ModelLoader(context.job, sources, REFERENCE, lazy=True)
@@ -42,6 +44,7 @@ class ReferenceModel:
         return self._loader.load(self._context.deepspeed_config, self._context.device.dtype)
 
     def runner(self, probe: Sequence[Example]) -> ModelRunner:
+        """Loads the model into an engine of its own. `probe` has pairs on which to try the fast kernels."""
         context, job = self._context, self._context.job
         engine = Engine(job, self._load(), Weights(), context.deepspeed_config, context.device)
         engine.start([])
@@ -52,7 +55,7 @@ class ReferenceModel:
 
     @contextmanager
     def temporary_runner(self, probe: Sequence[Example]) -> Iterator[ModelRunner]:
-        """So that it never shares memory with the policy."""
+        """A runner whose model is freed afterwards, so that it and the policy are never in memory together."""
         runner = self.runner(probe)
         runner.engine.stay_gathered_if_there_is_room()
         yield runner
@@ -61,15 +64,16 @@ class ReferenceModel:
         gc.collect()
 
     def keep_weights(self) -> None:
-        """For a reference that will be averaged. Call it before the policy is loaded."""
+        """Copies this rank's slices to the host, to start TR-DPO's average. Call it before the policy is loaded."""
         model = self._load()
-        self._shapes = {name: whole_shape(it) for name, it in model.named_parameters()}
-        self._slices = {name: on_host(rounded_slice(it)) for name, it in model.named_parameters()}
+        self._shapes = {name: whole_shape(param) for name, param in model.named_parameters()}
+        self._slices = {name: on_host(rounded_slice(param)) for name, param in model.named_parameters()}
         del model
         gc.collect()
 
     def weights_for(self, policy: Policy) -> dict[str, torch.Tensor]:
-        shapes = {name: whole_shape(it) for name, it in policy.base.named_parameters()}
+        """The slices from `keep_weights`, if they have the policy's names and shapes."""
+        shapes = {name: whole_shape(param) for name, param in policy.base.named_parameters()}
         if differing := {name for name, _ in shapes.items() ^ self._shapes.items()}:
             message = f"cannot be averaged with the model: they differ in {min(differing)}. Remove reference.sync."
             raise self._loader.source.error(message)

@@ -11,11 +11,11 @@ from dpojob_trainer.zero.weights import swap_rounded, write_rounded
 
 
 class Snapshot:
-    """It starts as a copy: rounded, placed and sharded like the parameters themselves."""
+    """Starts as a copy of the parameters: rounded, placed and sharded as they are."""
 
     def __init__(self, engine: Engine, parameters: dict[str, torch.Tensor]) -> None:
         self._engine, self._parameters = engine, parameters
-        self._values = {name: local_tensor(it).data.clone() for name, it in parameters.items()}
+        self._values = {name: local_tensor(param).data.clone() for name, param in parameters.items()}
 
     def _exchange(self) -> None:
         # ZeRO-3 keeps small weights gathered, and those copies would go on being used.
@@ -25,14 +25,14 @@ class Snapshot:
 
     @contextmanager
     def in_the_model(self) -> Iterator[None]:
-        """For passes without gradients."""
+        """Swaps the values into the model, for passes without gradients."""
         self._exchange()
         yield
         self._exchange()
 
     def slices(self) -> dict[torch.Tensor, torch.Tensor]:
-        """Under ZeRO-3."""
-        return {it: self._values[name] for name, it in self._parameters.items()}
+        """This rank's slice of the values, by parameter. Only for ZeRO-3."""
+        return {param: self._values[name] for name, param in self._parameters.items()}
 
     def write(self, slices: dict[str, torch.Tensor]) -> None:
         with self.in_the_model():

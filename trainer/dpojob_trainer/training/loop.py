@@ -24,6 +24,8 @@ from dpojob_trainer.objectives.dpo import NOTHING_MEASURED, LossInputs, couples_
 
 @dataclass
 class Loop:
+    """Runs the steps that are left, with their checkpoints, syncs and evaluations."""
+
     context: RankContext
     runner: ModelRunner
     algorithm: Algorithm
@@ -91,6 +93,7 @@ class Loop:
         )
 
     def _update(self, step: int, pairs: list[Example], reference: torch.Tensor, rate: float) -> tuple[Metrics, float]:
+        """Updates the weights once. Returns the loss's metrics and the gradient's norm."""
         loss, scale = self.context.job.spec.loss, self.runner.engine.scale
         while True:
             policy = self._learn(step, pairs, reference)
@@ -103,7 +106,10 @@ class Loop:
         return measure(LossInputs.of(pairs, policy, reference, loss), loss), norm
 
     def _learn(self, step: int, pairs: list[Example], reference: torch.Tensor) -> torch.Tensor:
-        """Each micro-batch differentiates the whole step's loss, with the other pairs' scores as constants."""
+        """Runs the step's forward and backward passes, and returns the policy's log-probabilities.
+
+        Each micro-batch differentiates the whole step's loss, with the other pairs' log-probabilities as constants.
+        """
         loss, where = self.context.job.spec.loss, self.runner.engine.device.where
         others = self.runner.get_logprobs(pairs, [list(range(len(pairs)))]) if couples_pairs(loss) else reference
         whole = LossInputs.of(pairs, others.to(where), reference, loss)

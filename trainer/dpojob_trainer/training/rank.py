@@ -23,7 +23,10 @@ from dpojob_trainer.runtime.workdir import Workdir
 
 @contextlib.contextmanager
 def _hidden(module: str) -> Iterator[None]:
-    """DeepSpeed's autotuner imports MLflow wherever it is installed, which costs every rank time and memory."""
+    """Makes a module look as if it were not installed.
+
+    DeepSpeed's autotuner imports MLflow wherever it is installed, which costs every rank time and memory.
+    """
     modules: dict[str, Any] = sys.modules
     modules.setdefault(module, None)
     yield

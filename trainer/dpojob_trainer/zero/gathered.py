@@ -34,17 +34,17 @@ def _buckets(slices: Slices) -> Iterator[list[torch.Tensor]]:
 
 
 def wholes(slices: Slices) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Collective. On a single rank they share the slices' memory."""
+    """Gathers each parameter's whole value from the slices. Collective. On one rank they share the slices' memory."""
     if dist.get_world_size() == 1:
         device = get_accelerator().current_device_name()
-        yield from ((it, part.to(device).view(whole_shape(it))) for it, part in slices.items())
+        yield from ((param, part.to(device).view(whole_shape(param))) for param, part in slices.items())
         return
     for bucket in _buckets(slices):
         heartbeat.tick("a gather of the weights")
-        parts = [slices[it] for it in bucket]
+        parts = [slices[param] for param in bucket]
         mine = torch.cat(parts) if len(parts) > 1 else parts[0]
         by_rank = join(mine, torch.Size((dist.get_world_size(), len(mine))))
-        for parameter, columns in zip(bucket, by_rank.split([len(it) for it in parts], dim=1), strict=True):
+        for parameter, columns in zip(bucket, by_rank.split([len(part) for part in parts], dim=1), strict=True):
             shape = whole_shape(parameter)
             yield parameter, columns.reshape(-1)[: shape.numel()].view(shape)
 

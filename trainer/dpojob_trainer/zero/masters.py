@@ -11,7 +11,10 @@ from dpojob_trainer.zero.slices import join, slice_of
 
 @dataclass(frozen=True)
 class Master:
-    """`size` of the flattened parameter's values, from `start` on, lie at `offset` in `flat`."""
+    """A trained parameter's place in the optimizer.
+
+    `size` of the flattened parameter's values, from `start` on, lie at `offset` in `flat`.
+    """
 
     stage: int
     shape: torch.Size

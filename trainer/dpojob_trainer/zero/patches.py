@@ -24,6 +24,7 @@ from dpojob_trainer.zero.slices import local_tensor, whole_shape
 
 
 def apply(timeout: timedelta) -> None:
+    """Replaces the parts of DeepSpeed that are slow, noisy or wrong for this trainer."""
     # An import statement would find torch itself under this name.
     backend: Any = import_module("deepspeed.comm.torch")
     # On CPUs DeepSpeed spends over a minute compiling a shared-memory operation that training does not use.
@@ -40,11 +41,13 @@ def apply(timeout: timedelta) -> None:
         [],
     )
     # A leaf's gradients are collected from a hook on the leaf, which is slow and comes too early for some inputs.
-    stage3.z3_leaf_parameter = lambda it: hasattr(it, "ds_z3_leaf_module") and not _is_unit(it.ds_z3_leaf_module)
+    stage3.z3_leaf_parameter = lambda param: (
+        hasattr(param, "ds_z3_leaf_module") and not _is_unit(param.ds_z3_leaf_module)
+    )
 
 
 def gather_as_one(module: Any) -> None:
-    """A leaf for ZeRO-3's gathers, but not for its gradients."""
+    """Has ZeRO-3 gather all of a module's weights at once. It still collects their gradients one by one."""
     set_z3_leaf_module(module, True)
     module._dpojob_unit = True
 
@@ -54,22 +57,29 @@ def _is_unit(module: Any) -> bool:
 
 
 def expert_blocks(model: Any) -> list[Any]:
-    return [it for it in get_z3_leaf_modules(model) if not _is_unit(it)]
+    """The modules that ZeRO-3 treats as leaves for their gradients too."""
+    return [module for module in get_z3_leaf_modules(model) if not _is_unit(module)]
 
 
 def gather_small_weights_when_used(engine: Any) -> None:
-    """After each step ZeRO-3 would gather them, with a collective for each. They come with their layer anyway."""
+    """Stops ZeRO-3 from gathering small weights after each step, one by one. They come with their layer anyway."""
     engine.optimizer.persistent_parameters = []
 
 
 def leaf_gradients_unseen(model: Any) -> AbstractContextManager[None]:
-    """ZeRO-3 collects an expert block's gradients from a hook on the block, which fires even when it has none."""
+    """Hides expert blocks' backward passes from DeepSpeed.
+
+    ZeRO-3 collects an expert block's gradients from a hook on the block, which fires even when it has none.
+    """
     return without_backward_hooks(expert_blocks(model))
 
 
 @contextmanager
 def surviving_errors(model: Any) -> Iterator[None]:
-    """After an error, ZeRO-3 takes the forward pass to be still running, and adds any weight that is read to it."""
+    """Lets the model run again after an error in a forward pass.
+
+    After an error, ZeRO-3 takes the forward pass to be still running, and adds any weight that is read to it.
+    """
     depth = len(parameter_offload.FWD_MODULE_STACK)
     try:
         yield
@@ -82,7 +92,10 @@ def surviving_errors(model: Any) -> Iterator[None]:
 
 
 def forward_unseen(model: Any, but: str | None = None) -> AbstractContextManager[None]:
-    """Without DeepSpeed's forward hooks. Registering them anew would renumber the modules and lose its trace."""
+    """Suspends DeepSpeed's forward hooks, except those from the Python module `but`.
+
+    Registering them anew would renumber the modules and lose DeepSpeed's trace.
+    """
 
     def stays(hook: Any) -> bool:
         origin = getattr(hook, "__module__", "")
@@ -93,7 +106,7 @@ def forward_unseen(model: Any, but: str | None = None) -> AbstractContextManager
 
 @contextmanager
 def lend(values: Iterable[tuple[Any, torch.Tensor]]) -> Iterator[None]:
-    """Sharded parameters pass for gathered, with these values. DeepSpeed's own copies stay as they are."""
+    """Makes sharded parameters look gathered, with these values. DeepSpeed's own copies stay as they are."""
     held = []
     try:
         for parameter, value in values:
@@ -127,26 +140,26 @@ def masters(engine: Any, trained: Sequence[torch.Tensor]) -> dict[torch.Tensor, 
     wrapper, stage = engine.optimizer, engine.zero_optimization_stage()
     places: dict[torch.Tensor, tuple[torch.Tensor, int, int, int]] = {}
     if stage == 3:
-        for it in trained:
-            group, offset, size = wrapper.grad_position[wrapper.get_param_id(it)]
-            places[it] = wrapper.fp32_partitioned_groups_flat[group], offset, size * dist.get_rank(), size
+        for param in trained:
+            group, offset, size = wrapper.grad_position[wrapper.get_param_id(param)]
+            places[param] = wrapper.fp32_partitioned_groups_flat[group], offset, size * dist.get_rank(), size
     elif stage == 0:
         groups = zip(
             getattr(wrapper, "fp16_groups", [trained]), getattr(wrapper, "fp32_groups", [trained]), strict=True
         )
         for narrow, wide in groups:
-            places |= {it: (flat, 0, 0, it.numel()) for it, flat in zip(narrow, wide, strict=True)}
+            places |= {param: (flat, 0, 0, param.numel()) for param, flat in zip(narrow, wide, strict=True)}
     else:
         # In bf16 with gradients summed in fp32, stage 1 has an optimizer of another class.
         members = wrapper.bit16_groups if hasattr(wrapper, "bit16_groups") else wrapper.bf16_groups
         for parameters, group in zip(members, wrapper.optimizer.param_groups, strict=True):
             (flat,) = group["params"]
-            for it in parameters:
-                places[it] = flat, 0, 0, 0
-                if mapping := it._hp_mapping:
+            for param in parameters:
+                places[param] = flat, 0, 0, 0
+                if mapping := param._hp_mapping:
                     there, here = mapping.hp_fragment_address, mapping.lp_fragment_address
-                    places[it] = flat, there.start, here.start, here.numel
-    return {it: Master(stage, whole_shape(it), *places[it]) for it in trained}
+                    places[param] = flat, there.start, here.start, here.numel
+    return {param: Master(stage, whole_shape(param), *places[param]) for param in trained}
 
 
 def sum_in_fp32_without_zero(engine: Any, trained: Sequence[Any]) -> None:
@@ -175,7 +188,7 @@ def scale_loss(engine: Any, scale: float) -> float:
 
 
 def dismantle(engine: Any, trained: Sequence[Any]) -> None:
-    """`destroy`, and what it leaves on the model."""
+    """Destroys the engine, and removes what it leaves on the model."""
     engine.destroy()
     for module in engine.module.modules():
         # The next engine would reuse these, and they gather weights through the old one.

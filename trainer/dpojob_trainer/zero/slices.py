@@ -15,7 +15,7 @@ def is_sharded(parameter: torch.Tensor) -> bool:
 
 
 def whole_shape(parameter: Any) -> torch.Size:
-    """Under ZeRO-3 a parameter's own shape is (0,)."""
+    """A parameter's shape when it is not sharded. Under ZeRO-3 its own shape is (0,)."""
     return torch.Size(parameter.ds_shape if is_sharded(parameter) else parameter.shape)
 
 
@@ -26,11 +26,11 @@ def local_tensor(parameter: Any) -> torch.Tensor:
 
 
 def whole_bytes(parameters: Iterable[torch.Tensor]) -> int:
-    return sum(whole_shape(it).numel() * it.dtype.itemsize for it in parameters)
+    return sum(whole_shape(param).numel() * param.dtype.itemsize for param in parameters)
 
 
 def rank_and_size() -> tuple[int, int]:
-    """A process with no group, as in `dpojob export`, holds everything."""
+    """This rank and the number of ranks. A process with no group, as in `dpojob export`, holds everything."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
@@ -53,5 +53,5 @@ def join(part: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 
 def on_host(part: torch.Tensor) -> torch.Tensor:
-    """A copy to keep."""
+    """A copy in fp32, in host memory."""
     return part.to("cpu", torch.float32, copy=True)

@@ -15,11 +15,14 @@ _OWN_UNITS = {"leaf_module", "stage3_module_granularity_threshold"}
 
 
 def has_experts(module: torch.nn.Module) -> bool:
-    return any(hasattr(it, "experts") for it in module.modules())
+    return any(hasattr(child, "experts") for child in module.modules())
 
 
 def prefetching(layer: int) -> Json:
-    """ZeRO-3 prefetches only as a unit starts, so it needs room for the whole of the next."""
+    """The prefetch settings for layers of this size.
+
+    ZeRO-3 prefetches only as a unit starts, so it needs room for the whole of the next.
+    """
     default = DeepSpeedZeroConfig()
     return {
         "stage3_prefetch_bucket_size": max(int(default.prefetch_bucket_size), layer),
@@ -28,7 +31,7 @@ def prefetching(layer: int) -> Json:
 
 
 def mark_units(model: Any, fused: Iterable[torch.nn.Module], config: Json) -> Json:
-    """A decoder layer is gathered once for each direction, even where its activations are recomputed.
+    """Has each decoder layer gathered once for each direction, even where its activations are recomputed.
 
     Returns the configuration that goes with that.
     """
@@ -41,5 +44,5 @@ def mark_units(model: Any, fused: Iterable[torch.nn.Module], config: Json) -> Js
         # An expert block must stay a unit of its own, because ZeRO also collects its gradients as one.
         if isinstance(layer, GradientCheckpointingLayer) and not has_experts(layer):
             gather_as_one(layer)
-            largest = max(largest, sum(whole_shape(it).numel() for it in layer.parameters()))
+            largest = max(largest, sum(whole_shape(param).numel() for param in layer.parameters()))
     return config | {"zero_optimization": prefetching(largest) | config["zero_optimization"]}

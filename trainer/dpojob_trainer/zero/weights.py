@@ -11,13 +11,16 @@ from dpojob_trainer.zero.slices import is_sharded, join, local_tensor, on_host, 
 
 
 def rounded_slice(parameter: Any) -> torch.Tensor:
-    """What the forward pass uses."""
+    """This rank's slice of the values that the forward pass uses."""
     part: torch.Tensor = parameter.ds_tensor.data if is_sharded(parameter) else slice_of(parameter)
     return part
 
 
 def write_rounded(parameter: Any, part: torch.Tensor) -> None:
-    """Under ZeRO-3 the engine must have released its gathered copies, which would now be stale."""
+    """Sets the values that the forward pass uses.
+
+    Under ZeRO-3 the engine must have released its gathered copies, which would now be stale.
+    """
     if is_sharded(parameter):
         parameter.ds_tensor.data.copy_(part)
         parameter.ds_secondary_tensor = None
@@ -38,10 +41,12 @@ def swap_rounded(parameter: Any, values: torch.Tensor) -> torch.Tensor:
 
 
 class Weights:
-    """A parameter's true value is the optimizer's master while it trains.
+    """Access to a model's weights at their full precision.
 
-    A bf16 or fp16 parameter rounds small updates away, so one that has stopped training, or is yet to start, keeps
-    its fp32 slice here in host memory.
+    A parameter's true value is the optimizer's master while it trains.
+
+    A bf16 or fp16 parameter rounds small updates away, so one that has stopped training, or is yet to start, keeps its
+    fp32 slice here in host memory.
     """
 
     def __init__(self) -> None:
@@ -67,7 +72,7 @@ class Weights:
         write_rounded(parameter, part)
 
     def replace(self, parameter: torch.Tensor, compute: "Callable[[Weights], torch.Tensor]") -> None:
-        """With the whole tensor that `compute` makes of the present weights."""
+        """Sets a parameter to the whole tensor that `compute` makes of the present weights."""
         self.write(parameter, slice_of(compute(self)))
 
     def untied(self, parameter: torch.Tensor) -> torch.nn.Parameter:
@@ -81,20 +86,21 @@ class Weights:
         buffer.copy_(value)
 
     def keep(self, parameter: torch.Tensor) -> None:
+        """Keeps this rank's slice in fp32, so that rounding the parameter loses nothing."""
         self._kept[parameter] = on_host(self.read(parameter))
 
     def forget(self, parameter: torch.Tensor) -> None:
         self._kept.pop(parameter, None)
 
     def hand_over(self, masters: dict[torch.Tensor, Master]) -> None:
-        """To a new optimizer, whose masters are only copies of the rounded parameters."""
+        """Gives the kept fp32 values to a new optimizer, whose masters are only copies of the rounded parameters."""
         self.masters = masters
         for parameter, master in masters.items():
             if parameter in self._kept:
                 master.write(master.flat, self._kept.pop(parameter))
 
     def take_back(self) -> None:
-        """From an optimizer that is about to go."""
+        """Keeps the masters of an optimizer that is about to go."""
         for parameter in self.masters:
             if parameter.dtype != torch.float32:
                 self.keep(parameter)

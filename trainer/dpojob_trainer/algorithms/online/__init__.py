@@ -1,1 +1,1 @@
-"""Online training: the model writes the answers, and a judge picks."""
+"""Online training: the policy generates two completions for each prompt, and a judge picks one."""

@@ -1,4 +1,4 @@
-"""Pairs that the policy writes and the judge orders."""
+"""Pairs that the policy generates and the judge orders."""
 
 import heapq
 from collections.abc import Sequence
@@ -36,6 +36,8 @@ def _with_longest_completions(prompt: Prompt, length: int) -> Example:
 
 
 class OnlineAlgorithm:
+    """Online DPO. Each step generates, has the completions judged, and trains on the pairs with a winner."""
+
     def __init__(
         self,
         context: RankContext,
@@ -52,7 +54,7 @@ class OnlineAlgorithm:
             for part in (data.train, data.eval)
         ]
         train, held_out = (
-            [_with_longest_completions(it, generator.max_new_tokens) for it in part] for part in self._longest
+            [_with_longest_completions(prompt, generator.max_new_tokens) for prompt in part] for part in self._longest
         )
         untyped: Dataset[Any] = data
         self.largest: Dataset[Example] = replace(untyped, train=train, eval=held_out)
@@ -87,7 +89,7 @@ class OnlineAlgorithm:
             for prompts in filter(None, self._longest):
                 self._generator.rehearse(prompts)
             self._ref_logps(largest, [])
-            rollouts = self._generator.generate([self._data.train[it] for it in rows], rows, step)
+            rollouts = self._generator.generate([self._data.train[row] for row in rows], rows, step)
             first = RolloutBatch(rollouts, self._judge.rehearse(rollouts, has_worked=bool(self._counts.any())))
             chunks = in_chunks(range(len(self._data.eval) if self._lacks_baseline else 0), self._schedule.batch_size)
             for rows in self._progress.scoring("held-out prompts with the starting model", chunks):
@@ -99,11 +101,15 @@ class OnlineAlgorithm:
             self._snapshot.write(self._ema.slices)
 
     def _roll_out(self, prompts: Sequence[Prompt], rows: list[int], step: int | None, done: int) -> RolloutBatch:
-        rollouts = self._generator.generate([prompts[it] for it in rows], rows, step)
+        rollouts = self._generator.generate([prompts[row] for row in rows], rows, step)
         return RolloutBatch(rollouts, self._judge.judge(rollouts, done, shuffled=step is not None))
 
     def _ref_logps(self, pairs: list[Example], decided: list[int]) -> torch.Tensor:
-        """The decided pairs go in the policy's own batches: against itself, it has margins of exactly zero."""
+        """The reference's log-probabilities for all the pairs.
+
+        The decided pairs go in the policy's own batches, so that a policy that equals its reference has margins of
+        exactly zero.
+        """
         chunks = filter(None, (decided, sorted(set(range(len(pairs))) - set(decided))))
         if self._reference_runner:
             return self._reference_runner.get_logprobs(pairs, chunks)
@@ -111,10 +117,16 @@ class OnlineAlgorithm:
             return self._runner.get_logprobs(pairs, chunks)
 
     def _log_ratios(self, batch: RolloutBatch, reference: torch.Tensor) -> list[float]:
-        """The policy's log-probabilities came with the draws, unless the rope scaling changed as an answer grew."""
+        """For each completion, the policy's log-probability less the reference's.
+
+        The policy's come from sampling. They are computed again if the RoPE scaling changed as a completion grew.
+        """
         pairs, scale = batch.pairs(), RopeScaling.of(self._runner.engine.model).scale
         policy = torch.tensor(batch.log_probabilities(), dtype=torch.float64)
-        if any(scale(len(it.prompt)) != scale(len(it.prompt) + max(len(it.chosen), len(it.rejected))) for it in pairs):
+        if any(
+            scale(len(pair.prompt)) != scale(len(pair.prompt) + max(len(pair.chosen), len(pair.rejected)))
+            for pair in pairs
+        ):
             with self._weights.policy():
                 policy = self._runner.get_logprobs(pairs, [list(range(len(pairs)))])
         return (policy.cpu().double() - reference.cpu()).flatten().tolist()
@@ -123,6 +135,7 @@ class OnlineAlgorithm:
         return Judgements(**dict(zip(Judgements.model_fields, self._counts.tolist(), strict=True)))
 
     def _count(self, step: int, batch: RolloutBatch) -> None:
+        """Adds the step's judgements to the run's, and fails a run that ends with no decided pair."""
         counts = self._counts + torch.tensor(list(batch.counts().model_dump().values()))
         decided, tied, _ = counts.tolist()
         if step == self._schedule.steps and not decided:
@@ -145,7 +158,9 @@ class OnlineAlgorithm:
             metrics = batch.metrics(self._log_ratios(batch, reference))
         self._count(step, batch)
         self._progress.sampled(step, "train", batch.samples(_SAMPLES["train"]))
-        return TrainBatch([pairs[it] for it in decided], reference[decided], sum(it.tokens for it in pairs), metrics)
+        return TrainBatch(
+            [pairs[index] for index in decided], reference[decided], sum(pair.tokens for pair in pairs), metrics
+        )
 
     def evaluate(self, step: int, pace: Pace) -> Metrics | None:
         if not self._data.eval:
@@ -163,14 +178,14 @@ class OnlineAlgorithm:
             if step == 0:
                 self._baseline.remember(rows, batch)
             points += self._baseline.points(
-                rows, batch, self._generator.completion, lambda it: self._judge.verdicts(it, step)
+                rows, batch, self._generator.completion, lambda rollouts: self._judge.verdicts(rollouts, step)
             )
             whole += batch
         self._progress.sampled(step, "eval", whole.samples(_SAMPLES["eval"]))
         loss, pairs, decided, learned = self._job.spec.loss, whole.pairs(), whole.decided(), NOTHING_MEASURED
         if decided:
-            logps = (torch.cat(it)[decided] for it in (policy, reference))
-            learned = measure(LossInputs.of([pairs[it] for it in decided], next(logps), next(logps), loss), loss)
+            logps = (torch.cat(parts)[decided] for parts in (policy, reference))
+            learned = measure(LossInputs.of([pairs[index] for index in decided], next(logps), next(logps), loss), loss)
         judged = whole.metrics(log_ratios)
         return learned.model_copy(update=judged.model_dump(exclude_unset=True) | {"win_rate": mean(points)})
 

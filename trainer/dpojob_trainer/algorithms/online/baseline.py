@@ -1,4 +1,4 @@
-"""The starting model's answers to the held-out prompts, which later answers are measured against."""
+"""The starting model's completions for the held-out prompts, which the win rate is measured against."""
 
 import math
 from collections.abc import Callable
@@ -12,6 +12,8 @@ _PADDING = -1
 
 
 class Baseline:
+    """Two completions for each held-out prompt, with their scores, as tensors that a checkpoint can hold."""
+
     def __init__(self, rows: int, max_new_tokens: int) -> None:
         self.ids = torch.full((rows, 2, max_new_tokens), _PADDING, dtype=torch.int32)
         self.scores = torch.full((rows, 2), math.nan, dtype=torch.float64)
@@ -30,7 +32,7 @@ class Baseline:
         read: Callable[[list[int]], Completion],
         judge: Callable[[list[Rollout]], list[Verdict]],
     ) -> list[float]:
-        """1 for each answer that beats the start's from the same random draws, a half for a tie, and 0 for a loss."""
+        """1 for each completion that beats the baseline's from the same random draws, 0.5 for a tie, 0 for a loss."""
         verdicts, unjudged = [], []
         for row, rollout, verdict in zip(rows, now.rollouts, now.verdicts, strict=True):
             for side, completion in enumerate(rollout.completions):
@@ -45,4 +47,4 @@ class Baseline:
                 else:
                     unjudged.append(Rollout(rollout.prompt, (completion, read(ids))))
         verdicts += judge(unjudged) if unjudged else []
-        return [0.5 if it.winner is None else 1.0 - it.winner for it in verdicts if not it.failure]
+        return [0.5 if verdict.winner is None else 1.0 - verdict.winner for verdict in verdicts if not verdict.failure]

@@ -1,4 +1,4 @@
-"""Gives a cache room to grow. transformers' own copies all of its keys and values to add each token."""
+"""Gives a KV cache room to grow. transformers' own copies all of its keys and values to add each token."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _ROOM = 32
 
 
 class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
-    """`keys` and `values` are the filled start of larger tensors."""
+    """A cache layer whose `keys` and `values` are the filled start of larger tensors."""
 
     keys: torch.Tensor
     values: torch.Tensor
@@ -22,10 +22,10 @@ class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
         start = self.keys.shape[-2]
         end = start + keys.shape[-2]
         if not self._larger or self._larger[0].shape[-2] < end:
-            self._larger = tuple(F.pad(it, (0, 0, 0, end - start + _ROOM)) for it in (self.keys, self.values))
+            self._larger = tuple(F.pad(filled, (0, 0, 0, end - start + _ROOM)) for filled in (self.keys, self.values))
         for larger, new in zip(self._larger, (keys, values), strict=True):
             larger[..., start:end, :] = new
-        self.keys, self.values = (it[..., :end, :] for it in self._larger)
+        self.keys, self.values = (larger[..., :end, :] for larger in self._larger)
         return self.keys, self.values
 
     def reorder_cache(self, rows: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Spreads matches over the ranks' judges, and decides when a judge has failed too often."""
+"""Spreads rollouts over the ranks' judges, and decides when a judge has failed too often."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,12 +13,16 @@ MOST_FAILURES_IN_A_ROW = 16
 
 
 def _with_the_same_columns(rollouts: Sequence[Rollout]) -> list[Rollout]:
-    """So that what a judge sees of a row does not depend on which others are on its rank."""
-    blank = {name: None for it in rollouts for name in it.prompt.columns}
-    return [replace(it, prompt=replace(it.prompt, columns=blank | it.prompt.columns)) for it in rollouts]
+    """Gives every prompt all the columns, so that what a judge sees of a row does not depend on the rank's others."""
+    blank = {name: None for rollout in rollouts for name in rollout.prompt.columns}
+    return [
+        replace(rollout, prompt=replace(rollout.prompt, columns=blank | rollout.prompt.columns)) for rollout in rollouts
+    ]
 
 
 class DistributedJudge:
+    """Has each rank judge its share of the rollouts, and gives every rank all the verdicts."""
+
     def __init__(self, context: RankContext, judge: Judge, steps: int) -> None:
         self._coordinator, self._progress, self._judge, self._steps = (
             context.coordinator,
@@ -29,12 +33,13 @@ class DistributedJudge:
         self._in_a_row, self._warned, self._last_failure = 0, False, ""
 
     def verdicts(self, rollouts: Sequence[Rollout], done: int) -> list[Verdict]:
+        """The verdicts alone, with no count of failures. `done` is the number of finished steps."""
         rank, size = self._coordinator.rank, self._coordinator.size
         heartbeat.tick("the judge")
         shares = self._coordinator.all_gather(
             self._judge(_with_the_same_columns(rollouts)[rank::size], Moment(done, self._steps))
         )
-        verdicts: list[Verdict] = [shares[it % size][it // size] for it in range(len(rollouts))]
+        verdicts: list[Verdict] = [shares[index % size][index // size] for index in range(len(rollouts))]
         # A judge with noise in it may still pick between two answers that are the same.
         return [
             replace(verdict, winner=None) if rollout.completions[0].ids == rollout.completions[1].ids else verdict
@@ -42,8 +47,11 @@ class DistributedJudge:
         ]
 
     def rehearse(self, rollouts: Sequence[Rollout], *, has_worked: bool) -> list[Verdict]:
+        """The verdicts before the first step. Fails the attempt if the judge fails on every prompt."""
         verdicts = self.verdicts(rollouts, 0)
-        if all(it.failure for it in verdicts) and (errors := [it for it in verdicts if not it.declined]):
+        if all(verdict.failure for verdict in verdicts) and (
+            errors := [verdict for verdict in verdicts if not verdict.declined]
+        ):
             reason = Reason.JUDGE_FAILED if has_worked or errors[0].retryable else Reason.BAD_JUDGE
             problem = f"failed on every prompt of the rehearsal: {str(errors[0].failure).rstrip('.')}"
             raise JobError(reason, f"{self._judge.field} {problem}. {JUDGE_REMEDY}")
@@ -52,17 +60,24 @@ class DistributedJudge:
     def down(
         self, how_often: str, reason: Reason = Reason.JUDGE_FAILED, remedy: str = JUDGE_REMEDY
     ) -> BatchUnavailable:
+        """The error for a judge that has failed too often."""
         last = self._last_failure.rstrip(".")
         return BatchUnavailable(reason, f"{self._judge.field} failed {how_often}. The last time: {last}. {remedy}")
 
     def judge(self, rollouts: Sequence[Rollout], done: int, *, shuffled: bool) -> list[Verdict]:
-        """Rows that are not shuffled may hold a whole stretch that the judge has reason to decline."""
+        """The verdicts. Warns of the first failure, and raises after too many in a row.
+
+        Rows that the judge declines count only if `shuffled`: in the data's own order, many such rows may come
+        together.
+        """
         verdicts = self.verdicts(rollouts, done)
         # A judge need not be asked about two texts that are the same, so their tie does not show that it works.
-        telling = [it for rollout, it in zip(rollouts, verdicts, strict=True) if rollout.is_open or it.failure]
-        telling = [it for it in telling if shuffled or not it.declined]
-        self._in_a_row = self._in_a_row + len(telling) if all(it.failure for it in telling) else 0
-        if failures := [it.failure for it in verdicts if it.failure]:
+        telling = [
+            verdict for rollout, verdict in zip(rollouts, verdicts, strict=True) if rollout.is_open or verdict.failure
+        ]
+        telling = [verdict for verdict in telling if shuffled or not verdict.declined]
+        self._in_a_row = self._in_a_row + len(telling) if all(verdict.failure for verdict in telling) else 0
+        if failures := [verdict.failure for verdict in verdicts if verdict.failure]:
             self._last_failure = failures[-1]
             if self._in_a_row >= MOST_FAILURES_IN_A_ROW:
                 raise self.down(f"{self._in_a_row} times in a row")

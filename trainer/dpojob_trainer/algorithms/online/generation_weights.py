@@ -1,4 +1,4 @@
-"""Which weights the model has outside a training pass, the policy's or the reference's, and whether they are whole."""
+"""The weights that the model has outside a training pass: the policy's or the reference's, whole or sharded."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,17 +13,24 @@ from dpojob_trainer.runtime.diagnosis import diagnose
 from dpojob_trainer.zero.gathered import gathered
 from dpojob_trainer.zero.slices import whole_bytes
 
-# The rest is for the cache and the activations.
+# The share of free memory that gathered weights may take. The rest is for the cache and the activations.
 _SHARE_FOR_WEIGHTS = 0.6
 _WHILE_GATHERED = "While the weights were gathered for generation:"
 
 
 def ran_out_while_gathered(job: JobConfig) -> bool:
-    """A rank that the kernel killed has not said where it was."""
-    return any(it.tokens is None or it.message.startswith(_WHILE_GATHERED) for it in job.history.shortages)
+    """Whether an earlier attempt may have run out of memory with the weights gathered.
+
+    A rank that the kernel killed has not said where it was, so that counts too.
+    """
+    return any(
+        shortage.tokens is None or shortage.message.startswith(_WHILE_GATHERED) for shortage in job.history.shortages
+    )
 
 
 class GenerationWeights:
+    """Gathers ZeRO-3's weights for generation where they fit, and swaps the reference's in and out."""
+
     def __init__(self, job: JobConfig, engine: Engine, trainable: dict[str, torch.Tensor]) -> None:
         self._job, self.engine, self._trainable = job, engine, dict.fromkeys(trainable.values())
         self.in_step = job.spec.zero.stage == 3
@@ -31,6 +38,7 @@ class GenerationWeights:
         self._gathers = False
 
     def anywhere(self, flag: bool) -> bool:
+        """Whether the flag holds on any rank. Collective."""
         return self.engine.device.on_any_rank(flag)[0]
 
     def _obstacle(self, asked: bool | None) -> str | None:
@@ -44,7 +52,7 @@ class GenerationWeights:
         return f"all {size / 2**30:,.1f} GiB of them do not fit on a rank" if too_large else None
 
     def choose(self, asked: bool | None) -> str:
-        """Once training has taken its memory. Returns a line for the log."""
+        """Decides whether to gather, and returns a line for the log. Call it once training has taken its memory."""
         if not self.in_step:
             return f"Generating with the whole weights of ZeRO-{self._job.spec.zero.stage}"
         if obstacle := self._obstacle(asked):
@@ -53,12 +61,12 @@ class GenerationWeights:
         return "Generating with gathered weights"
 
     def _gather(self, *, trainable: bool) -> AbstractContextManager[None]:
-        parameters = (it for it in self.engine.model.parameters() if (it in self._trainable) == trainable)
+        parameters = (param for param in self.engine.model.parameters() if (param in self._trainable) == trainable)
         return self.engine.gathered(parameters) if self._gathers else nullcontext()
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """Around the other two, so that what the policy and the reference share is gathered once."""
+        """Makes the frozen weights ready. Enter it around `policy` and `reference`, which share them."""
         try:
             with nullcontext() if self.in_step else self.engine.no_hooks(), self._gather(trainable=False):
                 yield
@@ -68,7 +76,9 @@ class GenerationWeights:
             raise
 
     def policy(self) -> AbstractContextManager[None]:
+        """Makes the policy's trainable weights ready."""
         return self._gather(trainable=True)
 
     def reference(self, snapshot: Snapshot) -> AbstractContextManager[None]:
+        """Puts the reference's values in the place of the trainable weights."""
         return gathered(snapshot.slices()) if self._gathers else snapshot.in_the_model()

@@ -1,4 +1,4 @@
-"""Has the policy answer prompts, spread over the ranks."""
+"""Generates the policy's completions, spread over the ranks."""
 
 import math
 from collections.abc import Sequence
@@ -17,18 +17,20 @@ from dpojob_trainer.data.schedule import stable_hash
 from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.logprobs.rope import RopeScaling, can_share_a_pass
 
-# A token in the cache takes far less memory than one in a training pass.
+# Generation may hold this many times microBatchTokens: a cached token takes far less memory than a trained one.
 CACHED_FOR_EACH_TRAINED = 8
 
 
 class RolloutGenerator:
+    """Generates two completions for each prompt."""
+
     def __init__(self, context: RankContext, online: Online, tokenizer: Any) -> None:
         self._job, self._coordinator, self._budget = context.job, context.coordinator, context.budget
         self._online, self._tokenizer = online, tokenizer
         self.max_new_tokens, self._decoder = online.max_new_tokens, Decoder(tokenizer)
 
     def start(self, weights: GenerationWeights) -> str:
-        """Returns a line for the log."""
+        """Gets ready to generate with these weights, and returns a line for the log."""
         self._weights, declared = weights, weights.engine.model.generation_config.eos_token_id
         self._stops = {self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
         how = weights.choose(self._online.gather_weights)
@@ -37,10 +39,10 @@ class RolloutGenerator:
         return how
 
     def _cost(self, prompts: Sequence[Example]) -> int:
-        return 2 * len(prompts) * (max(len(it.prompt) for it in prompts) + self.max_new_tokens)
+        return 2 * len(prompts) * (max(len(example.prompt) for example in prompts) + self.max_new_tokens)
 
     def _longest(self, prompts: Sequence[Prompt]) -> int:
-        return max(len(it.ids) for it in prompts) + self.max_new_tokens
+        return max(len(prompt.ids) for prompt in prompts) + self.max_new_tokens
 
     def _draws(
         self, sampler: Sampler, prompts: Sequence[Prompt], seeds: Sequence[int], most: int, lead: int = 0
@@ -48,22 +50,22 @@ class RolloutGenerator:
         is_batched = can_share_a_pass(self._weights.engine.model, self._longest(prompts))
         budget = CACHED_FOR_EACH_TRAINED * self._budget.micro_batch_tokens if is_batched else 0
         plan = micro_batches(
-            [Example(it.ids, ((0,), (0,))) for it in prompts], self._coordinator.size, budget, self._cost
+            [Example(prompt.ids, ((0,), (0,))) for prompt in prompts], self._coordinator.size, budget, self._cost
         )
         mine: dict[int, Draw] = {}
         with self._weights.policy(), self._weights.engine.generating():
             for members in plan[self._coordinator.rank]:
                 if members or self._weights.in_step:
-                    ids = [[prompts[it].ids[-1]] * lead + [*prompts[it].ids] for it in members]
-                    places = [2 * it + side for it in members for side in (0, 1)]
-                    mine |= zip(places, sampler.sample(ids, [seeds[it] for it in places], most), strict=True)
-        draws = {place: it for share in self._coordinator.all_gather(mine) for place, it in share.items()}
-        return [draws[it] for it in range(len(seeds))]
+                    ids = [[prompts[member].ids[-1]] * lead + [*prompts[member].ids] for member in members]
+                    places = [2 * member + side for member in members for side in (0, 1)]
+                    mine |= zip(places, sampler.sample(ids, [seeds[place] for place in places], most), strict=True)
+        draws = {place: draw for share in self._coordinator.all_gather(mine) for place, draw in share.items()}
+        return [draws[place] for place in range(len(seeds))]
 
     def rehearse(self, longest: Sequence[Prompt]) -> None:
-        """Fills the cache as far as any step can, by lengthening the prompts in place of writing whole answers."""
+        """Fills the cache as far as any step can, by lengthening the prompts in place of generating to the limit."""
         switches = RopeScaling.of(self._weights.engine.model).switches
-        sampler = replace(self._sampler, rereads=any(it < self._longest(longest) for it in switches))
+        sampler = replace(self._sampler, rereads=any(switch < self._longest(longest) for switch in switches))
         generated = min(2, self.max_new_tokens)
         self._draws(sampler, longest, range(2 * len(longest)), generated, lead=self.max_new_tokens - generated)
 
@@ -73,11 +75,17 @@ class RolloutGenerator:
         return Completion(ids, text, ended, log_probability, self._decoder.separator)
 
     def generate(self, prompts: Sequence[Prompt], rows: Sequence[int], step: int | None) -> list[Rollout]:
-        """On every rank. The random draws follow from the row and the step, which is None for a held-out row."""
+        """A rollout for each prompt, on every rank.
+
+        The random draws follow from the row and the step, which is None for a held-out row.
+        """
         keys = (stable_hash(self._job.spec.training.seed, "answer", step, row, side) for row in rows for side in (0, 1))
-        draws = self._draws(self._sampler, prompts, [int.from_bytes(it[:7]) for it in keys], self.max_new_tokens)
-        if not all(math.isfinite(it.log_probability) for it in draws):
+        draws = self._draws(self._sampler, prompts, [int.from_bytes(key[:7]) for key in keys], self.max_new_tokens)
+        if not all(math.isfinite(draw.log_probability) for draw in draws):
             message = "The model's probabilities are not finite while it writes. Lower training.learningRate."
             raise JobError(Reason.NON_FINITE_LOSS, message)
-        completions = [self.completion(it.ids, it.log_probability) for it in draws]
-        return [Rollout(prompt, (completions[2 * it], completions[2 * it + 1])) for it, prompt in enumerate(prompts)]
+        completions = [self.completion(draw.ids, draw.log_probability) for draw in draws]
+        return [
+            Rollout(prompt, (completions[2 * index], completions[2 * index + 1]))
+            for index, prompt in enumerate(prompts)
+        ]

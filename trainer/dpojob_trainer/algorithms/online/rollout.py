@@ -1,4 +1,4 @@
-"""Two answers to a prompt, and what a judge makes of them."""
+"""Two completions of a prompt, and what a judge makes of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,32 +9,39 @@ from dpojob_trainer.data.example import Prompt
 
 @dataclass(frozen=True)
 class Completion:
+    """What the policy generated for a prompt."""
+
     ids: list[int]
     text: str
-    """All that the model wrote, but for the token that ended it."""
+    """All that the model generated, without the token that ended it."""
     ended: bool
     log_probability: float = 0
     separator: str = ""
-    """The space, if any, that the policy's chat template puts before a message, and so teaches the model to write."""
+    """The space, if any, that the policy's chat template puts before a message, and so teaches it to generate."""
 
 
 @dataclass(frozen=True)
 class Rollout:
+    """A prompt and its two completions."""
+
     prompt: Prompt
     completions: tuple[Completion, Completion]
 
     @property
     def is_open(self) -> bool:
+        """Whether the texts differ, so that there is something to judge."""
         return self.completions[0].text != self.completions[1].text
 
     def formatted(self, side: int) -> Any:
-        """In the prompt's own form: text, or a list of one message."""
+        """A completion in the prompt's own form: text, or a list of one message."""
         text = self.completions[side].text
         return text if isinstance(self.prompt.given, str) else [{"role": "assistant", "content": text}]
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A judge's decision on one rollout."""
+
     winner: int | None = None
     """0 or 1. None for a tie, and for a failure."""
     scores: tuple[float, float] | None = None
@@ -43,10 +50,11 @@ class Verdict:
     declined: bool = False
     """The failure is the judge's own choice."""
     retryable: bool = False
-    """The failure is of a kind that time may mend."""
+    """The failure may go away if the judge is asked again later."""
 
     @classmethod
     def of(cls, first: float, second: float) -> Self:
+        """The verdict that two scores give. NaN means that the judge declined."""
         if first != first or second != second:
             return cls(failure="it gave None or NaN for a score", declined=True)
         return cls(None if first == second else int(second > first), (first, second))
@@ -54,13 +62,17 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Moment:
+    """How far the run is: its finished steps, and all its steps."""
+
     done: int
     steps: int
 
 
 class Judge(Protocol):
+    """Decides which of two completions is the better."""
+
     field: str
-    """Its place in the spec."""
+    """The judge's field in the spec, for messages."""
 
     def __call__(self, rollouts: Sequence[Rollout], moment: Moment) -> list[Verdict]:
-        """Every rank calls it, with its own share, which can be empty."""
+        """A verdict for each rollout. Every rank calls it with its own share, which can be empty."""

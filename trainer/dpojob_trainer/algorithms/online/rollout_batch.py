@@ -1,4 +1,4 @@
-"""What came of some prompts: the answers, the verdicts, and the metrics that follow."""
+"""A batch of judged rollouts, and the pairs and metrics that follow from it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,12 +12,15 @@ from dpojob_trainer.objectives.dpo import finite
 
 
 def mean(values: Iterable[float]) -> float | None:
+    """The mean, or None if there are no values or it is not finite."""
     found = list(values)
     return finite(sum(found) / len(found)) if found else None
 
 
 @dataclass(frozen=True)
 class RolloutBatch:
+    """Rollouts, each with its verdict."""
+
     rollouts: list[Rollout]
     verdicts: list[Verdict]
 
@@ -25,7 +28,7 @@ class RolloutBatch:
         return RolloutBatch(self.rollouts + other.rollouts, self.verdicts + other.verdicts)
 
     def pairs(self) -> list[Example]:
-        """One for each match, with its winner first if it has one."""
+        """A pair for each rollout, with its winner first if it has one."""
         return [
             Example(
                 rollout.prompt.ids,
@@ -35,38 +38,40 @@ class RolloutBatch:
         ]
 
     def log_probabilities(self) -> list[list[float]]:
-        """Of each pair's answers, as they were drawn."""
+        """The policy's log-probabilities from sampling, in the order of `pairs`."""
         return [
             [rollout.completions[side].log_probability for side in ((1, 0) if verdict.winner else (0, 1))]
             for rollout, verdict in zip(self.rollouts, self.verdicts, strict=True)
         ]
 
     def decided(self) -> list[int]:
-        return [number for number, it in enumerate(self.verdicts) if it.winner is not None]
+        """The indices of the rollouts that have a winner."""
+        return [number for number, verdict in enumerate(self.verdicts) if verdict.winner is not None]
 
     def counts(self) -> Judgements:
-        decided, failed = len(self.decided()), sum(it.failure is not None for it in self.verdicts)
+        decided, failed = len(self.decided()), sum(verdict.failure is not None for verdict in self.verdicts)
         return Judgements(decided=decided, tied=len(self.verdicts) - decided - failed, failed=failed)
 
     def metrics(self, log_ratios: Iterable[float]) -> Metrics:
-        """`log_ratios` has, for each answer, the policy's log-probability less the reference's."""
+        """The metrics of generation. `log_ratios` has each completion's log-probability less the reference's."""
         completions = [completion for rollout in self.rollouts for completion in rollout.completions]
         counts = self.counts()
         return Metrics(
-            score=mean(score for it in self.verdicts for score in it.scores or ()),
+            score=mean(score for verdict in self.verdicts for score in verdict.scores or ()),
             kl=mean(log_ratios),
             tie_rate=counts.tied / len(self.rollouts),
             failure_rate=counts.failed / len(self.rollouts),
-            answer_length=fmean(len(it.ids) for it in completions),
-            end_rate=fmean(it.ended for it in completions),
+            answer_length=fmean(len(completion.ids) for completion in completions),
+            end_rate=fmean(completion.ended for completion in completions),
         )
 
     def samples(self, most: int) -> list[Json]:
+        """The first rollouts, as lines of `completions.jsonl`."""
         return [
             {
                 "prompt": rollout.prompt.given,
-                "answers": [it.text for it in rollout.completions],
-                "scores": verdict.scores and [finite(it) for it in verdict.scores],
+                "answers": [completion.text for completion in rollout.completions],
+                "scores": verdict.scores and [finite(score) for score in verdict.scores],
                 "winner": verdict.winner,
                 "failure": verdict.failure,
             }

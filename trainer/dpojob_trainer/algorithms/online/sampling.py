@@ -19,10 +19,12 @@ from dpojob_trainer.logprobs.rope import RopeScaling, scaled_for
 
 @dataclass
 class Draw:
+    """The tokens of one sampled completion."""
+
     ids: list[int] = field(default_factory=list)
     """With the token that ended it, if one did."""
     log_probability: float = 0
-    """At temperature 1."""
+    """Of all its tokens, at temperature 1."""
 
 
 class _Rows:
@@ -32,7 +34,7 @@ class _Rows:
         self._engine, self._takes = engine, inspect.signature(engine.model.forward).parameters
         # A model with its own code may still have the older name.
         self._name = "past_key_values" if "past_key_values" in self._takes and "cache" not in self._takes else "cache"
-        self._scaling, self._sequences = RopeScaling.of(engine.model), [list(it) for it in prompts]
+        self._scaling, self._sequences = RopeScaling.of(engine.model), [list(prompt) for prompt in prompts]
         self._read()
 
     def _read(self) -> None:
@@ -40,8 +42,8 @@ class _Rows:
         self._cache: Any = None
         rows, where = self._sequences, self._engine.device.where
         width = max(map(len, rows))
-        self._mask = torch.tensor([[0] * (width - len(it)) + [1] * len(it) for it in rows], device=where)
-        self.logits = self._forward(torch.tensor([[0] * (width - len(it)) + it for it in rows], device=where))
+        self._mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=where)
+        self.logits = self._forward(torch.tensor([[0] * (width - len(row)) + row for row in rows], device=where))
         make_room(self._cache)
 
     def _forward(self, ids: torch.Tensor) -> torch.Tensor:
@@ -49,13 +51,13 @@ class _Rows:
         optional = {"position_ids": positions, "logits_to_keep": 1}
         # With its config's flag on, a mixture of experts would add a loss over positions that are only in the cache.
         routed = hasattr(self._engine.model.config.get_text_config(), "output_router_logits")
-        with scaled_for(self._engine.model, [[len(it)] for it in self._sequences]):
+        with scaled_for(self._engine.model, [[len(sequence)] for sequence in self._sequences]):
             output = self._engine(
                 input_ids=ids,
                 attention_mask=self._mask,
                 use_cache=True,
                 **{self._name: self._cache} | ({"output_router_logits": False} if routed else {}),
-                **{name: it for name, it in optional.items() if name in self._takes},
+                **{name: value for name, value in optional.items() if name in self._takes},
             )
         self._cache = getattr(output, self._name, None)
         if not hasattr(self._cache, "reorder_cache"):
@@ -68,12 +70,14 @@ class _Rows:
         index = torch.tensor(rows, device=self._mask.device)
         self._cache.reorder_cache(index)
         self._mask, self.logits = self._mask[index], self.logits[index]
-        self._sequences = [list(self._sequences[it]) for it in rows]
+        self._sequences = [list(self._sequences[row]) for row in rows]
 
     def _has_switched(self) -> bool:
         """Whether LongRoPE has outdated the cached keys. Under dynamic scaling alone they stay, as in `generate`."""
         scale = self._scaling.scale
-        return bool(self._scaling.switches) and any(scale(len(it)) != scale(len(it) - 1) for it in self._sequences)
+        return bool(self._scaling.switches) and any(
+            scale(len(sequence)) != scale(len(sequence) - 1) for sequence in self._sequences
+        )
 
     def extend(self, tokens: list[int], *, rereads: bool) -> None:
         for sequence, token in zip(self._sequences, tokens, strict=True):
@@ -87,10 +91,12 @@ class _Rows:
 
 @dataclass(frozen=True)
 class Sampler:
+    """The generation loop of one rank."""
+
     engine: Engine
     temperature: float
     vocabulary: int
-    """A model can have more embeddings than this, which no text or other model knows."""
+    """The tokenizer's size. A model can have more embeddings, but those stand for no text and are never drawn."""
     stops: Collection[int]
     anyone: Callable[[bool], bool]
     """Whether a flag holds on any of the ranks that must keep in step."""
@@ -98,22 +104,30 @@ class Sampler:
     """For a rehearsal: each token refills the cache, as happens when a sequence passes LongRoPE's limit."""
 
     def _draw(self, logits: torch.Tensor, generators: list[torch.Generator]) -> tuple[list[int], list[float]]:
-        """By Gumbel noise: rounding in the logits changes its choice far less often than a cumulative sum's."""
+        """Draws the next tokens by Gumbel noise.
+
+        Rounding in the logits changes that choice far less often than one from a cumulative sum.
+        """
         known = logits[:, : self.vocabulary]
-        uniform = torch.stack([torch.rand(known.shape[1], generator=it, device=known.device) for it in generators])
+        uniform = torch.stack(
+            [torch.rand(known.shape[1], generator=generator, device=known.device) for generator in generators]
+        )
         tokens = (known / self.temperature - uniform.log_().neg_().log_()).argmax(1)
         return tokens.tolist(), logits.log_softmax(1).gather(1, tokens[:, None])[:, 0].tolist()
 
     def sample(self, prompts: Sequence[Sequence[int]], seeds: Sequence[int], most: int) -> list[Draw]:
-        """Two for each prompt, one for each seed. With no prompt, it only keeps in step."""
+        """Two draws for each prompt, one for each seed, of at most `most` tokens.
+
+        With no prompt, it only joins the other ranks' collectives.
+        """
         rows, draws = _Rows(self.engine, prompts or [[0]]), [Draw() for _ in seeds]
-        generators = [torch.Generator(self.engine.device.where).manual_seed(it) for it in seeds]
+        generators = [torch.Generator(self.engine.device.where).manual_seed(seed) for seed in seeds]
         live, tokens = list(range(len(seeds))), [0]
         if live:
-            rows.select([it // 2 for it in live])
+            rows.select([number // 2 for number in live])
         for length in range(1, most + 1):
             if live:
-                tokens, log_probabilities = self._draw(rows.logits, [generators[it] for it in live])
+                tokens, log_probabilities = self._draw(rows.logits, [generators[number] for number in live])
                 for number, token, log_probability in zip(live, tokens, log_probabilities, strict=True):
                     draws[number].ids.append(token)
                     draws[number].log_probability += log_probability
@@ -121,7 +135,7 @@ class Sampler:
                 if len(going) < len(live):
                     # One row stays, for the passes that other ranks may still need this one to join.
                     rows.select(going or [0])
-                    live, tokens = [live[it] for it in going], [tokens[it] for it in going or [0]]
+                    live, tokens = [live[row] for row in going], [tokens[row] for row in going or [0]]
             if length == most or not self.anyone(bool(live)):
                 break
             rows.extend(tokens, rereads=self.rereads)

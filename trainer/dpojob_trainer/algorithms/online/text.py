@@ -1,4 +1,4 @@
-"""The text of an answer, exactly as it continues its prompt."""
+"""The text of a completion, exactly as it continues its prompt."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,8 @@ _WORD = "the"
 
 
 class Decoder:
+    """Decodes generated tokens, and keeps their spaces and special tokens."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         # SentencePiece drops the space before a text's first word, so each answer is decoded behind another word.

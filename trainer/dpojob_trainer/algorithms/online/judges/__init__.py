@@ -1,7 +1,5 @@
 """The four kinds of judge."""
 
-from dpojob_api.lifecycle.job_config import JobConfig
-from dpojob_api.schema import Json
 from dpojob_api.spec import online
 from dpojob_trainer.algorithms.online.judges.endpoint import Endpoint
 from dpojob_trainer.algorithms.online.judges.function import Function
@@ -9,7 +7,6 @@ from dpojob_trainer.algorithms.online.judges.reward_model import RewardModel
 from dpojob_trainer.algorithms.online.judges.similarity import Similarity
 from dpojob_trainer.algorithms.online.rollout import Judge
 from dpojob_trainer.distributed.context import RankContext
-from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 
 

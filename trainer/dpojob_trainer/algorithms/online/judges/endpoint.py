@@ -27,6 +27,8 @@ _VERDICT = re.compile(
 
 
 class Endpoint:
+    """The judge in `online.judge.http`. A completion wins only if it wins in both orders."""
+
     field = FIELD
 
     def __init__(self, http: Http, rank: int, ranks: int) -> None:
@@ -35,8 +37,8 @@ class Endpoint:
         self._instructions, self._tried = http.instructions or _INSTRUCTIONS, False
 
     def _ask(self, rollout: Rollout, first: int) -> int | None:
-        """The side that wins with that one shown first."""
-        notes = {name: it for name, it in rollout.prompt.columns.items() if it is not None}
+        """The side that wins when side `first` is shown first, or None for a tie."""
+        notes = {name: value for name, value in rollout.prompt.columns.items() if value is not None}
         answers = {"A": rollout.completions[first].text, "B": rollout.completions[1 - first].text}
         question = {"prompt": rollout.prompt.given, **({"notes": notes} if notes else {}), "answers": answers}
         shown = json.dumps(question, ensure_ascii=False, indent=1)
@@ -47,17 +49,17 @@ class Endpoint:
 
     def __call__(self, rollouts: Sequence[Rollout], moment: Moment) -> list[Verdict]:
         # Two texts that are the same tie unasked, except in the first call, which is there to try the server.
-        asked = [it for it in rollouts if it.is_open or not self._tried]
-        replies = {id(it): [self._pool.submit(self._ask, it, first) for first in (0, 1)] for it in asked}
+        asked = [rollout for rollout in rollouts if rollout.is_open or not self._tried]
+        replies = {id(rollout): [self._pool.submit(self._ask, rollout, first) for first in (0, 1)] for rollout in asked}
         self._tried = True
-        while wait([it for both in replies.values() for it in both], timeout=1).not_done:
+        while wait([reply for both in replies.values() for reply in both], timeout=1).not_done:
             # Waiting for a request that keeps to its own limits is no stall.
             if time.monotonic() < self._api.due:
                 heartbeat.tick("the judge")
         verdicts = []
         for rollout in rollouts:
             try:
-                winners = {it.result() for it in replies.get(id(rollout), ())}
+                winners = {reply.result() for reply in replies.get(id(rollout), ())}
                 verdicts.append(Verdict(winners.pop() if len(winners) == 1 else None))
             except NoReply as problem:
                 verdicts.append(Verdict(failure=str(problem), retryable=problem.retryable))

@@ -30,7 +30,7 @@ _MODULE = "dpojob_judge"
 
 
 def _describe(error: BaseException, file: Path) -> str:
-    lines = [it.lineno for it in traceback.extract_tb(error.__traceback__) if it.filename == str(file)]
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
     where = f" ({file.name}, line {lines[-1]})" if lines else ""
     return f"{type(error).__name__}: {' '.join(redact(str(error)).split())[:400]}{where}"
 
@@ -51,6 +51,8 @@ def _plain(value: Any) -> Any:
 
 
 class Function:
+    """The judge in `online.judge.python`."""
+
     field = _FIELD
 
     def __init__(self, function: Callable[..., Any], name: str, file: Path) -> None:
@@ -75,28 +77,34 @@ class Function:
             remedy = "Mend it, or use an image that has what it needs."
             raise bad(f"{file.name} cannot be imported: {_describe(error, file)}. {remedy}") from None
         if not callable(function := getattr(module, python.name, None)):
-            found = [name for name, it in vars(module).items() if inspect.isfunction(it) and it.__module__ == _MODULE]
+            found = [
+                name
+                for name, value in vars(module).items()
+                if inspect.isfunction(value) and value.__module__ == _MODULE
+            ]
             raise bad(f"{file.name} has no function {python.name}. It has: {', '.join(found) or 'none'}.")
         return cls(function, python.name, file)
 
     def _arguments(self, rollouts: Sequence[Rollout], moment: Moment) -> Json:
-        sides = [(it, side) for it in rollouts for side in (0, 1)]
-        rows: Json = {name: [it.prompt.columns[name] for it, _ in sides] for name in rollouts[0].prompt.columns} | {
-            "prompts": [it.prompt.given for it, _ in sides],
-            "completions": [it.formatted(side) for it, side in sides],
-            "completion_ids": [it.completions[side].ids for it, side in sides],
+        sides = [(rollout, side) for rollout in rollouts for side in (0, 1)]
+        rows: Json = {
+            name: [rollout.prompt.columns[name] for rollout, _ in sides] for name in rollouts[0].prompt.columns
+        } | {
+            "prompts": [rollout.prompt.given for rollout, _ in sides],
+            "completions": [rollout.formatted(side) for rollout, side in sides],
+            "completion_ids": [rollout.completions[side].ids for rollout, side in sides],
         }
-        arguments: Json = {name: [copy.deepcopy(it) for it in values] for name, values in rows.items()}
+        arguments: Json = {name: [copy.deepcopy(value) for value in values] for name, values in rows.items()}
         arguments["trainer_state"] = TrainerState(global_step=moment.done, max_steps=moment.steps)
-        takes_all = any(it.kind == it.VAR_KEYWORD for it in self._takes.values())
-        return {name: it for name, it in arguments.items() if takes_all or name in self._takes}
+        takes_all = any(param.kind == param.VAR_KEYWORD for param in self._takes.values())
+        return {name: value for name, value in arguments.items() if takes_all or name in self._takes}
 
     def _scores(self, result: Any, count: int) -> list[float]:
         scores = _plain(result)
         if isinstance(scores, list | tuple) and len(scores) == count:
-            scores = [math.nan if it is None else _plain(it) for it in scores]
-            if all(isinstance(it, numbers.Real) for it in scores):
-                return [float(it) for it in scores]
+            scores = [math.nan if score is None else _plain(score) for score in scores]
+            if all(isinstance(score, numbers.Real) for score in scores):
+                return [float(score) for score in scores]
         raise JobError(
             Reason.BAD_JUDGE,
             f"{_FIELD}: {self._name} was given {count} completions, and returned {reprlib.repr(_plain(result))}. "
@@ -115,10 +123,10 @@ class Function:
         except (Exception, SystemExit) as error:
             if len(rollouts) > 1:
                 # So that one bad row does not cost the others on its rank.
-                return [verdict for it in rollouts for verdict in self([it], moment)]
+                return [verdict for rollout in rollouts for verdict in self([rollout], moment)]
             if not self._printed:
                 self._printed = True
                 print(traceback.format_exc(chain=False), end="", flush=True)
             return [Verdict(failure=f"{self._name} raised {_describe(error, self._file)}")]
         scores = self._scores(result, 2 * len(rollouts))
-        return [Verdict.of(*it) for it in zip(scores[::2], scores[1::2], strict=True)]
+        return [Verdict.of(*both) for both in zip(scores[::2], scores[1::2], strict=True)]

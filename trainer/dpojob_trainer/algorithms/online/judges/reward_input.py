@@ -15,17 +15,17 @@ _DECODERS = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_MASKED_LM_MAPPI
 
 
 def _as_text(prompt: Any) -> str:
-    return prompt if isinstance(prompt, str) else "\n\n".join(str(it.get("content") or "") for it in prompt)
+    return prompt if isinstance(prompt, str) else "\n\n".join(str(message.get("content") or "") for message in prompt)
 
 
 def _template_arguments(columns: Json) -> Json:
     given = (columns.get(name) or None for name in ("tools", "chat_template_kwargs"))
-    tools, extra = (json.loads(it) if isinstance(it, str) else it for it in given)
+    tools, extra = (json.loads(value) if isinstance(value, str) else value for value in given)
     return {"tools": tools or None, "columns": columns, **(extra or {})}
 
 
 class Encoder:
-    """Input that is too long for the model loses its start."""
+    """Tokenizes a prompt and a completion for a reward model. Input that is too long loses its start."""
 
     def __init__(self, tokenizer: Any, config: Any) -> None:
         self._tokenizer, self._config = tokenizer, config.get_text_config()
@@ -54,7 +54,7 @@ class Encoder:
     def encode(self, prompt: Prompt, completion: Completion) -> Row:
         texts, special = self._texts(prompt, completion)
         # As batches of one: the tokenizer would take an empty answer for no second text.
-        batches = ([it] for it in texts)
+        batches = ([text] for text in texts)
         found = self._tokenizer(*batches, add_special_tokens=special, truncation=True, max_length=self._most)
         row = {name: found[name][0] for name in ("input_ids", "token_type_ids") if name in found}
         if not row["input_ids"]:

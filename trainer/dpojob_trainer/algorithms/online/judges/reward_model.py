@@ -17,6 +17,8 @@ from dpojob_trainer.zero.weights import Weights
 
 
 class RewardModel:
+    """The judge in `online.judge.rewardModel`."""
+
     field = "online.judge.rewardModel"
 
     def __init__(self, context: RankContext, sources: Sources) -> None:
@@ -33,23 +35,24 @@ class RewardModel:
         self._budget, self._in_step = context.budget.micro_batch_tokens, context.job.spec.zero.stage == 3
 
     def _score(self, rows: list[Row]) -> list[float]:
-        lengths, where = [len(it["input_ids"]) for it in rows], self._engine.device.where
+        lengths, where = [len(row["input_ids"]) for row in rows], self._engine.device.where
         # A decoder finds a row's end by its padding token. Without one, any token will do that ends no row.
-        unused = min(set(range(len(rows) + 1)) - {it["input_ids"][-1] for it in rows})
+        unused = min(set(range(len(rows) + 1)) - {row["input_ids"][-1] for row in rows})
         padding = self._config.pad_token_id = unused if self._own_padding is None else self._own_padding
         inputs = {
-            name: [it[name] + [padding * (name == "input_ids")] * (max(lengths) - len(it[name])) for it in rows]
+            name: [row[name] + [padding * (name == "input_ids")] * (max(lengths) - len(row[name])) for row in rows]
             for name in rows[0]
         }
-        inputs["attention_mask"] = [[1] * it + [0] * (max(lengths) - it) for it in lengths]
-        with scaled_for(self._engine.model, [[it] for it in lengths]):
-            output = self._engine(**{name: torch.tensor(it, device=where) for name, it in inputs.items()})
+        inputs["attention_mask"] = [[1] * length + [0] * (max(lengths) - length) for length in lengths]
+        with scaled_for(self._engine.model, [[length] for length in lengths]):
+            output = self._engine(**{name: torch.tensor(values, device=where) for name, values in inputs.items()})
         scores: list[float] = output.logits[:, 0].float().tolist()
         return scores
 
     def _batches(self, rows: dict[int, Row]) -> list[list[int]]:
+        """Groups rows by length, within the budget. Under ZeRO-3, empty batches give every rank as many passes."""
         batches: list[list[int]] = []
-        for place in sorted(rows, key=lambda it: -len(rows[it]["input_ids"])):
+        for place in sorted(rows, key=lambda index: -len(rows[index]["input_ids"])):
             width = len(rows[batches[-1][0]]["input_ids"]) if batches else 0
             if (
                 batches
@@ -71,8 +74,8 @@ class RewardModel:
         for number, rollout in enumerate(rollouts):
             try:
                 rows |= {
-                    2 * number + side: self._encoder.encode(rollout.prompt, it)
-                    for side, it in enumerate(rollout.completions)
+                    2 * number + side: self._encoder.encode(rollout.prompt, completion)
+                    for side, completion in enumerate(rollout.completions)
                 }
             except Exception as error:  # A template is a program, and can raise anything.
                 verdicts[number] = Verdict(failure=f"its tokenizer refuses the row: {str(error)[:400]}")
@@ -80,7 +83,7 @@ class RewardModel:
         with self._engine.evaluating():
             for batch in self._batches(rows):
                 for place, score in zip(
-                    batch, self._score([rows[it] for it in batch] or [{"input_ids": [0, 1]}]), strict=False
+                    batch, self._score([rows[index] for index in batch] or [{"input_ids": [0, 1]}]), strict=False
                 ):
                     scores[place] = score
-        return [verdicts.get(it) or Verdict.of(*scores[2 * it : 2 * it + 2]) for it in range(len(rollouts))]
+        return [verdicts.get(index) or Verdict.of(*scores[2 * index : 2 * index + 2]) for index in range(len(rollouts))]

@@ -8,6 +8,8 @@ from dpojob_trainer.algorithms.online.rollout import Moment, Rollout, Verdict
 
 
 class Similarity:
+    """The judge in `online.judge.similarity`."""
+
     field = "online.judge.similarity"
 
     def __init__(self, column: str) -> None:
@@ -15,7 +17,9 @@ class Similarity:
 
     def _verdict(self, rollout: Rollout) -> Verdict:
         truth = str(rollout.prompt.columns[self._column]).strip()
-        return Verdict.of(*(Levenshtein.normalized_similarity(it.text.strip(), truth) for it in rollout.completions))
+        return Verdict.of(
+            *(Levenshtein.normalized_similarity(completion.text.strip(), truth) for completion in rollout.completions)
+        )
 
     def __call__(self, rollouts: Sequence[Rollout], moment: Moment) -> list[Verdict]:
-        return [self._verdict(it) for it in rollouts]
+        return [self._verdict(rollout) for rollout in rollouts]

@@ -1,0 +1,46 @@
+"""transformers still has the private names that the trainer uses."""
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, DynamicCache
+from transformers.cache_utils import DynamicLayer
+from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
+
+from dpojob_trainer.model import transformers_patches as patches
+from tests.support import tiny
+
+
+def test_zero3_is_hidden_only_inside():
+    # The outer one leaves transformers as this test found it.
+    with patches.unsharded():
+        sharding = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})
+        with patches.unsharded():
+            assert not is_deepspeed_zero3_enabled()
+        assert sharding.is_zero3() and is_deepspeed_zero3_enabled()
+
+
+def test_attention_is_the_one_that_was_set(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path))
+    for name in ("eager", "sdpa"):
+        model.set_attn_implementation(name)
+        assert patches.attention_implementation(model) == name
+
+
+def test_only_filled_cache_layers_are_recast_and_they_keep_their_keys():
+    class Recast(DynamicLayer):
+        pass
+
+    cache, keys = DynamicCache(), torch.ones(1, 1, 3, 2)
+    cache.update(keys, keys, 1)
+    patches.recast_cache_layers(cache, Recast)
+    assert [type(layer) for layer in cache.layers] == [DynamicLayer, Recast]
+    assert torch.equal(cache.layers[1].keys, keys)
+
+
+def test_experts_convert_to_the_tensors_of_save_pretrained_and_back(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, "mixtral"))
+    skeleton, on_disk = patches.skeleton_of(model), load_file(tmp_path / "model.safetensors")
+    in_memory = {name: model.state_dict()[name] for name in patches.saved_names(skeleton)}
+    assert in_memory.keys() != on_disk.keys()
+    torch.testing.assert_close(patches.as_on_disk(skeleton, dict(in_memory)), on_disk, atol=0, rtol=0)
+    torch.testing.assert_close(dict(patches.as_in_memory(skeleton, on_disk)), in_memory, atol=0, rtol=0)
