@@ -21,7 +21,8 @@ def test_deepspeed_still_has_what_is_patched():
     ("module", "names"),
     [
         ("runtime.bf16_optimizer", ["see_memory_usage(", "self.bf16_groups"]),
-        ("runtime.fp16.unfused_optimizer", ["split_params_grads_into_shared_and_expert_params(", "OVERFLOW!"]),
+        ("runtime.fp16.unfused_optimizer", ["split_params_grads_into_shared_and_expert_params("]),
+        ("runtime.fp16.loss_scaler", ["OVERFLOW!"]),
         ("runtime.fp16.unfused_optimizer", ["self.fp16_groups", "self.fp32_groups", "loss_scale_config.cur_scale"]),
         ("runtime.zero.parameter_offload", ["FWD_MODULE_STACK", "class ZeROOrderedDict", "._in_forward"]),
         ("runtime.zero.parameter_offload", [".pre_bwd_fn", ".post_bwd_fn", ".applied_pre_backward_ref_cnt"]),

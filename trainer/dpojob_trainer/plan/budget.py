@@ -20,14 +20,8 @@ from dpojob_trainer.plan.estimate import Estimator, ParallelConfig
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.reporting.progress import Progress
 
-_MOST_ON_GPUS = 16384
-
-
-def _ceiling(job: JobConfig) -> int:
-    """The most that microBatchTokens may be. The operator's default is lower, for trainers that make no estimate."""
-    if job.spec.training.micro_batch_tokens is not None:
-        return job.resolved.micro_batch_tokens
-    return _MOST_ON_GPUS if job.on_gpus else resolve(job.spec).micro_batch_tokens
+# Where the job sets no microBatchTokens and memory cannot be estimated.
+_MOST_WITHOUT_AN_ESTIMATE = 4096
 
 
 def first_layout(job: JobConfig, estimator: Estimator, ranks: int, memory: int | None) -> ParallelConfig:
@@ -38,7 +32,9 @@ def first_layout(job: JobConfig, estimator: Estimator, ranks: int, memory: int |
     recomputes = job.spec.training.gradient_checkpointing
     if recomputes is None:
         recomputes = estimator.can_recompute and has_run_short(job.history, job.spec)
-    return ParallelConfig(job.spec.zero, ranks, _ceiling(job), memory, recomputes)
+    is_given = job.spec.training.micro_batch_tokens is not None
+    most = (job.resolved if is_given else resolve(job.spec)).micro_batch_tokens
+    return ParallelConfig(job.spec.zero, ranks, most, memory, recomputes)
 
 
 def after_shortages(job: JobConfig, chosen: int) -> int:
@@ -48,7 +44,9 @@ def after_shortages(job: JobConfig, chosen: int) -> int:
     still be above that choice, so the choice itself is halved.
     """
     limit = job.resolved.micro_batch_tokens
-    if job.spec.training.micro_batch_tokens is not None or limit >= resolve(job.spec).micro_batch_tokens:
+    # A low limit alone proves no shortage: the first release's operator stored a lower default.
+    is_halved = limit < resolve(job.spec).micro_batch_tokens and has_run_short(job.history, job.spec)
+    if job.spec.training.micro_batch_tokens is not None or not is_halved:
         return chosen
     return max(1, min(limit, chosen >> unmeasured_shortages(job.history)))
 
@@ -122,7 +120,8 @@ def choose_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: 
             if not isinstance(error, JobError):
                 progress.say(f"Memory cannot be estimated for this model ({type(error).__name__}: {str(error)[:200]})")
             cautious = job.resolved.gradient_checkpointing or (is_unset and ran_short)
-            return (job.resolved if is_given else resolve(job.spec)).micro_batch_tokens, cautious
+            default = min(resolve(job.spec).micro_batch_tokens, _MOST_WITHOUT_AN_ESTIMATE)
+            return job.resolved.micro_batch_tokens if is_given else default, cautious
 
     chosen, recomputes = coordinator.run_on_leader(choose)
     budget = after_shortages(job, chosen)
