@@ -8,7 +8,7 @@ from dpojob_api.status.failures import JobError
 from dpojob_trainer.algorithms.online.judges.function import Function
 from tests.support.online_jobs import online
 from tests.support.ranks import job_config
-from tests.support.rollouts import CHAT, START, match
+from tests.support.rollouts import CHAT, START, rollout_of
 
 
 @pytest.fixture
@@ -27,15 +27,15 @@ def test_function_gets_what_trl_would_give_it_and_cannot_spoil_the_rows(load):
     judge = load("""
         calls = []
         def score(**arguments):
-            calls.append(repr({name: getattr(it, "max_steps", it) for name, it in arguments.items()}))
+            calls.append(repr({name: getattr(value, "max_steps", value) for name, value in arguments.items()}))
             arguments["prompts"][0].clear()
             return [0, 1]
     """)
-    one = match("a", "b", CHAT, level=3, completions="a column")
+    one = rollout_of("a", "b", CHAT, level=3, completions="a column")
     assert judge([one], START)[0].winner == 1 and one.prompt.given
     assert eval(judge._function.__globals__["calls"][0]) == {
         "prompts": [CHAT, CHAT],
-        "completions": [[{"role": "assistant", "content": it}] for it in "ab"],
+        "completions": [[{"role": "assistant", "content": text}] for text in "ab"],
         "completion_ids": [[97], [98]],
         "level": [3, 3],
         "trainer_state": 10,
@@ -44,14 +44,14 @@ def test_function_gets_what_trl_would_give_it_and_cannot_spoil_the_rows(load):
 
 def test_trls_own_reward_function_works_unchanged(load):
     judge, texts = load("from trl.rewards import think_format_reward as score"), ("no", "<think>hm</think>yes")
-    (verdict,) = judge([match(*texts, CHAT)], START)
-    assert list(verdict.scores) == think_format_reward([[{"content": it}] for it in texts]) == [0, 1]
+    (verdict,) = judge([rollout_of(*texts, CHAT)], START)
+    assert list(verdict.scores) == think_format_reward([[{"content": text}] for text in texts]) == [0, 1]
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "def score(completions): return [len(it) for it in completions]",
+        "def score(completions): return [len(text) for text in completions]",
         "async def score(completions, **_): return (False, True)",
         "import numpy\ndef score(**_): return numpy.array([0.1, 0.2], 'float32')",
         "import torch\ndef score(**_): return list(torch.tensor([1, 2]))",
@@ -60,13 +60,13 @@ def test_trls_own_reward_function_works_unchanged(load):
     ],
 )
 def test_scores_come_in_many_forms(load, source):
-    assert load(source)([match("a", "bb")], START)[0].winner == 1
+    assert load(source)([rollout_of("a", "bb")], START)[0].winner == 1
 
 
 @pytest.mark.parametrize("result", ["1.0", "None", "[1]", "['1', '2']", "[[1], [2]]", "{0: 1, 1: 2}", "'12'"])
 def test_wrong_shape_fails_the_job(load, result):
     with pytest.raises(JobError, match="must return a list with one number") as raised:
-        load(f"def score(**_): return {result}")([match("a", "b")], START)
+        load(f"def score(**_): return {result}")([rollout_of("a", "b")], START)
     assert raised.value.failure.reason == "BadJudge"
 
 
@@ -88,5 +88,6 @@ def test_secret_in_an_error_reaches_neither_the_status_nor_the_samples(load, mon
     monkeypatch.setenv("GRADER_TOKEN", "not-for-anyone")
     judge = load("import os\ndef score(): raise OSError('refused ' + os.environ['GRADER_TOKEN'])")
     assert (
-        judge([match("a", "b")], START)[0].failure == "score raised OSError: refused <GRADER_TOKEN> (judge.py, line 2)"
+        judge([rollout_of("a", "b")], START)[0].failure
+        == "score raised OSError: refused <GRADER_TOKEN> (judge.py, line 2)"
     )

@@ -18,11 +18,12 @@ from dpojob_trainer.engine.loss_scale import LossScale
 from dpojob_trainer.engine.optimizer import Optimizer, State
 from dpojob_trainer.kernels import Kernel
 from dpojob_trainer.kernels.switch import Kernels
+from dpojob_trainer.model.transformers_patches import attention_implementation
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.zero import patches
 from dpojob_trainer.zero.gathered import gathered
 from dpojob_trainer.zero.resident import Resident, has_room, may_stay_gathered
-from dpojob_trainer.zero.slices import is_sharded, on_host, slice_size, whole_shape
+from dpojob_trainer.zero.slices import is_sharded, local_tensor, on_host, slice_size, whole_shape
 from dpojob_trainer.zero.units import mark_units
 from dpojob_trainer.zero.weights import Weights, rounded_slice
 
@@ -30,19 +31,24 @@ ParamGroups = Sequence[Sequence[torch.Tensor]]
 
 
 def _copy_out_of_the_files(model: torch.nn.Module) -> None:
-    """transformers leaves weights mapped, so they would change with their file. A move to a GPU copies them too."""
+    """Copies the weights into memory. A move to a GPU does the same.
+
+    transformers leaves them mapped, so they would change with their file.
+    """
     for tensor in (*model.parameters(), *model.buffers()):
         if not is_sharded(tensor):
             tensor.data = tensor.data.clone()
 
 
 class Engine:
+    """Runs a model's passes and optimizer steps, in the same way on every ZeRO stage."""
+
     def __init__(self, job: JobConfig, model: Any, weights: Weights, config: Json, device: Device) -> None:
         self.model, self.device, self.weights = model, device, weights
         self.job, self._config, self._stage = job, config, job.spec.zero.stage
         self.scale = LossScale() if device.precision == "fp16" else None
         self._deepspeed: Any = None
-        self._attention = model.config._attn_implementation
+        self._attention = attention_implementation(model)
         self._skips_grad_sync = False
         self._inputs_need_gradients = False
         self._resident: Resident | None = None
@@ -53,8 +59,11 @@ class Engine:
             self._config = mark_units(model, self.kernels.layers[Kernel.LORA], config)
 
     def start(self, param_groups: ParamGroups) -> None:
-        """Exactly these parameters train, each from a fresh optimizer state. With none, the engine only scores."""
-        self._trained = [it for params in param_groups for it in params]
+        """Starts DeepSpeed. Exactly these parameters train, each from a fresh optimizer state.
+
+        With none, the engine runs only forward passes.
+        """
+        self._trained = [param for params in param_groups for param in params]
         self.model.requires_grad_(False)
         for parameter in self._trained:
             parameter.requires_grad_(True)
@@ -79,7 +88,7 @@ class Engine:
         self.model.train()
 
     def stay_gathered_if_there_is_room(self) -> None:
-        """Collective. It changes no result."""
+        """Keeps ZeRO-3's weights gathered between updates, if they fit. It is collective, and changes no result."""
         if may_stay_gathered(self.job) and has_room(self.job, self.model.parameters(), self.device):
             self._resident = Resident()
 
@@ -88,9 +97,8 @@ class Engine:
         return self._resident is not None
 
     def _check_slices(self) -> None:
-        parameter: Any
         for parameter in filter(is_sharded, self.model.parameters()):
-            held = parameter.ds_tensor
+            held = local_tensor(parameter)
             if (held.numel(), held.dtype) != (slice_size(whole_shape(parameter)), parameter.dtype):
                 raise ValueError("Weights must be sharded over all the ranks, and not quantized.")
 
@@ -106,11 +114,14 @@ class Engine:
         gc.collect()
 
     def retrain(self, lasting: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor]) -> None:
-        """ZeRO lays out what trains as it starts, so a change takes a new engine. `lasting` keep their state."""
+        """Changes which parameters train. Those in `lasting` keep their optimizer state.
+
+        ZeRO lays out what trains as it starts, so this takes a new DeepSpeed engine.
+        """
         states = {}
         for parameter in lasting:
             state = self.optimizer.read(self.weights.masters[parameter])
-            states[parameter] = State(state.steps, {name: on_host(it) for name, it in state.moments.items()})
+            states[parameter] = State(state.steps, {name: on_host(moment) for name, moment in state.moments.items()})
             del state
         self.stop()
         self.start([lasting, fresh])
@@ -118,7 +129,9 @@ class Engine:
             self.optimizer.write(self.weights.masters[parameter], states.pop(parameter))
 
     def describe(self) -> str:
-        trained, total = (sum(whole_shape(it).numel() for it in ps) for ps in (self._trained, self.model.parameters()))
+        trained, total = (
+            sum(whole_shape(param).numel() for param in ps) for ps in (self._trained, self.model.parameters())
+        )
         how = ", gathered between updates" if self._resident else ""
         return f"Training {trained:,} of {total:,} weights under ZeRO-{self._stage}{how}"
 
@@ -161,14 +174,14 @@ class Engine:
         return norm if norm >= 0 else math.nan
 
     def gathered(self, parameters: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
-        """Under ZeRO-3, makes them whole. Entering is collective."""
+        """Makes these parameters whole, under ZeRO-3. Entering is collective."""
         if self._resident:
             return self._resident.lent(parameters)
-        return gathered({it: rounded_slice(it) for it in parameters})
+        return gathered({param: rounded_slice(param) for param in parameters})
 
     @contextmanager
     def resident_weights(self) -> Iterator[None]:
-        """Around forward and backward passes between which no weight changes. Collective."""
+        """Uses the weights that stay gathered, if any do, in passes between which no weight changes. Collective."""
         if self._resident is None or self._skips_grad_sync:
             yield
             return
@@ -207,8 +220,8 @@ class Engine:
 
     @contextmanager
     def generating(self) -> Iterator[None]:
-        """For padded rows and a cache, which the attention for packed pairs cannot take."""
-        packed = self.model.config._attn_implementation
+        """Switches back to the model's own attention: that for packed pairs cannot take padded rows and a cache."""
+        packed = attention_implementation(self.model)
         self.model.set_attn_implementation(self._attention)
         with self.evaluating():
             yield

@@ -1,4 +1,4 @@
-"""Loads a config, a tokenizer and a model. Under ZeRO-3 the weights are sharded as they load."""
+"""The steps that loading any model shares. Under ZeRO-3 the weights are sharded as they load."""
 
 import logging
 from collections.abc import Iterator
@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from deepspeed.utils import set_z3_leaf_module
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoTokenizer
 from transformers.integrations import HfDeepSpeedConfig
-from transformers.modeling_utils import load_state_dict
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
 from dpojob_api.schema import Json
@@ -23,6 +22,7 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def loading(source: Source, what: str) -> Iterator[None]:
+    """Reports an unexplained error as the source's: it has `what` that cannot be loaded."""
     try:
         yield
     except Exception as error:
@@ -33,25 +33,21 @@ def loading(source: Source, what: str) -> Iterator[None]:
         raise source.error(f"has {what} that cannot be loaded: {' '.join(str(error).split())[:600]}") from error
 
 
-def load_config(source: Source) -> Any:
-    with loading(source, "a config"):
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trusted)
-    if getattr(config, "quantization_config", None):
-        raise source.error("is quantized, and ZeRO cannot shard or merge such weights. Use the original model.")
-    return config
-
-
-def load_tokenizer(source: Source, config: Any, *, writes: bool = True) -> Any:
+def load_tokenizer(source: Source, config: Any, *, generates: bool = True) -> Any:
+    """The source's tokenizer. A model that `generates` needs an end-of-sequence token."""
     with loading(source, "a tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=source.trusted)
     # With no tokenizer files, transformers makes an empty tokenizer of the model's class.
-    if (writes and tokenizer.eos_token is None) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+    if (generates and tokenizer.eos_token is None) or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise source.error("has no tokenizer with a vocabulary and an end-of-sequence token.")
     return tokenizer
 
 
 def check_tokens(source: Source, config: Any, data: Dataset[Any]) -> None:
-    """On a GPU, a token or a position beyond the model's tables is an assertion that names nothing."""
+    """Refuses data with a token or a position beyond the model's tables.
+
+    On a GPU, that would be an assertion that names nothing.
+    """
     text, highest, longest = config.get_text_config(), data.highest_token, data.longest
     if highest >= getattr(text, "vocab_size", highest + 1):
         raise source.error(f"has {text.vocab_size:,} embeddings, and the tokenizer gives token {highest:,}.")
@@ -72,51 +68,29 @@ def _turn_dropout_off(model: Any) -> None:
                 setattr(module, name, 0.0)
 
 
-def _mend_generation_config(model: Any) -> None:
-    """transformers loads a generation config that contradicts itself, then refuses to save it at the end of the run."""
-    config = model.generation_config
-    try:
-        config.validate(strict=True)
-    except ValueError as error:
-        flags = [name for name in config.to_diff_dict() if f"- `{name}`" in str(error)]
-        for name in flags:
-            setattr(config, name, None)
-        _log.warning("The export leaves out generation settings that had no effect: %s", ", ".join(flags))
-        config.validate(strict=True)
-
-
 def untie(config: Any) -> None:
-    for it in (config, config.get_text_config()):
-        it.tie_word_embeddings = False
+    for section in (config, config.get_text_config()):
+        section.tie_word_embeddings = False
 
 
-def _untie_if_stored_apart(source: Source, config: Any) -> None:
-    """Some merges leave a config that says tied beside a head of its own. Under ZeRO-3 transformers would drop it."""
-    if not any(getattr(it, "tie_word_embeddings", False) for it in (config, config.get_text_config())):
-        return
-    files = [*source.folder.glob("model*.safetensors")] or [*source.folder.glob("pytorch_model*.bin")]
-    stored = {name: it for file in files for name, it in load_state_dict(file).items()}
-    for name, head in stored.items():
-        if name.endswith(("lm_head.weight", "embed_out.weight")):
-            alike = [it for other, it in stored.items() if it.shape == head.shape and other != name]
-            if alike and not any(torch.equal(it, head) for it in alike):
-                _log.warning("%s has a head that differs from its embedding, so the two are not tied.", source.name)
-                untie(config)
+def load_pretrained(
+    auto_class: Any, noun: str, source: Source, config: Any, deepspeed_config: Json | None, dtype: torch.dtype
+) -> Any:
+    """`from_pretrained`, with no weight missing and with dropout off.
 
-
-def _load(kind: Any, noun: str, source: Source, config: Any, deepspeed_config: Json | None, dtype: torch.dtype) -> Any:
-    """With no DeepSpeed configuration, the model is on the meta device and no weight is read."""
+    With no DeepSpeed configuration, the model is on the meta device and no weight is read.
+    """
     # transformers and TRL look for this object, through a weak reference, to learn that ZeRO-3 is on.
     sharding = deepspeed_config and HfDeepSpeedConfig(deepspeed_config)
     with loading(source, "weights"):
-        model, report = kind.from_pretrained(
+        model, report = auto_class.from_pretrained(
             source.folder,
             config=config,
             dtype=dtype,
             trust_remote_code=source.trusted,
             output_loading_info=True,
             device_map=None if deepspeed_config else {"": "meta"},
-            # By default, transformers may fetch GPU kernels from the Hub, and swap them between training and scoring.
+            # By default, transformers may fetch GPU kernels from the Hub, and use others to train than to evaluate.
             use_kernels=False,
         )
     if missing := sorted(report["missing_keys"]):
@@ -135,26 +109,3 @@ def prepare_model(model: Any) -> None:
     """Makes a causal language model compute as it does in training. The memory estimate traces the same."""
     _turn_dropout_off(model)
     add_fused_lm_head(model)
-
-
-def load_model(source: Source, config: Any, deepspeed_config: Json | None, dtype: torch.dtype) -> Any:
-    source.fetch_weights()
-    with loading(source, "weights"):
-        _untie_if_stored_apart(source, config)
-    source.barrier()
-    model = _load(AutoModelForCausalLM, "a causal language model", source, config, deepspeed_config, dtype)
-    with loading(source, "weights"):
-        _mend_generation_config(model)
-    prepare_model(model)
-    return model
-
-
-def load_classifier(
-    source: Source,
-    config: Any,
-    deepspeed_config: Json,
-    dtype: torch.dtype,
-    kind: Any = AutoModelForSequenceClassification,
-) -> Any:
-    source.fetch_weights()
-    return _load(kind, "a sequence classifier", source, config, deepspeed_config, dtype)

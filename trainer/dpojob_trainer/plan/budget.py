@@ -12,6 +12,7 @@ from dpojob_api.spec.resolved import resolve
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.example import Example
+from dpojob_trainer.distributed.context import Budget
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.advice import Advisor, as_quantity, memory_limit
@@ -19,38 +20,44 @@ from dpojob_trainer.plan.estimate import Estimator, ParallelConfig
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.reporting.progress import Progress
 
-_MOST_ON_GPUS = 16384
-
-
-def _ceiling(job: JobConfig) -> int:
-    """Where the choice starts. The operator's own default is lower, for trainers that make no estimate."""
-    if job.spec.training.micro_batch_tokens is not None:
-        return job.resolved.micro_batch_tokens
-    return _MOST_ON_GPUS if job.on_gpus else resolve(job.spec).micro_batch_tokens
+# Where the job sets no microBatchTokens and memory cannot be estimated.
+_MOST_WITHOUT_AN_ESTIMATE = 4096
 
 
 def first_layout(job: JobConfig, estimator: Estimator, ranks: int, memory: int | None) -> ParallelConfig:
-    """Where the choices start. After a shortage the estimate has proved too low, and activations are recomputed."""
+    """The settings that the search starts from.
+
+    After a shortage the estimate has proved too low, so activations are recomputed.
+    """
     recomputes = job.spec.training.gradient_checkpointing
     if recomputes is None:
         recomputes = estimator.can_recompute and has_run_short(job.history, job.spec)
-    return ParallelConfig(job.spec.zero, ranks, _ceiling(job), memory, recomputes)
+    is_given = job.spec.training.micro_batch_tokens is not None
+    most = (job.resolved if is_given else resolve(job.spec)).micro_batch_tokens
+    return ParallelConfig(job.spec.zero, ranks, most, memory, recomputes)
 
 
 def after_shortages(job: JobConfig, chosen: int) -> int:
-    """The choice is the same in each attempt. Where nobody saw what ran out, the operator's half may be above it."""
+    """Lowers the chosen microBatchTokens after attempts that ran out of memory.
+
+    Every attempt makes the same choice. Where the size of the failed pass is unknown, the operator's halved limit may
+    still be above that choice, so the choice itself is halved.
+    """
     limit = job.resolved.micro_batch_tokens
-    if job.spec.training.micro_batch_tokens is not None or limit >= resolve(job.spec).micro_batch_tokens:
+    # A low limit alone proves no shortage: the first release's operator stored a lower default.
+    is_halved = limit < resolve(job.spec).micro_batch_tokens and has_run_short(job.history, job.spec)
+    if job.spec.training.micro_batch_tokens is not None or not is_halved:
         return chosen
     return max(1, min(limit, chosen >> unmeasured_shortages(job.history)))
 
 
 def longest_pairs(job: JobConfig, data: Dataset[Any]) -> Sequence[Example]:
+    """A step's worth of the longest pairs. Online, they are the longest prompts with completions of full length."""
     count, online = job.spec.training.global_batch_size, job.spec.online
     if online is None:
-        return heapq.nlargest(count, data.train, key=lambda it: it.tokens)
-    prompts, answer = heapq.nlargest(count, data.train, key=lambda it: len(it.ids)), [0] * online.max_new_tokens
-    return [Example(it.ids, (answer, answer)) for it in prompts]
+        return heapq.nlargest(count, data.train, key=lambda pair: pair.tokens)
+    prompts, answer = heapq.nlargest(count, data.train, key=lambda prompt: len(prompt.ids)), [0] * online.max_new_tokens
+    return [Example(prompt.ids, (answer, answer)) for prompt in prompts]
 
 
 def _remedy(job: JobConfig, advisor: Advisor, layout: ParallelConfig, device: Device) -> str:
@@ -60,8 +67,8 @@ def _remedy(job: JobConfig, advisor: Advisor, layout: ParallelConfig, device: De
     if advisor.forbids_recomputing and advisor.fits_on_device(advisor.least(replace(layout, recomputes=True))):
         return "Set training.gradientCheckpointing to true."
     if lightest := advisor.lightest(layout):
-        ours, theirs = (it.zero.model_dump(by_alias=True) for it in (layout, lightest.layout))
-        changes = [f"zero.{name} to {str(it).lower()}" for name, it in theirs.items() if it != ours[name]]
+        ours, theirs = (config.zero.model_dump(by_alias=True) for config in (layout, lightest.layout))
+        changes = [f"zero.{name} to {str(value).lower()}" for name, value in theirs.items() if value != ours[name]]
         return f"Set {' and '.join(changes)}."
     memory = advisor.least_memory(layout)
     if not device.is_gpu:
@@ -75,6 +82,7 @@ def _remedy(job: JobConfig, advisor: Advisor, layout: ParallelConfig, device: De
 def _choose(
     job: JobConfig, estimator: Estimator, layout: ParallelConfig, device: Device, progress: Progress
 ) -> ParallelConfig:
+    """The settings that fit, or come nearest. Warns if the job is unlikely to fit even then."""
     advisor = Advisor(job, estimator)
     if advisor.fits(estimator.bound(layout)):
         return layout
@@ -94,8 +102,8 @@ def _choose(
     return estimate.layout
 
 
-def with_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: Device, progress: Progress) -> JobConfig:
-    """The job with its budget and recomputation chosen. They follow from total memory, so a restart gets the same."""
+def choose_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: Device, progress: Progress) -> Budget:
+    """Chooses on rank 0, for all ranks. The choice follows from total memory, so a restart makes the same one."""
     coordinator, configs, training = sources.coordinator, Configs(sources), job.spec.training
     totals = coordinator.gather(device.total_bytes(job.resolved.processes_per_replica))
     is_given, is_unset = training.micro_batch_tokens is not None, training.gradient_checkpointing is None
@@ -112,10 +120,10 @@ def with_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: De
             if not isinstance(error, JobError):
                 progress.say(f"Memory cannot be estimated for this model ({type(error).__name__}: {str(error)[:200]})")
             cautious = job.resolved.gradient_checkpointing or (is_unset and ran_short)
-            return (job.resolved if is_given else resolve(job.spec)).micro_batch_tokens, cautious
+            default = min(resolve(job.spec).micro_batch_tokens, _MOST_WITHOUT_AN_ESTIMATE)
+            return job.resolved.micro_batch_tokens if is_given else default, cautious
 
     chosen, recomputes = coordinator.run_on_leader(choose)
     budget = after_shortages(job, chosen)
     progress.budgeted(budget, recomputes=recomputes, after_shortage=ran_short)
-    resolved = job.resolved.model_copy(update={"micro_batch_tokens": budget, "gradient_checkpointing": recomputes})
-    return job.model_copy(update={"history": job.history.with_(resolved=resolved)})
+    return Budget(budget, recomputes)
