@@ -40,4 +40,4 @@ def refusal(load):
 
 @pytest.fixture
 def words(tokenizer):
-    return lambda pairs: [tuple(tokenizer.decode(list(it)) for it in (p.prompt, p.chosen, p.rejected)) for p in pairs]
+    return lambda pairs: [tuple(tokenizer.decode(list(ids)) for ids in (p.prompt, p.chosen, p.rejected)) for p in pairs]

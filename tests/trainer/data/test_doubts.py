@@ -8,7 +8,8 @@ import pytest
 from tests.support import tiny
 
 USER, GOOD, BAD = (
-    {"role": role, "content": it} for role, it in (("user", "why"), ("assistant", "it's {a} {b}"), ("assistant", "no"))
+    {"role": role, "content": text}
+    for role, text in (("user", "why"), ("assistant", "it's {a} {b}"), ("assistant", "no"))
 )
 CHAT = {"prompt": [USER], "chosen": [GOOD], "rejected": [BAD]}
 
@@ -25,7 +26,7 @@ def test_conversations_that_pandas_carries_from_parquet_to_csv(load, tmp_path):
 
 
 def test_messages_in_a_cell_may_start_with_any_key(load):
-    cells = {name: json.dumps([{"annotations": None} | it[0]]) for name, it in CHAT.items()}
+    cells = {name: json.dumps([{"annotations": None} | messages[0]]) for name, messages in CHAT.items()}
     assert list(load([cells]).train) == list(load([CHAT]).train)
 
 
@@ -47,7 +48,7 @@ def test_conversations_that_disagree_with_their_prompt_are_refused(refusal, row)
 
 
 def test_filter_cannot_turn_a_scale_into_names(load, refusal, words):
-    rows = [{"prompt": "why", "response_1": " no", "response_2": " sun", "preference": it} for it in (1, 0)]
+    rows = [{"prompt": "why", "response_1": " no", "response_2": " sun", "preference": label} for label in (1, 0)]
     filters = [{"column": "preference", "min": 1}]
     assert "labelValues" in refusal(rows, filters=filters)
     assert words(load(rows, filters=filters, columns={"labelValues": ["-1", "1"]}).train)[0][1] == " sun</s>"
@@ -57,7 +58,7 @@ def test_filter_cannot_turn_a_scale_into_names(load, refusal, words):
     ("rows", "warning"),
     [
         (
-            [{"prompt": it, "chosen": "the sun", "rejected": "the rain"} for it in ("the", "the", "a")],
+            [{"prompt": prompt, "chosen": "the sun", "rejected": "the rain"} for prompt in ("the", "the", "a")],
             "in 2 rows and not in 1",
         ),
         ([{"prompt": '["a", "b"]', "chosen": '["c", "d"]', "rejected": '["e", "f"]'}], "look like lists"),

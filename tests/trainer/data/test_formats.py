@@ -12,27 +12,28 @@ ANSWERS = {"chosen": "a", "rejected": "b"}
 def expected_ids(tokenizer):
     """The tiny template, written out by hand."""
     texts = [(f"<s>[user]\n{q}</s>[assistant]\n", f"{a}</s>", f"{b}</s>") for q, a, b in TRIPLES]
-    return [tokenizer(list(it), add_special_tokens=False)["input_ids"] for it in texts]
+    return [tokenizer(list(parts), add_special_tokens=False)["input_ids"] for parts in texts]
 
 
 def ids(pairs):
-    return [[list(it.prompt), list(it.chosen), list(it.rejected)] for it in pairs]
+    return [[list(pair.prompt), list(pair.chosen), list(pair.rejected)] for pair in pairs]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_in_every_file_type_gives_the_same_token_ids(load, tokenizer, tmp_path, layout):
     expected = expected_ids(tokenizer)
     for name, write in FILES.items():
-        write(tmp_path / name, [LAYOUTS[layout](*it) for it in TRIPLES])
+        write(tmp_path / name, [LAYOUTS[layout](*triple) for triple in TRIPLES])
         assert ids(load(name).train) == expected, name
-        assert [list(it.ids) for it in load(name, JUDGE).train] == [it[0] for it in expected], name
+        assert [list(prompt.ids) for prompt in load(name, JUDGE).train] == [parts[0] for parts in expected], name
 
 
 def test_text_stays_text_in_every_file_type_unless_a_template_is_asked_for(load, tokenizer, tmp_path):
     for name, write in FILES.items():
         write(tmp_path / name, TEXT_ROWS)
         wholes = [
-            [tokenizer.decode([*it.prompt, *side]) for side in (it.chosen, it.rejected)] for it in load(name).train
+            [tokenizer.decode([*pair.prompt, *side]) for side in (pair.chosen, pair.rejected)]
+            for pair in load(name).train
         ]
         assert wholes == [[f"<s>{q}{a}</s>", f"<s>{q}{b}</s>"] for q, a, b in TRIPLES], name
     assert ids(load(TEXT_ROWS, applyChatTemplate=True).train) == expected_ids(tokenizer)
@@ -89,23 +90,26 @@ def test_tool_calls_are_the_same_in_every_spelling(load, words, tokenizer, tmp_p
         "{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}</s>{% endfor %}"
         "{% if add_generation_prompt %}[assistant]{% endif %}"
     )
-    tools, calls = [{"name": "dog"}], [{"name": "dog", "arguments": it} for it in ({"a": 1.5}, {"b": "x"})]
+    tools, calls = (
+        [{"name": "dog"}],
+        [{"name": "dog", "arguments": arguments} for arguments in ({"a": 1.5}, {"b": "x"})],
+    )
     no = [turn("assistant", "no")]
 
     def calling(call):
         return [{"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": call}]}]
 
     spellings = [
-        [{"prompt": [turn("user", "why")], "chosen": calling(it), "rejected": no, "tools": tools} for it in calls],
+        [{"prompt": [turn("user", "why")], "chosen": calling(call), "rejected": no, "tools": tools} for call in calls],
         [
             {"input": {"messages": [turn("user", "why")], "tools": tools}, "non_preferred_output": no}
-            | {"preferred_output": calling(it | {"arguments": json.dumps(it["arguments"])})}
-            for it in calls
+            | {"preferred_output": calling(call | {"arguments": json.dumps(call["arguments"])})}
+            for call in calls
         ],
         [
             LAYOUTS["sharegpt"]("why", "", "no")
-            | {"chosen": {"from": "function_call", "value": json.dumps(it)}, "tools": json.dumps(tools)}
-            for it in calls
+            | {"chosen": {"from": "function_call", "value": json.dumps(call)}, "tools": json.dumps(tools)}
+            for call in calls
         ],
     ]
     prompt = '[{"name": "dog"}][user]why</s>[assistant]'
@@ -113,7 +117,7 @@ def test_tool_calls_are_the_same_in_every_spelling(load, words, tokenizer, tmp_p
         for name in ("a.jsonl", "a.parquet", "a.csv"):
             FILES[name](tmp_path / name, rows)
             assert words(load(name).train) == [
-                (prompt, it, "no</s>") for it in ('dog{"a": 1.5}</s>', 'dog{"b": "x"}</s>')
+                (prompt, chosen, "no</s>") for chosen in ('dog{"a": 1.5}</s>', 'dog{"b": "x"}</s>')
             ]
 
 
@@ -135,13 +139,13 @@ def test_each_row_left_out_is_counted_by_its_reason(load, words):
         good | {"rejected": "a"},
         {"score": 20, "lang": "en"} | LAYOUTS["arena"]("why", "a", "b") | {"winner": "tie (bothbad)"},
         {"score": 20, "lang": "en", "chosen": "Human: a\n\nAssistant: b", "rejected": "Human: c\n\nAssistant: d"},
-        *(good | {"chosen": it, "score": 80} for it in ("cat", "dog", "sun")),
+        *(good | {"chosen": chosen, "score": 80} for chosen in ("cat", "dog", "sun")),
     ]
     filters = [{"column": "score", "min": 10, "max": 80}, {"column": "lang", "values": ["en"]}]
     data = load(rows, filters=filters, maxSamples=2)
     once = ("noFilterValue", "emptyAnswer", "emptyPrompt", "identical", "tie", "differentPrompts", "overMaxSamples")
     assert (data.counts.rows, data.counts.dropped) == (12, {"filtered": 3} | dict.fromkeys(once, 1))
-    assert [it[1] for it in words(data.train)] == ["cat</s>", "dog</s>"]
+    assert [parts[1] for parts in words(data.train)] == ["cat</s>", "dog</s>"]
 
 
 @pytest.mark.parametrize(
@@ -177,4 +181,4 @@ def test_conversation_cannot_go_without_its_template(refusal):
 )
 def test_doubtful_row_in_trls_layouts_is_kept_with_a_warning(load, row, warning):
     data = load([TEXT_ROWS[1], row])
-    assert len(data.train) == 2 and [warning in it for it in data.summary.warnings] == [True]
+    assert len(data.train) == 2 and [warning in given for given in data.summary.warnings] == [True]

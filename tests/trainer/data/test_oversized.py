@@ -115,7 +115,7 @@ TEMPLATES = {
 @pytest.mark.parametrize("case", TEMPLATES)
 def test_template_that_runs_away_is_refused_with_the_row(validate, tmp_path, case):
     template, words = TEMPLATES[case]
-    source = make.rows(tmp_path, *(tiny.as_chat(ROW | {"prompt": it}) for it in ("sun", "cat", "rain")))
+    source = make.rows(tmp_path, *(tiny.as_chat(ROW | {"prompt": prompt}) for prompt in ("sun", "cat", "rain")))
     template = f"{{% if messages[0].content == 'rain' %}}{template}{{% endif %}}{tiny.TEMPLATE}"
     message = refusal(validate(source, template, 0.5 if "time" in words else PROCESSOR_SECONDS))
     assert words in message and ("line 3" in message or case == "power")

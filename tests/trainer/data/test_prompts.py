@@ -30,8 +30,8 @@ def test_columns_filters_and_the_split_work_on_a_table_of_prompts(load, tmp_path
     settings = {"filters": [{"column": "n", "min": 2}], "maxSamples": 8, "evalFraction": 0.25}
     data = load("a.csv", ONLINE, columns={"prompt": "ask"}, **settings)
     assert (len(data.train), len(data.eval), data.counts.dropped) == (6, 2, {"filtered": 2, "overMaxSamples": 2})
-    assert not {it.given for it in data.train} & {it.given for it in data.eval}
-    assert sorted(it.columns["n"] for it in (*data.train, *data.eval)) == list("23456789")
+    assert not {prompt.given for prompt in data.train} & {prompt.given for prompt in data.eval}
+    assert sorted(prompt.columns["n"] for prompt in (*data.train, *data.eval)) == list("23456789")
     assert data.train[-1].columns["truth"] == "007"
 
 

@@ -33,5 +33,5 @@ def test_public_file_loads_with_no_settings(load, name, layout, rows, dropped):
 def test_sharegpt_keeps_its_earlier_turns(tmp_path):
     job = job_config(tmp_path, tmp_path, data={"train": {"source": str(FOLDER / "sharegpt.json")}})
     batches = Reader(job.spec, locate(job, "data.train"), Template("any"), Tally()).batches(lambda: None)
-    prompts = [it.example.prompt for batch in batches for it in batch]
-    assert sum(any(it["role"] == "assistant" for it in prompt) for prompt in prompts) == 106
+    prompts = [entry.example.prompt for batch in batches for entry in batch]
+    assert sum(any(message["role"] == "assistant" for message in prompt) for prompt in prompts) == 106

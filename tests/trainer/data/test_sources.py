@@ -27,7 +27,9 @@ configs:
 ---
 """
 CONFIGURED = ["README.md", "red/a-1.jsonl", "red/a-2.jsonl", "red/b.jsonl", "green/train.jsonl", "green/dev.jsonl"]
-SHARDED = [f"data/{it}.parquet" for it in ("train-00000-of-00002", "train-00001-of-00002", "test_prefs-00000-of-00001")]
+SHARDED = [
+    f"data/{shard}.parquet" for shard in ("train-00000-of-00002", "train-00001-of-00002", "test_prefs-00000-of-00001")
+]
 OLD, NEW = "a" * 40, "b" * 40
 
 
@@ -43,7 +45,7 @@ def fill(folder, names):
 
 @pytest.fixture
 def prompts(words):
-    return lambda pairs: [it[0].removeprefix("<s>") for it in words(pairs)]
+    return lambda pairs: [parts[0].removeprefix("<s>") for parts in words(pairs)]
 
 
 @pytest.mark.parametrize(
@@ -61,12 +63,14 @@ def prompts(words):
 def test_folder_gives_the_rows_that_datasets_gives(load, prompts, tmp_path, names, subset, split):
     fill(tmp_path / "set", names)
     theirs = datasets.load_dataset(str(tmp_path / "set"), subset, split=split or "train", streaming=True)
-    assert prompts(load("set", train={"subset": subset, "split": split}).train) == [it["prompt"] for it in theirs]
+    assert prompts(load("set", train={"subset": subset, "split": split}).train) == [
+        loaded["prompt"] for loaded in theirs
+    ]
 
 
 def test_saved_dataset_dict_gives_train_and_test_and_decodes_json_columns(load, prompts, tmp_path):
     features = datasets.Features({name: datasets.Json() for name in row("")})
-    splits = {it: datasets.Dataset.from_list([row(it)], features) for it in ("test", "train")}
+    splits = {split: datasets.Dataset.from_list([row(split)], features) for split in ("test", "train")}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "set")
     data = load("set", eval={"source": "set"})
     assert (prompts(data.train), prompts(data.eval)) == (["train"], ["test"])
@@ -114,8 +118,8 @@ def hub(tmp_path, monkeypatch):
             path, status, body = urlsplit(self.path).path, 200, b""
             if path.startswith("/api/datasets/org/pairs"):
                 commit = {"": state.main, "v1": OLD}.get(name := path.partition("/revision/")[2], name)
-                files = [it for it in (tmp_path / commit).rglob("*") if it.is_file()]
-                siblings = [{"rfilename": str(it.relative_to(tmp_path / commit))} for it in files]
+                files = [entry for entry in (tmp_path / commit).rglob("*") if entry.is_file()]
+                siblings = [{"rfilename": str(file.relative_to(tmp_path / commit))} for file in files]
                 body = json.dumps({"id": "org/pairs", "sha": commit, "siblings": siblings}).encode()
             elif path.startswith("/datasets/org/pairs/resolve/"):
                 commit, _, name = path.partition("/resolve/")[2].partition("/")
@@ -150,7 +154,7 @@ def test_hub_dataset_is_pinned_and_only_its_split_is_downloaded(hub, load, refus
     fill(tmp_path / OLD, CONFIGURED)
     fill(tmp_path / NEW, ["README.md", "green/train-new.jsonl"])
     coordinator = SimpleNamespace(
-        rank=0, node=0, run_on_leader=lambda produce, group=None: produce(), gather=lambda it: [it]
+        rank=0, node=0, run_on_leader=lambda produce, group=None: produce(), gather=lambda value: [value]
     )
     sources, green = SimpleNamespace(coordinator=coordinator, commits={}), {"subset": "green"}
 

@@ -8,7 +8,10 @@ def watch(seconds, *ranks):
     """Each rank is a function from the time to its pulse. Returns when the judge first speaks, and what it says."""
     judge = StallDetector(len(ranks), stall_seconds=10)
     for time in range(1, seconds):
-        beats = [Heartbeat(rank=rank, pod=f"pod-{rank}", **{"beats": time} | it(time)) for rank, it in enumerate(ranks)]
+        beats = [
+            Heartbeat(rank=rank, pod=f"pod-{rank}", **{"beats": time} | facts_at(time))
+            for rank, facts_at in enumerate(ranks)
+        ]
         if verdict := judge.see(beats, 1):
             return time, verdict
     return None

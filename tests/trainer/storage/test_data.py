@@ -22,7 +22,9 @@ def test_own_output_and_stray_files_are_no_part_of_the_data_or_the_run(work, sto
     for name in ("out/run.json", "out/metrics.jsonl", "._pairs.jsonl", "README.md"):
         store.put(f"{prefix}/{name}", b"{}")
     assert identify(job) == before
-    ours, theirs = (load_dataset(it, tiny.make_tokenizer()).train for it in (job, job_config(work, work / "none")))
+    ours, theirs = (
+        load_dataset(config, tiny.make_tokenizer()).train for config in (job, job_config(work, work / "none"))
+    )
     assert list(ours) == list(theirs)
 
 

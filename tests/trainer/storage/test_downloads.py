@@ -38,9 +38,9 @@ def test_file_folder_or_glob_comes_with_its_last_name_and_nothing_else(job, pref
     path = local_copy(job, f"s3://work/{prefix}/{location}")
     pattern = str(path.relative_to(job.cache))
     found = [path] if path.is_file() else path.rglob("*.*") if path.is_dir() else job.cache.glob(pattern)
-    wanted = sorted(FILES[it] for it in expected)
-    assert path.name == last and sorted(it.read_text() for it in found) == wanted
-    assert sorted(it.read_text() for it in job.cache.rglob("*.*")) == wanted
+    wanted = sorted(FILES[name] for name in expected)
+    assert path.name == last and sorted(file.read_text() for file in found) == wanted
+    assert sorted(file.read_text() for file in job.cache.rglob("*.*")) == wanted
 
 
 @pytest.mark.parametrize("location", ["dat", "data/A.jsonl", "data/*.parquet"])
@@ -59,7 +59,7 @@ def test_judges_count_in_the_fingerprint_and_a_missing_one_is_named(job, work, s
     with pytest.raises(JobError, match=r"online\.judge\.python\.function: .* does not exist") as error:
         local_copy(python, file)
     assert error.value.failure.reason == "BadJudge"
-    without = [identify(it) for it in (python, model)]
+    without = [identify(job) for job in (python, model)]
     store.put(f"{prefix}/judges.py", b"score = len")
     assert local_copy(python, file).read_text() == "score = len"
     assert list(identify(python).differences(without[0])) == ["online.judge.python.function"]
@@ -77,15 +77,15 @@ def test_ranks_that_ask_at_once_download_once_and_a_changed_object_comes_again(j
 
 def test_object_that_changes_during_its_download_is_never_kept(job, store, relay, prefix):
     store.put(f"{prefix}/large", LARGE)
-    relay.before = once(lambda: store.put(f"{prefix}/large", LARGE[::-1]), lambda it: it.method == "GET")
+    relay.before = once(lambda: store.put(f"{prefix}/large", LARGE[::-1]), lambda request: request.method == "GET")
     with pytest.raises(JobError, match="changed while it was being read"):
         local_copy(job, f"s3://work/{prefix}/large")
-    assert [it.name for it in job.cache.rglob("*") if it.is_file() and it.name != "lock"] == []
+    assert [file.name for file in job.cache.rglob("*") if file.is_file() and file.name != "lock"] == []
 
 
 def test_download_that_another_pod_has_frozen_in_is_passed_over(job, work, relay, prefix, tmp_path):
     location, thawed = f"s3://work/{prefix}/data/a.jsonl", threading.Event()
-    relay.before = once(lambda: thawed.wait(60) and None, lambda it: it.method == "GET")
+    relay.before = once(lambda: thawed.wait(60) and None, lambda request: request.method == "GET")
     with ThreadPoolExecutor() as pool:
         frozen = pool.submit(local_copy, job, location)
         eventually(lambda: relay.seen("GET", "a.jsonl"))
@@ -104,7 +104,7 @@ def test_another_pods_download_counts_as_progress(tmp_path):
 
 def test_fingerprint_follows_contents_and_downloads_nothing(job, work, store, relay, prefix, tmp_path):
     def run(model, data):
-        model, data = ({"source": f"s3://work/{it}"} for it in (model, data))
+        model, data = ({"source": f"s3://work/{key}"} for key in (model, data))
         return identify(job_config(work, tmp_path, model=model, data={"train": data}))
 
     first = run("in/model", "in/train.jsonl")
@@ -116,7 +116,7 @@ def test_fingerprint_follows_contents_and_downloads_nothing(job, work, store, re
     folder = run("in/model", f"{prefix}/data")
     store.put(f"{prefix}/data/more/a.jsonl", FILES[2].upper().encode())
     assert list(run("in/model", f"{prefix}/data").differences(folder)) == ["data.train.source"]
-    assert all("list-type" in it.query for it in relay.requests if it.method == "GET")
+    assert all("list-type" in request.query for request in relay.requests if request.method == "GET")
 
 
 def test_plan_fetches_only_the_config_from_a_bucket(work, store, relay, prefix, tmp_path):
@@ -125,4 +125,4 @@ def test_plan_fetches_only_the_config_from_a_bucket(work, store, relay, prefix, 
         store.put(f"{prefix}/model/{name}", b"never read")
     job = job_config(work, tmp_path, model={"source": f"s3://work/{prefix}/model"}, data={"maxLength": 8}, lora={})
     assert report(job, None)["model"]["trained"] == 2 * 16 * (2 * 64 + 2 * 48 + 3 * 80)
-    assert [it.name for it in job.cache.rglob("*.*")] == ["config.json"]
+    assert [file.name for file in job.cache.rglob("*.*")] == ["config.json"]

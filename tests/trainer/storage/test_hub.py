@@ -28,7 +28,7 @@ def test_token_opens_a_gated_model_whose_first_commit_holds_across_attempts(work
     assert card.data.base_model == "org/gated" and f"model.source: '{FIRST}'" in card.text
     weights = [path for method, path in hub.served if method == "GET" and path.endswith(".safetensors")]
     assert weights == [f"/org/gated/resolve/{FIRST}/model.safetensors"] * 2
-    assert not [it for it in tmp_path.rglob("*") if it.is_file() and TOKEN.encode() in it.read_bytes()]
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()]
 
 
 def test_error_that_repeats_a_secret_is_reported_without_it(monkeypatch):

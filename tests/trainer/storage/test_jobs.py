@@ -29,7 +29,7 @@ pytestmark = pytest.mark.slow
 
 
 def complete(store, prefix):
-    return sorted(int(it[17:25]) for it in store.keys(prefix) if it.endswith("/checkpoint.json"))
+    return sorted(int(key[17:25]) for key in store.keys(prefix) if key.endswith("/checkpoint.json"))
 
 
 @pytest.fixture(scope="module")
@@ -40,18 +40,18 @@ def calm(work, tmp_path_factory):
 def test_two_pods_survive_a_killed_pod_and_an_outage_during_a_checkpoint(work, store, relay, prefix, tmp_path, calm):
     token, caches, log = "hf_" + "t" * 30, tmp_path / "caches", tmp_path / "log"
     variables = relay.env | {"HF_TOKEN": token, "TEST_CACHES": str(caches)}
-    env = [*fault_env(["blurt_and_hold", 4, 0]), *({"name": name, "value": it} for name, it in variables.items())]
+    env = [*fault_env(["blurt_and_hold", 4, 0]), *({"name": name, "value": value} for name, value in variables.items())]
     workers = {"replicas": 2, "env": env, "scratch": {"emptyDir": {}}}
     job = Job(work, tmp_path).write(**in_the_bucket(prefix), workers=workers)
     dropped = outage_from(relay, "step-00000004/rank-00001", until=lambda _: "Trying again" in log.read_text())
     # The command itself has the keys only from the job's file.
-    outside = {name: it for name, it in os.environ.items() if not name.startswith(("AWS_ACC", "AWS_SEC"))}
+    outside = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_ACC", "AWS_SEC"))}
     with log.open("w") as file, subprocess.Popen(job.command(), stdout=file, stderr=file, env=outside) as process:
         try:
             eventually(lambda: "'HF_TOKEN'" in log.read_text(), 240, what=log.read_text)
-            (second,) = (it for it in psutil.Process(process.pid).children() if "--index=1" in it.cmdline())
-            for it in (second, *second.children(recursive=True)):
-                it.kill()
+            (second,) = (child for child in psutil.Process(process.pid).children() if "--index=1" in child.cmdline())
+            for member in (second, *second.children(recursive=True)):
+                member.kill()
             assert process.wait(300) == 0, log.read_text()
         finally:
             process.terminate()
@@ -66,15 +66,21 @@ def test_two_pods_survive_a_killed_pod_and_an_outage_during_a_checkpoint(work, s
     assert status["training"]["model"] == f"s3://work/{prefix}/model" and complete(store, prefix) == [4, 6]
     assert len(relay.seen("GET", "in/model/model.safetensors")) == len(list(caches.iterdir())) == 4
     # Only the command knew that cause.
-    statuses = [json.loads(it.body) for it in relay.seen("PUT", "status.json")]
+    statuses = [json.loads(request.body) for request in relay.seen("PUT", "status.json")]
     assert any(
-        "supervisor was killed" in str(it) and it["training"]["attempt"] == 1 for it in statuses if "training" in it
+        "supervisor was killed" in str(status) and status["training"]["attempt"] == 1
+        for status in statuses
+        if "training" in status
     )
     # The first pod's supervisor sent the step that came after the checkpoint.
-    assert any(it.body.splitlines()[-1].startswith(b'{"step": 3') for it in relay.seen("PUT", "s.jsonl") if it.body)
+    assert any(
+        request.body.splitlines()[-1].startswith(b'{"step": 3')
+        for request in relay.seen("PUT", "s.jsonl")
+        if request.body
+    )
     assert "<HF_TOKEN>" in (out / "logs" / "attempt-1-pod-0.log").read_text()
-    everything = output.encode() + b"".join(it.body for it in relay.requests)
-    assert not [it for it in (token, store.key, store.secret) if it.encode() in everything]
+    everything = output.encode() + b"".join(request.body for request in relay.requests)
+    assert not [secret for secret in (token, store.key, store.secret) if secret.encode() in everything]
 
 
 def small_files(_rank):
@@ -90,26 +96,29 @@ def test_long_outage_damage_a_resize_and_a_bad_export_lose_nothing(work, store, 
         return run
 
     def held():
-        return [it.name for it in tmp_path.glob("attempt-*/*/outbox/.*/*.safetensors")]
+        return [file.name for file in tmp_path.glob("attempt-*/*/outbox/.*/*.safetensors")]
 
     # The lease is let through, or the next attempt, which here is another job, would have to wait it out.
     outage_from(relay, "step-00000006/rank-00001-0001")
-    relay.before = partial(lambda drop, it: None if it.key.endswith(".lock") else drop(it), relay.before)
+    relay.before = partial(lambda drop, request: None if request.key.endswith(".lock") else drop(request), relay.before)
     cut_off = go(2, timeouts={"stallSeconds": 24})
-    assert [it.reason for it in cut_off.failures] == ["StorageError"] * 2 and complete(store, prefix) == [2, 4]
+    assert [failure.reason for failure in cut_off.failures] == ["StorageError"] * 2 and complete(store, prefix) == [
+        2,
+        4,
+    ]
     assert len(relay.seen("GET", "in/model/model.safetensors")) == len(relay.seen("GET", "train.jsonl")) == 1
 
     damaged = f"{prefix}/checkpoints/step-00000004/rank-00001-0000.safetensors"
     store.put(damaged, store.get(damaged)[:-1] + b"?")
     left, most = len(held()), []
     relay.before = lambda _: most.append(len(held()) - left)
-    relay.after = lambda it, body: (
-        body[::-1] if it.method == "GET" and f"{prefix}/model/model-00003" in it.key else None
+    relay.after = lambda request, body: (
+        body[::-1] if request.method == "GET" and f"{prefix}/model/model-00003" in request.key else None
     )
     resized = go(1)
     assert "Skipped checkpoints/step-00000004: rank-00001-0000.safetensors is cut short or changed" in resized.log()
     assert "Resuming from step 2" in resized.log() and "does not read back" in resized.failures[0].message
-    assert max(most) == 1 and not [it for it in store.keys(prefix) if it.endswith("/config.json")]
+    assert max(most) == 1 and not [key for key in store.keys(prefix) if key.endswith("/config.json")]
 
     assert go(1).failures == [None]
     out = store.download(prefix, tmp_path / "out")
@@ -118,7 +127,7 @@ def test_long_outage_damage_a_resize_and_a_bad_export_lose_nothing(work, store, 
     assert not list(out.rglob(".*.partial")) and complete(store, prefix) == [4, 6]
     for folder in (out / "checkpoints").iterdir():
         listed = json.loads((folder / "checkpoint.json").read_text())["checksums"]
-        assert {it.name for it in folder.iterdir()} == {*listed, "checkpoint.json"}
+        assert {file.name for file in folder.iterdir()} == {*listed, "checkpoint.json"}
 
     kept = store.keys(f"{prefix}/model")
     assert "already finished" in go(1).log() and store.keys(f"{prefix}/model") == kept
@@ -160,7 +169,7 @@ def test_pods_that_see_different_volumes_are_told_so_and_spoil_no_checkpoint(wor
     run = attempt(work, tmp_path, tamper=partial(look_elsewhere, tmp_path / "other"), **SPEC, workers={"replicas": 2})
     for failure in run.failures:
         assert failure.reason == "BadSpec" and re.search("not see the same.*pod 1 .* ReadWriteMany", failure.message)
-    assert sorted(it.name for it in (out / "checkpoints").iterdir()) == ["step-00000004", "step-00000006"]
+    assert sorted(folder.name for folder in (out / "checkpoints").iterdir()) == ["step-00000004", "step-00000006"]
 
 
 def use_the_endpoint(url, rank):
@@ -171,7 +180,7 @@ def use_the_endpoint(url, rank):
 def test_pods_that_reach_different_stores_are_told_so(work, store, relay, prefix, tmp_path):
     with type(relay)(store) as other:
         # A store with the same bucket and inputs, and nothing at the destination.
-        other.after = lambda it, _: b"<ListBucketResult/>" if prefix in it.query else None
+        other.after = lambda request, _: b"<ListBucketResult/>" if prefix in request.query else None
         tamper = partial(use_the_endpoint, other.env["AWS_ENDPOINT_URL"])
         run = attempt(work, tmp_path, tamper=tamper, **in_the_bucket(prefix), workers={"replicas": 2})
     for failure in run.failures:

@@ -66,7 +66,9 @@ def test_of_two_jobs_that_both_find_it_free_one_is_refused(relay, job):
     relay.before = meet
     with ThreadPoolExecutor() as pool:
         tries = [pool.submit(guard, job()) for _ in range(2)]
-    (winner,), (loser,) = ([it for it in tries if bool(it.exception()) == failed] for failed in (False, True))
+    (winner,), (loser,) = (
+        [attempt for attempt in tries if bool(attempt.exception()) == failed] for failed in (False, True)
+    )
     winner.result().close()
     assert "being written by another job" in str(loser.exception())
 
@@ -84,13 +86,13 @@ def test_write_that_was_under_way_cannot_replace_a_later_attempts_file(store, re
 
     # The last request of the write, after every check has passed.
     relay.before = once(
-        take_over, lambda it: it.key.endswith("/file") and {"If-Match", "If-None-Match"} & {*it.headers}
+        take_over, lambda request: request.key.endswith("/file") and {"If-Match", "If-None-Match"} & {*request.headers}
     )
     with pytest.raises(JobError, match="no longer this attempt's"):
         claim.destination(first).write("file", content)
     assert store.get(f"{prefix}/file") == b"new"
-    for it in held:
-        it.close()
+    for holder in held:
+        holder.close()
 
 
 def test_folder_of_another_program_is_refused_untouched(store, prefix, job):
@@ -107,4 +109,4 @@ def test_uploads_that_a_killed_pod_began_are_ended_and_no_others(store, prefix, 
         store.client.create_multipart_upload(Bucket="work", Key=key)
     guard(job()).close()
     left = store.client.list_multipart_uploads(Bucket="work", Prefix=prefix)["Uploads"]
-    assert {it["Key"] for it in left} == set(keys[1:])
+    assert {upload["Key"] for upload in left} == set(keys[1:])

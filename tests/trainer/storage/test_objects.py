@@ -37,7 +37,7 @@ def hang_up():
 def test_what_is_written_reads_back_through_errors_and_lost_answers(store, relay, prefix, content):
     count = itertools.count()
     relay.before = lambda _: (503, "SlowDown") if next(count) % 4 == 1 else None
-    relay.after = once(hang_up, lambda it: "If-None-Match" in it.headers)
+    relay.after = once(hang_up, lambda request: "If-None-Match" in request.headers)
     folder = folder_at(prefix)
     folder.write("a b+c", content)
     assert store.get(f"{prefix}/a b+c") == b"".join(folder.chunks("a b+c")) == content
@@ -121,7 +121,9 @@ def test_private_certificate_is_refused_until_its_authority_is_given(store, rela
 
 
 def test_server_without_conditional_writes_still_takes_files(store, relay, prefix):
-    relay.before = lambda it: (501, "NotImplemented") if {"If-Match", "If-None-Match"} & set(it.headers) else None
+    relay.before = lambda request: (
+        (501, "NotImplemented") if {"If-Match", "If-None-Match"} & set(request.headers) else None
+    )
     for content in (b"first", b"second"):
         folder_at(prefix).write("file", content)
     assert store.get(f"{prefix}/file") == b"second"
@@ -133,7 +135,7 @@ def test_log_is_not_sent_at_each_step_nor_whole_once_it_is_large(work, store, re
     held, log = guard(job), StepLog(job, "metrics.jsonl")
 
     def steps():
-        return [json.loads(it)["step"] for it in store.get(f"{prefix}/metrics.jsonl").splitlines()]
+        return [json.loads(line)["step"] for line in store.get(f"{prefix}/metrics.jsonl").splitlines()]
 
     log.rewind(0)
     relay.requests.clear()
@@ -141,14 +143,14 @@ def test_log_is_not_sent_at_each_step_nor_whole_once_it_is_large(work, store, re
         log.add(step, "train", {"text": "a" * (SMALLEST_PART // 2)})
     assert not relay.seen("PUT", "metrics.jsonl")
     log.flush()
-    assert [it["step"] for it in log.rewind(3)] == steps() == [1, 2, 3]
+    assert [line["step"] for line in log.rewind(3)] == steps() == [1, 2, 3]
 
     relay.requests.clear()
-    relay.after = once(hang_up, lambda it: it.method == "POST" and "uploadId" in it.query)
+    relay.after = once(hang_up, lambda request: request.method == "POST" and "uploadId" in request.query)
     with monkeypatch.context() as patch:
         patch.setattr(step_log, "UPLOAD_SECONDS", 0)
         log.add(4, "train", {})
-    assert steps() == [1, 2, 3, 4] and sum(len(it.body) for it in relay.seen("PUT", "metrics.jsonl")) < 1000
+    assert steps() == [1, 2, 3, 4] and sum(len(request.body) for request in relay.seen("PUT", "metrics.jsonl")) < 1000
 
     log.add(5, "train", {"loss": None})
     send_leftovers(tmp_path / "outbox", claim.destination(job))

@@ -24,5 +24,5 @@ def test_tensorboard_and_offline_wandb_go_on_as_one_run(work, store, relay, pref
         out = store.download(prefix, tmp_path / "out")
         assert in_tensorboard(out) == expected(LINES)
         assert not server.rows
-        assert not any(server.env["WANDB_API_KEY"].encode() in it.read_bytes() for it in out.glob("wandb/*/*"))
+        assert not any(server.env["WANDB_API_KEY"].encode() in file.read_bytes() for file in out.glob("wandb/*/*"))
         assert synced_to_wandb(out, server) == expected(LINES)

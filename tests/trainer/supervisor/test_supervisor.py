@@ -55,7 +55,7 @@ def test_real_shortages_are_recognised():
         torch.empty(2**60, dtype=torch.uint8)
     with pytest.raises(OSError) as disk:
         Path("/dev/full").write_text("a")
-    assert [diagnose(it.value).reason for it in (memory, disk)] == ["OutOfMemory", "StorageFull"]
+    assert [diagnose(raised.value).reason for raised in (memory, disk)] == ["OutOfMemory", "StorageFull"]
 
 
 def test_full_shared_memory_is_not_blamed_on_the_checkpoints():

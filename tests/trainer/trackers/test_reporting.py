@@ -37,7 +37,7 @@ def test_a_killed_job_goes_on_as_one_run_with_each_step_once(work, tmp_path, wan
     # Step 3, and the evaluation after step 2, are reported and then done again.
     killed = attempt(work, tmp_path, 1, partial(fault, Engine, "backward", 4, 0, kill), **spec)
     report(killed, "interrupted")
-    assert [it for it, _ in in_wandb(wandb_server)["train/loss"]] == [1, 2, 3]
+    assert [step for step, _ in in_wandb(wandb_server)["train/loss"]] == [1, 2, 3]
     (events,) = killed.out.glob("tensorboard/*/*")
     events.write_bytes(events.read_bytes()[:-9])
 
@@ -46,12 +46,12 @@ def test_a_killed_job_goes_on_as_one_run_with_each_step_once(work, tmp_path, wan
 
     assert "Resuming from step 2" in run.log() and not run.progress().warnings
     wanted = expected(run.metrics("train") + run.metrics("eval"))
-    assert [it for it, _ in wanted["eval/loss"]] == [0, 2, 4, 6]
+    assert [step for step, _ in wanted["eval/loss"]] == [0, 2, 4, 6]
     assert in_tensorboard(run.out) == wanted
     assert in_wandb(wandb_server) == wanted
     in_store, series = in_mlflow(run.out)
     assert (series, in_store.info.status, in_store.data.params["lora.rank"]) == (wanted, "FINISHED", "4")
-    assert [(it.step, it.loss) for it in run.progress().curve] == wanted["train/loss"]
+    assert [(point.step, point.loss) for point in run.progress().curve] == wanted["train/loss"]
     assert not list(Path.home().iterdir())
 
     # A finished run still has all its lines for a tracker that missed some.
@@ -119,6 +119,6 @@ def test_a_tracker_that_never_worked_fails_the_job_at_once_and_its_password_stay
 
 
 def test_trackers_change_no_fingerprint_and_a_job_without_any_suits_an_older_trainer(work, tmp_path):
-    plain, tracked = (job_config(work, tmp_path, training={"reportTo": it}) for it in ([], ["wandb"]))
+    plain, tracked = (job_config(work, tmp_path, training={"reportTo": trackers}) for trackers in ([], ["wandb"]))
     assert identify(plain) == identify(tracked)
     assert "reportTo" not in plain.files()["job.json"]

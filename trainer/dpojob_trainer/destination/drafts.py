@@ -38,7 +38,7 @@ class VolumeDraft:
 
     def names(self) -> set[str]:
         # Listing the folder gets past what a network file system remembers of it.
-        return {it.name for it in self.path.iterdir()}
+        return {file.name for file in self.path.iterdir()}
 
     def publish(self) -> None:
         self._folder.fence()
@@ -90,8 +90,8 @@ class BucketDraft:
     def add(self, file: Path, *, read_back: bool = False) -> None:
         if file.is_dir():
             inner = BucketDraft(self._folder / file.name, "")
-            for it in list(file.iterdir()):
-                inner.add(it, read_back=read_back)
+            for child in list(file.iterdir()):
+                inner.add(child, read_back=read_back)
             inner.close()
         elif file.name != self._marker:
             self._send(file, read_back=read_back)

@@ -35,7 +35,9 @@ def _is_cut_short(folder: Folder, name: str) -> bool:
 def _expected(folder: Folder, export: Export) -> dict[str, int | None]:
     """The files of a part, with their checksums where the run has recorded them."""
     prefix = f"{folder.name}/"
-    if recorded := {path.removeprefix(prefix): it for path, it in export.checksums.items() if path.startswith(prefix)}:
+    if recorded := {
+        path.removeprefix(prefix): checksum for path, checksum in export.checksums.items() if path.startswith(prefix)
+    }:
         return dict(recorded)
     weights = ["adapter_model.safetensors" if folder.name == "adapter" else "model.safetensors"]
     if folder.has(_INDEX):

@@ -105,7 +105,7 @@ class Guard:
         """A run that has left neither a checkpoint nor an export has no hold on the destination."""
         stored, checkpoints = self._stored_run(), self._folder / CHECKPOINTS
         work = [name for name in EXPORT_MARKERS if self._folder.has(name)]
-        work += [CHECKPOINTS] * any(checkpoints.has(it) for it in checkpoints.names() if not it.startswith("."))
+        work += [CHECKPOINTS] * any(checkpoints.has(name) for name in checkpoints.names() if not name.startswith("."))
         if stored is None:
             # Files of ours by name, which some other program wrote.
             foreign = [] if self._folder.has(LOCK) else _FILES

@@ -160,7 +160,9 @@ def identify(job: JobConfig, only: Iterable[str] | None = None) -> Run:
 
 def check_models_unchanged(job: JobConfig, run: Run) -> None:
     """Once the weights are in memory, they must be those that the run is known by."""
-    models = {field: it for field, it in job.spec.locations().items() if field in (*MODEL_FIELDS, REWARD_MODEL)}
+    models = {
+        field: location for field, location in job.spec.locations().items() if field in (*MODEL_FIELDS, REWARD_MODEL)
+    }
     for field, location in with_reward_base(job, models).items():
         if content_of(job, field, location) != run.contents.get(field):
             message = f"{field}: {location} changed while the job was loading it."

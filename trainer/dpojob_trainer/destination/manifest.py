@@ -54,13 +54,13 @@ def folder_name(step: int) -> str:
 
 def step_folders(destination: Folder) -> list[Folder]:
     """Complete or not, the newest first."""
-    found = [it for it in (destination / CHECKPOINTS).names() if re.fullmatch(r"step-\d+", it)]
-    return [destination / CHECKPOINTS / it for it in sorted(found, key=lambda it: int(it[5:]), reverse=True)]
+    found = [name for name in (destination / CHECKPOINTS).names() if re.fullmatch(r"step-\d+", name)]
+    return [destination / CHECKPOINTS / name for name in sorted(found, key=lambda it: int(it[5:]), reverse=True)]
 
 
 def stored_checkpoints(destination: Folder) -> list[Folder]:
     """The newest first."""
-    return [it for it in step_folders(destination) if it.is_complete(MANIFEST)]
+    return [folder for folder in step_folders(destination) if folder.is_complete(MANIFEST)]
 
 
 def location_of(job: JobConfig, checkpoint: Folder) -> str:

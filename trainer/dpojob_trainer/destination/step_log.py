@@ -36,7 +36,7 @@ class StepLog:
     def rewind(self, step: int) -> list[Json]:
         """Drops what came after that step's training, which will be done again. Returns what stays."""
         lines = self.lines(step)
-        kept = "".join(json.dumps(it) + "\n" for it in lines).encode()
+        kept = "".join(json.dumps(line) + "\n" for line in lines).encode()
         self._folder.write(self._name, kept, durable=True)
         if isinstance(self._folder, BucketFolder):
             Tail(outbox(), self._name).start_at(len(kept))

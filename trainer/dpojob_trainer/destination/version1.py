@@ -53,7 +53,9 @@ def _digests(name: str, section: Json | None) -> Iterator[str | None]:
     if guesses := _GUESSES.get(name):
         rest = {field: value for field, value in (section or {}).items() if field not in guesses}
         for values in itertools.product(*([(section or {}).get(field), *guesses[field]] for field in guesses)):
-            yield digest(rest | {field: it for field, it in zip(guesses, values, strict=True) if it is not None})
+            yield digest(
+                rest | {field: guess for field, guess in zip(guesses, values, strict=True) if guess is not None}
+            )
 
 
 def migrate(stored: Json, job: JobConfig) -> Json:

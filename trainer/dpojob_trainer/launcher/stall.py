@@ -26,7 +26,7 @@ class StallDetector:
     def see(self, beats: Iterable[Heartbeat], seconds: float) -> Failure | None:
         """`seconds` have passed since the last look. While any rank gets on, the others may be waiting for it."""
         self._still += seconds
-        self._silent = {rank: it + seconds for rank, it in self._silent.items()}
+        self._silent = {rank: silence + seconds for rank, silence in self._silent.items()}
         for beat in beats:
             last, self._beats[beat.rank] = self._beats[beat.rank], beat
             if beat.beats != last.beats:
@@ -38,17 +38,17 @@ class StallDetector:
     def _verdict(self) -> Failure:
         start = f"No progress for {self._limit} s."
         beats = list(self._beats.values())
-        furthest = max(it.collectives for it in beats)
-        if silent := [it for it in beats if self._silent[it.rank] > self._limit / 2]:
+        furthest = max(beat.collectives for beat in beats)
+        if silent := [beat for beat in beats if self._silent[beat.rank] > self._limit / 2]:
             suspects, how = silent, "has no heartbeat: it is stopped, cut off, or held in native code"
-        elif behind := [it for it in beats if it.collectives < furthest]:
+        elif behind := [beat for beat in beats if beat.collectives < furthest]:
             suspects, how = behind, f"is behind: the others wait for it in collective {furthest:,}"
         elif len(beats) == 1:
             suspects, how = beats, "is stuck"
         else:
             same = f"Every rank has entered collective {furthest:,} ({_doing(beats[0])})"
             return Failure(reason=Reason.STALLED, message=f"{start} {same}: suspect the network or a GPU. {_REMEDY}")
-        culprit = min(suspects, key=lambda it: it.collectives)
+        culprit = min(suspects, key=lambda beat: beat.collectives)
         who = f"Rank {culprit.rank}" + (f" in pod {culprit.pod}" if culprit.pod else "")
         others = f" The same holds for {len(suspects) - 1} more." if len(suspects) > 1 else ""
         message = f"{start} {who} {how}. It was {_doing(culprit)}.{others} {_REMEDY}"

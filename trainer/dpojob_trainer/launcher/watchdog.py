@@ -48,7 +48,7 @@ class Watchdog:
         while not self._workdir.beats():
             self._unheard = 0
             _nap()
-        keys = [str(it) for it in range(job.spec.workers.replicas)]
+        keys = [str(index) for index in range(job.spec.workers.replicas)]
         judge = StallDetector(len(keys) * job.resolved.processes_per_replica, job.spec.timeouts.stall_seconds)
         # A store that has closed is the ranks' to report.
         with contextlib.suppress(dist.DistError):
@@ -62,14 +62,14 @@ class Watchdog:
                 self._unheard, seconds = 0, _nap()
                 store.set(str(self._index), _HEARTBEATS.dump_json(self._workdir.beats()).decode())
                 if self._index == 0:
-                    beats = [it for text in store.multi_get(keys) for it in _HEARTBEATS.validate_json(text)]
+                    beats = [beat for text in store.multi_get(keys) for beat in _HEARTBEATS.validate_json(text)]
                     if verdict := judge.see(beats, seconds):
                         store.set("verdict", verdict.model_dump_json())
             self.verdict = Failure.model_validate_json(store.get("verdict"))
 
     def _ranks(self) -> dict[int, psutil.Process]:
-        children = {it.pid: it for it in psutil.Process().children()}
-        return {it.rank: children[it.pid] for it in self._workdir.beats() if it.pid in children}
+        children = {child.pid: child for child in psutil.Process().children()}
+        return {beat.rank: children[beat.pid] for beat in self._workdir.beats() if beat.pid in children}
 
     def _signal(self, number: signal.Signals) -> None:
         for process in self._ranks().values():
@@ -110,7 +110,7 @@ class Watchdog:
         self._signal(signal.SIGUSR1)
         files = {rank: self._workdir.stack_file(rank) for rank in self._ranks()}
         end_at = time.monotonic() + _STACK_SECONDS
-        while not all(it.stat().st_size for it in files.values()) and time.monotonic() < end_at:
+        while not all(file.stat().st_size for file in files.values()) and time.monotonic() < end_at:
             time.sleep(0.1)
         # A stack is written line by line.
         time.sleep(BEAT_SECONDS)

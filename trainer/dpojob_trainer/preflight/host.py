@@ -46,7 +46,9 @@ def rdma(root: Path = Path("/")) -> Rdma:
         with contextlib.suppress(OSError):
             if state.read_text().split()[-1:] == ["ACTIVE"]:
                 active.add(state.parents[2].name)
-    settings = (f"{name}={os.environ[name]}" for name, it in _FOR_TCP.items() if os.getenv(name, "").lower() == it)
+    settings = (
+        f"{name}={os.environ[name]}" for name, value in _FOR_TCP.items() if os.getenv(name, "").lower() == value
+    )
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return Rdma(
         on_node=sorted(active),

@@ -43,8 +43,10 @@ class Curve:
     def points(self) -> list[Point]:
         return [
             Point(
-                step=min(start + self._width, self._step), loss=self._loss.of(it), reward_accuracy=self._accuracy.of(it)
+                step=min(start + self._width, self._step),
+                loss=self._loss.of(span),
+                reward_accuracy=self._accuracy.of(span),
             )
-            for it, start in enumerate(range(0, self._step, self._width))
+            for span, start in enumerate(range(0, self._step, self._width))
             if start + self._width >= self._first
         ]

@@ -56,7 +56,7 @@ class Progress:
     def _track(self, lines: list[Json]) -> None:
         if self._job.spec.training.report_to and self._speaks:
             with self._workdir.metrics_file.open("a") as file:
-                file.writelines(json.dumps(it) + "\n" for it in lines)
+                file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def _record(self, step: int, split: str, metrics: Metrics) -> None:
         if self._metrics:

@@ -20,9 +20,9 @@ _LAYOUT = ("replicas", "gpusPerReplica", "processesPerReplica")
 
 def _cleaned(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _cleaned(it) for key, it in value.items() if not _SECRET_KEY.search(key)}
+        return {key: _cleaned(item) for key, item in value.items() if not _SECRET_KEY.search(key)}
     if isinstance(value, list):
-        return [_cleaned(it) for it in value]
+        return [_cleaned(item) for item in value]
     return redact(value) if isinstance(value, str) else value
 
 

@@ -78,7 +78,7 @@ def _bytes_moved() -> int:
         with contextlib.suppress(OSError):
             total += sign * sum(map(int, re.findall(r"[rw]char: (\d+)", Path(f"/proc/{name}/io").read_text())))
     with contextlib.suppress(psutil.Error):
-        total += _CHUNK_BYTES * sum(sum(it.cpu_times()[:4]) for it in psutil.Process().children(recursive=True))
+        total += _CHUNK_BYTES * sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children(recursive=True))
     return int(total)
 
 

@@ -25,7 +25,7 @@ class Workdir:
             progress = TrainingStatus.model_validate_json((self.path / "progress.json").read_bytes())
         except FileNotFoundError:
             return None
-        more = [text for it in sorted(self.path.glob("warning-*.txt")) if (text := it.read_text())]
+        more = [text for file in sorted(self.path.glob("warning-*.txt")) if (text := file.read_text())]
         return progress.model_copy(update={"warnings": [*(progress.warnings or ()), *more]}) if more else progress
 
     def write_warning(self, subject: str, warning: str | None) -> None:
@@ -42,14 +42,14 @@ class Workdir:
         replace_text(self.path / f"failure-{os.getpid()}.json", failure.brief().model_dump_json())
 
     def failure(self) -> Failure | None:
-        files = sorted(self.path.glob("failure-*.json"), key=lambda it: it.stat().st_mtime_ns)
-        return root_cause(Failure.model_validate_json(it.read_bytes()) for it in files)
+        files = sorted(self.path.glob("failure-*.json"), key=lambda file: file.stat().st_mtime_ns)
+        return root_cause(Failure.model_validate_json(file.read_bytes()) for file in files)
 
     def write_heartbeat(self, beat: Heartbeat) -> None:
         replace_text(self.path / f"pulse-{beat.rank}.json", beat.model_dump_json())
 
     def beats(self) -> list[Heartbeat]:
-        return [Heartbeat.model_validate_json(it.read_bytes()) for it in sorted(self.path.glob("pulse-*.json"))]
+        return [Heartbeat.model_validate_json(file.read_bytes()) for file in sorted(self.path.glob("pulse-*.json"))]
 
     def beat(self, rank: int) -> Heartbeat:
         """An empty one, for a rank that has not joined."""

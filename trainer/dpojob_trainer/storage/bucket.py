@@ -35,7 +35,7 @@ class BucketFolder(Folder):
         if any(self.objects.under(f"{self.prefix}{name}/")):
             return True
         # A server that keeps real folders may answer a HEAD for one that has been emptied, and a listing tells.
-        return any(it.key == self.prefix + name for it in self.objects.under(self.prefix + name, deep=False))
+        return any(found.key == self.prefix + name for found in self.objects.under(self.prefix + name, deep=False))
 
     def is_complete(self, marker: str) -> bool:
         return self.objects.find(self.prefix + marker) is not None
@@ -58,7 +58,7 @@ class BucketFolder(Folder):
         if offset < SMALLEST_PART:
             offset, content = 0, self.read(name, range(offset)) + content
         self.objects.write(
-            self.prefix + name, len(content), lambda it: content[it.start : it.stop], self.fence, keep=offset
+            self.prefix + name, len(content), lambda span: content[span.start : span.stop], self.fence, keep=offset
         )
 
     def upload(self, file: Path) -> None:
@@ -70,7 +70,7 @@ class BucketFolder(Folder):
         self.objects.write(self.prefix + file.name, file.stat().st_size, read, self.fence)
 
     def _keys(self) -> list[str]:
-        return [it.key for it in self.objects.under(self.prefix)]
+        return [found.key for found in self.objects.under(self.prefix)]
 
     def remove(self, name: str) -> None:
         # Listed before the fence, so that nothing that a later attempt writes is among them.
@@ -85,4 +85,4 @@ class BucketFolder(Folder):
         if keys := self._keys():
             self.fence()
             self.objects.delete([self.prefix + marker])
-            self.objects.delete(it for it in keys if it != self.prefix + marker)
+            self.objects.delete(key for key in keys if key != self.prefix + marker)

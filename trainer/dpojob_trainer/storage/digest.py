@@ -24,8 +24,8 @@ def data_digest(job: JobConfig, location: str) -> str:
         path = local_copy(job, location)
         if (listing := list_files(job, path)) is None:
             return file_digest(path)
-        names = [it for it in listing.names if is_data(it)] or listing.names
-        digests = [(it, file_digest(listing.root / it)) for it in names]
+        names = [name for name in listing.names if is_data(name)] or listing.names
+        digests = [(name, file_digest(listing.root / name)) for name in names]
         return hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:32]
     except OSError as error:
         if not is_about_the_file(error):

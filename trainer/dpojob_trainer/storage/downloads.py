@@ -87,10 +87,10 @@ def fetch(job: JobConfig, listing: Listing, names: Iterable[str]) -> Path:
     """Those of the listing's files. Returns where the location now lies."""
     folder, names = _folder(job, listing), list(names)
     files, drafts = folder / "files", folder / "drafts"
-    if odd := [it for it in names if {"", ".", ".."} & set(it.split("/"))]:
+    if odd := [name for name in names if {"", ".", ".."} & set(name.split("/"))]:
         url = listing.objects.url(listing.files[odd[0]].key)
         raise JobError(Reason.BAD_SPEC, f"{url} cannot be a file's name: a part is empty, '.' or '..'. Rename it.")
-    if missing := [it for it in names if not (files / it).exists()]:
+    if missing := [name for name in names if not (files / name).exists()]:
         drafts.mkdir(parents=True, exist_ok=True)
         with _turn(job, folder, drafts):
             for draft in drafts.iterdir():
@@ -108,7 +108,7 @@ def local_copy(job: JobConfig, location: str) -> Path:
     if not is_s3(location):
         return job.path(location)
     if not (listing := list_location(job, location)).files:
-        field = next((name for name, it in job.spec.locations().items() if it == location), "data.train.source")
+        field = next((name for name, given in job.spec.locations().items() if given == location), "data.train.source")
         reason = Reason.BAD_JUDGE if field.startswith("online.") else Reason.BAD_DATA
         raise JobError(reason, f"{field}: {location} does not exist. Check the key, whose letter case counts.")
     return fetch(job, listing, listing.files)

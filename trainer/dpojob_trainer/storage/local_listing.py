@@ -50,8 +50,10 @@ def _walk(root: Path) -> list[Path]:
     files: list[Path] = []
     for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
         here = Path(folder).resolve()
-        folders[:] = [it for it in folders if not is_hidden(it) and not here.is_relative_to((here / it).resolve())]
-        files += [Path(folder, it) for it in names]
+        folders[:] = [
+            name for name in folders if not is_hidden(name) and not here.is_relative_to((here / name).resolve())
+        ]
+        files += [Path(folder, name) for name in names]
     return files
 
 
@@ -61,8 +63,8 @@ def _without_output(job: JobConfig, root: Path, files: list[Path]) -> list[Path]
     if "://" in destination and claim_of(destination) not in job.volumes:
         return files
     output = job.path(destination).resolve()
-    own = [output / it for it in OUTPUT] if root.resolve().is_relative_to(output) else [output]
-    return [it for it in files if not any(map(it.resolve().is_relative_to, own))]
+    own = [output / name for name in OUTPUT] if root.resolve().is_relative_to(output) else [output]
+    return [file for file in files if not any(map(file.resolve().is_relative_to, own))]
 
 
 def list_files(job: JobConfig, path: Path) -> Listing | None:
@@ -72,10 +74,10 @@ def list_files(job: JobConfig, path: Path) -> Listing | None:
     elif path.exists():
         return None
     else:
-        root = next(it for it in path.absolute().parents if it.exists())
+        root = next(parent for parent in path.absolute().parents if parent.exists())
         pattern = path.absolute().relative_to(root).as_posix()
         if not re.search(r"[*?[]", pattern):
             return None
-        files = [it for it in root.glob(plain_glob(pattern)) if not it.is_dir()]
-    names = sorted(it.relative_to(root).as_posix() for it in _without_output(job, root, files))
-    return Listing(root, [it for it in names if not is_hidden(it)], root != path)
+        files = [file for file in root.glob(plain_glob(pattern)) if not file.is_dir()]
+    names = sorted(file.relative_to(root).as_posix() for file in _without_output(job, root, files))
+    return Listing(root, [name for name in names if not is_hidden(name)], root != path)

@@ -80,14 +80,14 @@ class Objects:
     def under(self, prefix: str, *, deep: bool = True) -> Iterator[Object]:
         """Without the empty objects that some tools make to stand for folders."""
         for page in self._pages(prefix, **({} if deep else {"Delimiter": "/"})):
-            found = (Object(it["Key"], it["Size"], it.get("ETag", "")) for it in page.get("Contents", ()))
-            yield from (it for it in found if not it.key.endswith("/"))
+            found = (Object(entry["Key"], entry["Size"], entry.get("ETag", "")) for entry in page.get("Contents", ()))
+            yield from (stored for stored in found if not stored.key.endswith("/"))
 
     def names(self, prefix: str) -> list[str]:
         pages = list(self._pages(prefix, Delimiter="/"))
-        keys = [it["Key"] for page in pages for it in page.get("Contents", ())]
-        keys += [it["Prefix"] for page in pages for it in page.get("CommonPrefixes", ())]
-        return sorted({it.removeprefix(prefix).rstrip("/") for it in keys} - {""})
+        keys = [entry["Key"] for page in pages for entry in page.get("Contents", ())]
+        keys += [entry["Prefix"] for page in pages for entry in page.get("CommonPrefixes", ())]
+        return sorted({key.removeprefix(prefix).rstrip("/") for key in keys} - {""})
 
     def read(self, key: str, span: range, etag: str | None = None) -> Iterator[bytes]:
         def piece(part: range) -> bytes:
@@ -163,7 +163,7 @@ class Objects:
     def unfinished(self, prefix: str) -> list[tuple[str, str]]:
         """The key and id of the first thousand uploads in parts that were begun and never ended."""
         found = self.call("list_multipart_uploads", Prefix=prefix).get("Uploads", ())
-        return [(it["Key"], it["UploadId"]) for it in found]
+        return [(upload["Key"], upload["UploadId"]) for upload in found]
 
 
 def connect(bucket: str, stall_seconds: float) -> Objects:

@@ -24,17 +24,19 @@ class Listing:
 
     def digest(self) -> str:
         """An ETag changes whenever its object's bytes do, so nothing is downloaded. Its own name does not count."""
-        facts = [(name.removeprefix(self.last), it.size, it.etag.strip('"')) for name, it in sorted(self.files.items())]
+        facts = [
+            (name.removeprefix(self.last), file.size, file.etag.strip('"')) for name, file in sorted(self.files.items())
+        ]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def only_data(self) -> "Listing":
-        return replace(self, files={name: it for name, it in self.files.items() if is_data(name)} or self.files)
+        return replace(self, files={name: file for name, file in self.files.items() if is_data(name)} or self.files)
 
 
 def _folder(objects: Objects, location: str, *, deep: bool) -> Listing:
     bucket, key = bucket_and_key(location)
     prefix, last = f"{key}/" if key else "", key.rpartition("/")[2] or bucket
-    files = {f"{last}/{it.key.removeprefix(prefix)}": it for it in objects.under(prefix, deep=deep)}
+    files = {f"{last}/{file.key.removeprefix(prefix)}": file for file in objects.under(prefix, deep=deep)}
     return Listing(objects, location, last, files)
 
 
@@ -43,18 +45,20 @@ def _matches(objects: Objects, location: str, key: str, wildcard: int) -> Listin
 
     start = key.rfind("/", 0, wildcard) + 1
     pattern, found = re.compile(glob_translate(plain_glob(key))), objects.under(key[:wildcard])
-    return Listing(objects, location, key[start:], {it.key[start:]: it for it in found if pattern.match(it.key)})
+    return Listing(
+        objects, location, key[start:], {file.key[start:]: file for file in found if pattern.match(file.key)}
+    )
 
 
 def _without_strays(job: JobConfig, listing: Listing) -> Listing:
     """As on a volume, hidden files are no data, and nor is what the job itself writes."""
     output = f"{job.spec.output.destination.rstrip('/')}/"
-    own = [output + it for it in OUTPUT] if f"{listing.location}/".startswith(output) else [output.rstrip("/")]
+    own = [output + name for name in OUTPUT] if f"{listing.location}/".startswith(output) else [output.rstrip("/")]
     files = {
-        name: it
-        for name, it in listing.files.items()
+        name: file
+        for name, file in listing.files.items()
         if not is_hidden(name.removeprefix(listing.last))
-        and not any(f"{listing.objects.url(it.key)}/".startswith(f"{place}/") for place in own)
+        and not any(f"{listing.objects.url(file.key)}/".startswith(f"{place}/") for place in own)
     }
     return replace(listing, files=files)
 
@@ -75,5 +79,5 @@ def list_model(job: JobConfig, location: str) -> Listing:
     """Only the top of its folder, which may also hold another trainer's checkpoints."""
     objects = connect(bucket_and_key(location)[0], job.spec.timeouts.stall_seconds)
     found = _folder(objects, location, deep=False)
-    files = {name: it for name, it in found.files.items() if name.endswith(MODEL_FILES)}
+    files = {name: file for name, file in found.files.items() if name.endswith(MODEL_FILES)}
     return Listing(objects, location, found.last, files)

@@ -30,7 +30,7 @@ class VolumeFolder(Folder):
 
     def names(self) -> list[str]:
         try:
-            return sorted(it.name for it in self.path.iterdir())
+            return sorted(entry.name for entry in self.path.iterdir())
         except (FileNotFoundError, NotADirectoryError):
             return []
 

@@ -65,7 +65,7 @@ class Ranks:
                 os.write(sys.stdout.fileno(), line)
 
     def _have_joined_and_run(self) -> bool:
-        return any(psutil.pid_exists(it.pid) for it in self._workdir.beats())
+        return any(psutil.pid_exists(beat.pid) for beat in self._workdir.beats())
 
     def _end(self) -> None:
         self._agent.terminate()

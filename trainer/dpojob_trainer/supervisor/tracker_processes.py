@@ -125,29 +125,29 @@ class Reporting:
             _Reporter(name, [run, str(config), str(workdir.path)], workdir, must_open=must_open)
             for name in dict.fromkeys(job.spec.training.report_to)
         ]
-        for it in self._reporters:
-            it.start()
+        for reporter in self._reporters:
+            reporter.start()
 
     def check(self, stop: threading.Event) -> Failure | None:
         """A tracker that never worked is a mistake in the job. A run that is under way waits for none."""
         deadline = time.monotonic() + min(OPEN_SECONDS, self._job.spec.timeouts.join_seconds / 2)
-        for it in self._reporters if self._must_open else ():
-            while not (it.has_opened or it.error or time.monotonic() > deadline):
+        for reporter in self._reporters if self._must_open else ():
+            while not (reporter.has_opened or reporter.error or time.monotonic() > deadline):
                 if stop.wait(0.05):
                     return None
-            if not it.has_opened:
-                message = f"training.reportTo: Cannot report to {it.name}: {it.error or _SILENT}."
+            if not reporter.has_opened:
+                message = f"training.reportTo: Cannot report to {reporter.name}: {reporter.error or _SILENT}."
                 return Failure(reason=Reason.BAD_SPEC, message=f"{message} Check its variables in workers.env.")
         return None
 
     def finish(self, outcome: Outcome) -> None:
         has_lines = bool(self._workdir.metrics_file.stat().st_size)
         deadline = time.monotonic() + PATIENCE[outcome]
-        for it in self._reporters:
-            it.end(outcome)
-        for it in self._reporters:
-            if has_lines or it.has_opened:
-                it.join(max(0, deadline - time.monotonic()))
-            it.abandon()
-            if has_lines and not it.is_done:
-                it.warn("It may lack steps that metrics.jsonl has, and gets them when the job next runs.")
+        for reporter in self._reporters:
+            reporter.end(outcome)
+        for reporter in self._reporters:
+            if has_lines or reporter.has_opened:
+                reporter.join(max(0, deadline - time.monotonic()))
+            reporter.abandon()
+            if has_lines and not reporter.is_done:
+                reporter.warn("It may lack steps that metrics.jsonl has, and gets them when the job next runs.")

@@ -27,7 +27,7 @@ def _follow(tracker: Tracker, workdir: Workdir, channel: int) -> None:
         while True:
             *lines, rest = (rest + metrics.read()).split(b"\n")
             if lines:
-                tracker.send([json.loads(it) for it in lines])
+                tracker.send([json.loads(line) for line in lines])
             if is_first:
                 _tell(channel, "place", tracker.place)
             if is_last:

@@ -42,7 +42,7 @@ class MLflow(Tracker):
         self._id = ours.info.run_id
         self._client.update_run(self._id, "RUNNING")
         # A parameter cannot change, and the workers can.
-        new = [Param(*it) for it in _flat(public_spec(job)) if it[0] not in ours.data.params]
+        new = [Param(*param) for param in _flat(public_spec(job)) if param[0] not in ours.data.params]
         self._client.log_batch(self._id, params=new, synchronous=True)
         # For each metric, because a crash can cut a batch short.
         self._held = {name: self._last_step(name) for name in ours.data.metrics}
@@ -61,7 +61,7 @@ class MLflow(Tracker):
             raise
 
     def _last_step(self, name: str) -> int:
-        return max((int(it.step) for it in self._client.get_metric_history(self._id, name)), default=-1)
+        return max((int(metric.step) for metric in self._client.get_metric_history(self._id, name)), default=-1)
 
     def send(self, lines: list[Json]) -> None:
         if self._in_destination:

@@ -29,15 +29,15 @@ def _records(events: Iterable[Any]) -> bytes:
 
 
 def _event(line: Json) -> Any:
-    values = [{"tag": name, "simple_value": it} for name, it in scalars(line).items()]
+    values = [{"tag": name, "simple_value": value} for name, value in scalars(line).items()]
     return Event(wall_time=time.time(), step=line["step"], summary={"value": values})
 
 
 class TensorBoard(Tracker):
     def __init__(self, job: JobConfig, run: str) -> None:
         self._folder, self.place = claim.destination(job) / "tensorboard" / run, job.place("tensorboard")
-        earlier = sorted(it for it in self._folder.names() if it.startswith(_PREFIX))
-        self._held = next((it for it in map(self._last_in, reversed(earlier)) if it), 0)
+        earlier = sorted(name for name in self._folder.names() if name.startswith(_PREFIX))
+        self._held = next((last for last in map(self._last_in, reversed(earlier)) if last), 0)
         # TensorBoard reads them in the order of their names, and the pods' clocks may differ.
         self._file = f"{_PREFIX}{len(earlier):06}.{int(time.time())}"
         if isinstance(self._folder, VolumeFolder):
@@ -53,11 +53,13 @@ class TensorBoard(Tracker):
         with tempfile.NamedTemporaryFile() as copy:
             copy.writelines(self._folder.chunks(name))
             copy.flush()
-            events = (it for it in LegacyEventFileLoader(copy.name).Load() if it.summary.value)
-            return max((position(it.step, it.summary.value[0].tag.partition("/")[0]) for it in events), default=0)
+            events = (event for event in LegacyEventFileLoader(copy.name).Load() if event.summary.value)
+            return max(
+                (position(event.step, event.summary.value[0].tag.partition("/")[0]) for event in events), default=0
+            )
 
     def send(self, lines: list[Json]) -> None:
-        content = _records(_event(it) for it in lines if position(it["step"], it["split"]) > self._held)
+        content = _records(_event(line) for line in lines if position(line["step"], line["split"]) > self._held)
         if content and isinstance(self._folder, BucketFolder):
             self._folder.write_at(self._file, self._size, content)
         elif content and isinstance(self._folder, VolumeFolder):

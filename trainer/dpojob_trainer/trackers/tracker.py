@@ -30,4 +30,8 @@ def position(step: int, split: str) -> int:
 
 
 def scalars(line: Json) -> dict[str, float]:
-    return {f"{line['split']}/{key}": it for key, it in line.items() if key not in ("step", "split") and it is not None}
+    return {
+        f"{line['split']}/{key}": value
+        for key, value in line.items()
+        if key not in ("step", "split") and value is not None
+    }

@@ -28,9 +28,20 @@ _NAMES = {*PROMPTS, "system", *labels.LABELS, *(name for pair in _ANSWERS for na
 
 def is_known(data: Data, name: str) -> bool:
     """Whether a cell with this folded text would be a column's name."""
-    given = [it.column for it in data.filters or ()]
-    if it := data.columns:
-        given += filter(None, (it.prompt, it.input, it.system, it.chosen, it.rejected, it.label, *(it.answers or ())))
+    given = [test.column for test in data.filters or ()]
+    if columns := data.columns:
+        given += filter(
+            None,
+            (
+                columns.prompt,
+                columns.input,
+                columns.system,
+                columns.chosen,
+                columns.rejected,
+                columns.label,
+                *(columns.answers or ()),
+            ),
+        )
     return name in _NAMES or name in map(folded, given) or bool(labels.ANSWER.fullmatch(name))
 
 
@@ -43,11 +54,11 @@ def answer_columns(row: Row, columns: Columns) -> tuple[list[str], bool]:
     if columns.label or columns.label_values:
         return labels.two_answers(row) or ["response_a", "response_b"], True
     has = row.spellings
-    if named := [list(it) for it in _ANSWERS if it[0] in has and it[1] in has]:
-        return next((it for it in named if row.get(it[0]) is not None), named[0]), False
+    if named := [list(pair) for pair in _ANSWERS if pair[0] in has and pair[1] in has]:
+        return next((pair for pair in named if row.get(pair[0]) is not None), named[0]), False
     if answers := labels.two_answers(row):
         return answers, True
-    return list(next((it for it in _ANSWERS if it[0] in has or it[1] in has), _ANSWERS[0])), False
+    return list(next((pair for pair in _ANSWERS if pair[0] in has or pair[1] in has), _ANSWERS[0])), False
 
 
 def prompt_column(row: Row, columns: Columns) -> str | None:
@@ -58,5 +69,5 @@ def prompt_column(row: Row, columns: Columns) -> str | None:
         return columns.prompt
     if row.get("prompt") is not None:
         return "prompt"
-    present = [it for it in PROMPTS if it in row.spellings and it != columns.input]
-    return next((it for it in present if row.has_value(it)), present[0] if present else None)
+    present = [name for name in PROMPTS if name in row.spellings and name != columns.input]
+    return next((name for name in present if row.has_value(name)), present[0] if present else None)

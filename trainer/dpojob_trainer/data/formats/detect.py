@@ -35,7 +35,7 @@ def _template_arguments(row: Row) -> Json:
 def _is_empty(side: Any) -> bool:
     if isinstance(side, str):
         return not side.strip()
-    return all(is_blank(it.get("content")) and not it.get("tool_calls") for it in side)
+    return all(is_blank(message.get("content")) and not message.get("tool_calls") for message in side)
 
 
 def _split_conversations(layout: DatasetFormat, chosen: Messages, rejected: Messages) -> TextExample:
@@ -50,9 +50,9 @@ def _without_repeat(start: TextExample, chosen: Messages, rejected: Messages) ->
     shared = whole.prompt
     if any(shared[at : at + len(prompt)] == prompt for at in range(len(shared))):
         return replace(whole, prompt_columns=start.prompt_columns)
-    overlap = next((it for it in range(len(shared), 0, -1) if prompt[-it:] == shared[:it]), 0)
+    overlap = next((count for count in range(len(shared), 0, -1) if prompt[-count:] == shared[:count]), 0)
     chosen, rejected = chosen[overlap:], rejected[overlap:]
-    if any(it[0]["role"] == "system" or (len(it) > 1 and it[0] == prompt[-1]) for it in (chosen, rejected)):
+    if any(side[0]["role"] == "system" or (len(side) > 1 and side[0] == prompt[-1]) for side in (chosen, rejected)):
         raise RowError("the answers are whole conversations, and do not start as the prompt does. Make them agree.")
     return replace(start, chosen=chosen, rejected=rejected)
 
@@ -63,7 +63,7 @@ class FormatDetector:
     def __init__(self, data: Data, template: Template, rows: Callable[[], Iterator[Row]]) -> None:
         self._columns, self._chat = data.columns or Columns(), data.apply_chat_template
         self._template, self._rows, self._parts = template, rows, PromptParts(data, template, self._warn)
-        self._filtered = {folded(it.column) for it in data.filters or ()}
+        self._filtered = {folded(test.column) for test in data.filters or ()}
         self._always: dict[Sign, bool] = {}
         self.warnings: list[str] = []
 
@@ -86,27 +86,27 @@ class FormatDetector:
         return self._always[sign]
 
     def _texts(self, row: Row) -> list[str]:
-        texts = [row.get(it) for it in answer_columns(row, self._columns)[0]]
-        return texts if all(isinstance(it, str) for it in texts) else []
+        texts = [row.get(name) for name in answer_columns(row, self._columns)[0]]
+        return texts if all(isinstance(text, str) for text in texts) else []
 
     def _opens_with_the_prompt(self, row: Row) -> bool | None:
         prompt, texts = row.get(self._columns.prompt or "prompt"), self._texts(row)
         if not (texts and isinstance(prompt, str) and prompt.strip()):
             return None
-        return all(it.startswith(prompt) for it in texts)
+        return all(text.startswith(prompt) for text in texts)
 
     def _quotes_the_question(self, row: Row) -> bool | None:
         if "prompt" in row.values or not (texts := self._texts(row)):
             return None
         start = texts[0][: shared_start(*texts)]
-        return all(str(row.get(it) or "").strip() in start for it in (*PROMPTS, "system"))
+        return all(str(row.get(name) or "").strip() in start for name in (*PROMPTS, "system"))
 
     def _answers(self, row: Row, names: list[str]) -> list[Any]:
-        values = {it: row.get(it) for it in names}
+        values = {name: row.get(name) for name in names}
         if all(map(is_written_out, values.values())):
-            values = {name: decoded(name, it) for name, it in values.items()}
-        sides = [self._template.side(it, values[it]) for it in names]
-        kinds = ["text" if isinstance(it, str) else "messages" for it in sides]
+            values = {name: decoded(name, value) for name, value in values.items()}
+        sides = [self._template.side(name, values[name]) for name in names]
+        kinds = ["text" if isinstance(side, str) else "messages" for side in sides]
         if kinds[0] != kinds[1]:
             raise RowError(f'"{names[0]}" is {kinds[0]}, "{names[1]}" is {kinds[1]}. Make both text, or both messages.')
         return sides
@@ -148,7 +148,7 @@ class FormatDetector:
             return not self._columns.prompt and self._throughout(self._quotes_the_question, row)
         if min(len(chosen), len(rejected)) < 2:
             return False
-        has_question = chosen[0]["role"] != "assistant" and any(it["role"] != "system" for it in chosen[:-1])
+        has_question = chosen[0]["role"] != "assistant" and any(message["role"] != "system" for message in chosen[:-1])
         if self._columns.prompt or name == "prompt":
             value = row.get(name)
             return has_question and not (isinstance(value, list | dict) or is_written_out(value))
@@ -167,7 +167,7 @@ class FormatDetector:
             return replace(example, prompt_columns=(name,) if name and is_named else ())
         start = self._parts.joined(row, name, as_messages=not is_text)
         if is_text and is_named and self._throughout(self._opens_with_the_prompt, row):
-            chosen, rejected = (it.removeprefix(str(row.get(name))) for it in (chosen, rejected))
+            chosen, rejected = (text.removeprefix(str(row.get(name))) for text in (chosen, rejected))
         if isinstance(start.prompt, str):
             return replace(start, chosen=chosen, rejected=rejected)
         if is_text:
@@ -195,7 +195,7 @@ class FormatDetector:
         if by_label:
             names = better_first(row, names, self._columns, self._filtered)
         example = self._example(row, *self._answers(row, names))
-        if all(isinstance(it := row.get(name), str) and _LIST_OF_TEXTS.match(it) for name in (*names, "prompt")):
+        if all(isinstance(text := row.get(name), str) and _LIST_OF_TEXTS.match(text) for name in (*names, "prompt")):
             self._warn(
                 'The prompt and the answers look like lists, as in ["one", "two"], and train as that very text. '
                 "If they are turns, write each as a list of messages, with a role and content."

@@ -15,12 +15,12 @@ _TIE = re.compile("(tie|draw|equal|same|both|neither)([^a-z].*)?")
 
 def two_answers(row: Row) -> list[str] | None:
     """Columns such as response_a and response_b."""
-    names = sorted(it for it in row.spellings if ANSWER.fullmatch(it))
+    names = sorted(name for name in row.spellings if ANSWER.fullmatch(name))
     return names if len(names) == 2 and names[0][:-1] == names[1][:-1] else None
 
 
 def _label_column(row: Row, columns: Columns) -> str:
-    found = [columns.label] if columns.label else [it for it in LABELS if it in row]
+    found = [columns.label] if columns.label else [name for name in LABELS if name in row]
     if len(found) > 1:
         raise RowError(f'"{found[0]}" and "{found[1]}" could both be the label. Set data.columns.label.')
     if not found or found[0] not in row:
@@ -44,7 +44,7 @@ def better_first(row: Row, answers: list[str], columns: Columns, filtered: set[s
     # A scale from -3 to 3 gives itself away by its other values, unless a filter hides them.
     if values is None and folded(column) in filtered and re.fullmatch(r"[\d.]+", as_text(label) or ""):
         raise RowError(f'"{column}" is filtered, so its numbers may be a scale. Set data.columns.labelValues.')
-    wins = [is_one_of(label, [it]) for it in values] if values else [_names(label, it) for it in answers]
+    wins = [is_one_of(label, [value]) for value in values] if values else [_names(label, answer) for answer in answers]
     if wins[0] != wins[1]:
         return answers if wins[0] else answers[::-1]
     if isinstance(label, str) and _TIE.fullmatch(label.strip().lower()):

@@ -41,7 +41,7 @@ def is_written_out(value: Any) -> bool:
 
 def _as_numpy_prints(text: str) -> Any:
     """With no commas between the items."""
-    return ast.literal_eval(_TEXT_OR_GAP.sub(lambda it: it[1] or "}, {", text))
+    return ast.literal_eval(_TEXT_OR_GAP.sub(lambda found: found[1] or "}, {", text))
 
 
 def decoded(name: str, value: Any) -> Any:
@@ -63,7 +63,7 @@ def transcript(text: str) -> Messages | None:
     if not text.lstrip().startswith("Human:"):
         return None
     _, *parts = _SPEAKER.split(text)
-    turns = [said(_ROLES[who.lower()], it.strip()) for who, it in zip(parts[::2], parts[1::2], strict=True)]
+    turns = [said(_ROLES[who.lower()], words.strip()) for who, words in zip(parts[::2], parts[1::2], strict=True)]
     return turns if turns[-1]["role"] == "assistant" else None
 
 
@@ -117,12 +117,12 @@ class Template:
 
     def _message(self, given: Any, where: str) -> Json:
         if isinstance(given, dict) and not ("role" in given and "content" in given):
-            given = {folded(key) if folded(key) in ("role", "content") else key: it for key, it in given.items()}
+            given = {folded(key) if folded(key) in ("role", "content") else key: value for key, value in given.items()}
             if given.get("role") is None and isinstance(speaker := Row(given).get("from"), str):
                 given = self._from_sharegpt(speaker, Row(given), where)
         if not isinstance(given, dict) or not isinstance(given.get("role"), str):
             raise RowError(f'{where} must be an object with "role" and "content", or with "from" and "value".')
-        message = {key: it for key, it in given.items() if it is not None}
+        message = {key: value for key, value in given.items() if value is not None}
         message["role"] = self._role(given["role"], where)
         if (content := _content(given.get("content"), where)) is not None:
             message["content"] = content
@@ -132,7 +132,9 @@ class Template:
                     f"{where} calls a tool, which the chat template would leave out. Set model.chatTemplate."
                 )
             calls = decoded("tool_calls", calls)
-            message["tool_calls"] = [self._call(it, where) for it in (calls if isinstance(calls, list) else [calls])]
+            message["tool_calls"] = [
+                self._call(call, where) for call in (calls if isinstance(calls, list) else [calls])
+            ]
         elif content is None:
             raise RowError(f'{where} must have text as its "content".')
         return message
@@ -143,7 +145,9 @@ class Template:
             return {"role": role, "content": turn.get("value"), "tool_calls": turn.get("tool_calls")}
         calls = decoded(f"value of {where}", turn.get("value"))
         functions = calls if isinstance(calls, list) else [calls]
-        return said("assistant", "") | {"tool_calls": [{"type": "function", "function": it} for it in functions]}
+        return said("assistant", "") | {
+            "tool_calls": [{"type": "function", "function": function} for function in functions]
+        }
 
     def side(self, name: str, value: Any) -> str | Messages:
         """A prompt or an answer."""
@@ -159,4 +163,4 @@ class Template:
             raise RowError(f'"{name}" must be text or a list of messages, and is {quoted(value)}.{remedy}')
         if not value:
             raise RowError(f'"{name}" has no messages.')
-        return [self._message(it, f'message {number} of "{name}"') for number, it in enumerate(value, 1)]
+        return [self._message(message, f'message {number} of "{name}"') for number, message in enumerate(value, 1)]

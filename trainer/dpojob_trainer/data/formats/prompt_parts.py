@@ -33,9 +33,13 @@ def _left_out(row: Row, used: Sequence[str], prompt: Any) -> tuple[str, str] | N
             key = row.spellings[name][0]
             value, texts = (
                 row.values[key],
-                [prompt] if isinstance(prompt, str) else [it.get("content", "") for it in prompt],
+                [prompt] if isinstance(prompt, str) else [message.get("content", "") for message in prompt],
             )
-            if isinstance(value, str) and not is_written_out(value) and not any(value.strip() in it for it in texts):
+            if (
+                isinstance(value, str)
+                and not is_written_out(value)
+                and not any(value.strip() in text for text in texts)
+            ):
                 return key, f"data.columns.{'system' if name == 'system' else 'input'}"
     return None
 
@@ -51,8 +55,8 @@ class PromptParts:
     def _history(self, row: Row) -> Messages:
         """Alpaca keeps the earlier turns as [question, answer] lists."""
         turns = decoded("history", row.get("history"))
-        if isinstance(turns, list) and all(isinstance(it, list) and len(it) == 2 for it in turns):
-            turns = [it for asked, told in turns for it in (said("user", asked), said("assistant", told))]
+        if isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+            turns = [message for asked, told in turns for message in (said("user", asked), said("assistant", told))]
         return self._template.messages("history", turns) if turns else []
 
     def _check_for_more(self, row: Row, used: Sequence[str], prompt: Any, *, refuse: bool = False) -> None:
@@ -83,7 +87,7 @@ class PromptParts:
         has_history = (
             layout in _INSTRUCTIONS and isinstance(prompt, str) and name != "history" and row.has_value("history")
         )
-        used = tuple(it for it in (name, more, system, "history" * has_history) if it and it in row)
+        used = tuple(column for column in (name, more, system, "history" * has_history) if column and column in row)
         extra, rules = _text(row, more), _text(row, system)
         if isinstance(prompt, list):
             if layout == DatasetFormat.ORCA:
@@ -98,7 +102,7 @@ class PromptParts:
             if as_messages or history or self.wants_chat(by_default=is_question):
                 prompt = [*history, said("user", prompt)]
             elif is_question:
-                prompt = "".join(it + _BLANK_LINE for it in (rules, prompt) if it)
+                prompt = "".join(part + _BLANK_LINE for part in (rules, prompt) if part)
         if isinstance(prompt, list):
             prompt, layout = _after_system(rules, prompt), DatasetFormat.CHAT if layout.is_trls else layout
         self._check_for_more(row, used, prompt, refuse=layout in _INSTRUCTIONS)

@@ -31,12 +31,12 @@ def _as_json(value: Any, kind: Any) -> Any:
         return value
     kind = getattr(kind, "storage_type", kind)
     if pa.types.is_map(kind):
-        return {str(key): _as_json(it, kind.item_type) for key, it in value}
+        return {str(key): _as_json(item, kind.item_type) for key, item in value}
     if isinstance(value, list):
-        return [_as_json(it, kind.value_type) for it in value]
+        return [_as_json(item, kind.value_type) for item in value]
     if isinstance(value, dict):
         # Arrow gives each object every field that any has, and a tool call would gain the arguments of all others.
-        return {it.name: _as_json(value[it.name], it.type) for it in kind if value[it.name] is not None}
+        return {field.name: _as_json(value[field.name], field.type) for field in kind if value[field.name] is not None}
     if isinstance(value, bytes):
         try:
             return value.decode()
@@ -68,7 +68,7 @@ class _ArrowFile:
             parquet = pq.ParquetFile(self._file, buffer_size=2**20, pre_buffer=False, memory_pool=pool)
             check_row_count(self._name, parquet.metadata.num_rows, self._stored_bytes)
             groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-            check_unpacked(self._name, sum(it.total_byte_size for it in groups), self._stored_bytes, ARROW_RATIO)
+            check_unpacked(self._name, sum(group.total_byte_size for group in groups), self._stored_bytes, ARROW_RATIO)
             for batch in parquet.iter_batches(self._rows_at_once, use_threads=False):
                 yield batch
                 parquet.reader.set_batch_size(self._rows_at_once)
@@ -84,7 +84,7 @@ class _ArrowFile:
         count = unpacked_bytes = 0
         for batch in self._batches(start):
             check_row_count(self._name, count := count + len(batch), self._stored_bytes)
-            kinds = {it.name: it.type for it in batch.schema}
+            kinds = {field.name: field.type for field in batch.schema}
             if len(kinds) < batch.num_columns:
                 ((repeated, _),) = Counter(batch.schema.names).most_common(1)
                 raise bad_data(self._name, f"two columns have the same name: {repeated}. Rename one.")
@@ -93,7 +93,7 @@ class _ArrowFile:
                 first, size = first + len(rows), _size(rows)
                 self._rows_at_once = max(1, min(2 * self._rows_at_once, _BATCH_ROWS, _BATCH_BYTES * len(rows) // size))
                 check_unpacked(self._name, unpacked_bytes := unpacked_bytes + size, self._stored_bytes, ARROW_RATIO)
-                yield from ({key: _as_json(it, kinds[key]) for key, it in row.items()} for row in rows)
+                yield from ({key: _as_json(value, kinds[key]) for key, value in row.items()} for row in rows)
 
 
 def arrow_rows(file: BinaryIO, name: str, start: bytes, stored_bytes: int) -> Iterator[tuple[str, Any]]:

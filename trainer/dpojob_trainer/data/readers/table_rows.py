@@ -33,14 +33,14 @@ def _find_header(lines: list[str], is_known: IsKnown, usual: str) -> tuple[int, 
     def merit(choice: tuple[int, str]) -> tuple[bool, int, int, int, bool]:
         number, delimiter = choice
         cells = next(csv.reader([lines[number][:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
-        names = {folded(it) for it in cells if it.strip() and len(it) < 256}
+        names = {folded(cell) for cell in cells if cell.strip() and len(cell) < 256}
         return bool(names), sum(map(is_known, names)), -number, len(names), delimiter == usual
 
     return max(itertools.product(range(len(lines)), _DELIMITERS), key=merit)
 
 
 def _names(cells: list[str], where: str) -> list[str]:
-    names = [it.strip() for it in cells]
+    names = [cell.strip() for cell in cells]
     while names and not names[-1]:
         names.pop()
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -72,8 +72,8 @@ def table_rows(file: TextIO, name: str, is_known: IsKnown, usual_delimiter: str)
             continue
         if not names:
             names = _names(cells, where)
-        elif len(cells) < len(names) or any(it.strip() for it in cells[len(names) :]):
+        elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
             raise bad_data(where, f"the row has {len(cells)} cells, and the header has {len(names)}. {_QUOTING}")
         # Files that were joined end to end repeat their header.
-        elif any(cell.lstrip("\ufeff").strip() != it for it, cell in zip(names, cells, strict=False)):
-            yield where, {it: cell for it, cell in zip(names, cells, strict=False) if it}
+        elif any(cell.lstrip("\ufeff").strip() != column for column, cell in zip(names, cells, strict=False)):
+            yield where, {column: cell for column, cell in zip(names, cells, strict=False) if column}

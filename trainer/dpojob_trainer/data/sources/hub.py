@@ -30,8 +30,8 @@ class HubDataset:
         except Exception as error:
             if diagnose(error).reason in (Reason.STORAGE_FULL, Reason.STORAGE_ERROR):
                 raise
-            responses = (getattr(it, "response", None) for it in (error, error.__cause__))
-            status = next((it.status_code for it in responses if it is not None), None)
+            responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+            status = next((response.status_code for response in responses if response is not None), None)
             if status in (400, 401, 403, 404):
                 raise bad_data(
                     self._spec.source,
@@ -51,7 +51,7 @@ class HubDataset:
     def names(self, commit: str) -> list[str]:
         with self._asking():
             files = self._api.dataset_info(self._id, revision=commit, timeout=_TIMEOUT_SECONDS).siblings
-        return sorted(it.rfilename for it in files or () if not is_hidden(it.rfilename))
+        return sorted(file.rfilename for file in files or () if not is_hidden(file.rfilename))
 
     def download(self, commit: str, name: str) -> Path:
         with self._asking():

@@ -35,7 +35,7 @@ def _local(job: JobConfig, field: str, spec: DataFile) -> Origin:
         listing = list_files(job, path)
         if listing and not listing.is_glob:
             folder = Repository(spec, field, listing.names, path.joinpath)
-            files = {f"{spec.source.rstrip('/')}/{it}": path / it for it in folder.files()}
+            files = {f"{spec.source.rstrip('/')}/{name}": path / name for name in folder.files()}
             return Origin(spec.source, files, folder.passed_over)
     if not (listing.names if listing else path.exists()):
         is_hub_like = hub_id_of(spec.source) and not is_data(spec.source)
@@ -46,9 +46,9 @@ def _local(job: JobConfig, field: str, spec: DataFile) -> Origin:
         raise JobError(Reason.BAD_SPEC, f"{unused} applies only to a folder or a Hub dataset. Remove it.")
     if listing is None:
         return Origin(spec.source, {spec.source: path})
-    names = [it for it in listing.names if is_data(it)] or listing.names
-    others = sorted(it for it in set(listing.names) - set(names) if not is_about_the_data(it))
-    return Origin(spec.source, {f"{it} of {spec.source}": listing.root / it for it in names}, others)
+    names = [name for name in listing.names if is_data(name)] or listing.names
+    others = sorted(name for name in set(listing.names) - set(names) if not is_about_the_data(name))
+    return Origin(spec.source, {f"{name} of {spec.source}": listing.root / name for name in names}, others)
 
 
 def locate(job: JobConfig, field: str, commit: str | None = None) -> Origin:
@@ -60,4 +60,4 @@ def locate(job: JobConfig, field: str, commit: str | None = None) -> Origin:
     commit = commit or hub.commit()
     fetch = functools.partial(hub.download, commit)
     names = Repository(spec, field, hub.names(commit), fetch).files()
-    return Origin(spec.source, {f"{spec.source}/{it}": fetch(it) for it in names})
+    return Origin(spec.source, {f"{spec.source}/{name}": fetch(name) for name in names})

@@ -64,30 +64,34 @@ class Repository:
         # YAML's aliases can make much of little.
         with within_budget():
             card = yaml.safe_load(matter[1]) if matter else None
-            return {str(it["config_name"]): it for it in card.get("configs") or ()} if isinstance(card, dict) else {}
+            return (
+                {str(config["config_name"]): config for config in card.get("configs") or ()}
+                if isinstance(card, dict)
+                else {}
+            )
 
     def _saved_shards(self, folder: str) -> list[str]:
-        return [folder + it["filename"] for it in json.loads(self._text(f"{folder}state.json"))["_data_files"]]
+        return [folder + shard["filename"] for shard in json.loads(self._text(f"{folder}state.json"))["_data_files"]]
 
     def _by_names(self, folder: str) -> Splits:
         if f"{folder}dataset_dict.json" in self._names:
             splits = json.loads(self._text(f"{folder}dataset_dict.json"))["splits"]
-            return {it: self._saved_shards(f"{folder}{it}/") for it in splits}
+            return {split: self._saved_shards(f"{folder}{split}/") for split in splits}
         if {f"{folder}state.json", f"{folder}dataset_info.json"} <= set(self._names):
             return {"train": self._saved_shards(folder)}
-        inside = [it for it in self._names if it.startswith(folder) and not is_about_the_data(it)]
+        inside = [name for name in self._names if name.startswith(folder) and not is_about_the_data(name)]
         found: dict[str | None, list[str]] = {}
         for name in filter(is_data, inside):
             found.setdefault(_split_of(name.removeprefix(folder)), []).append(name)
-        self.passed_over = [it for it in inside if not is_data(it)]
+        self.passed_over = [name for name in inside if not is_data(name)]
         if (split := self._spec.split) and split not in found:
             own = re.compile(rf"(^|/){re.escape(split)}(/|\.[^/]*$|[-_]\d[^/]*$)")
-            if named := [it for it in inside if is_data(it) and own.search(it.removeprefix(folder))]:
+            if named := [name for name in inside if is_data(name) and own.search(name.removeprefix(folder))]:
                 return {split: named}
         if set(found) == {None}:
             return {"train": found[None]}
         self.passed_over += found.get(None, [])
-        return {split: it for split, it in found.items() if split}
+        return {split: names for split, names in found.items() if split}
 
     def _by_config(self, config: Any) -> Splits:
         folder = f"{config['data_dir'].strip('/')}/".removeprefix("./") if config.get("data_dir") else ""
@@ -98,8 +102,12 @@ class Repository:
         splits: Splits = {}
         for entry in entries:
             patterns = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
-            forms = [re.compile(glob_translate(plain_glob(folder + it.removeprefix("./")))) for it in patterns]
-            matches = (it for form in forms for it in self._names if form.match(it) and not is_about_the_data(it))
+            forms = [
+                re.compile(glob_translate(plain_glob(folder + pattern.removeprefix("./")))) for pattern in patterns
+            ]
+            matches = (
+                name for form in forms for name in self._names if form.match(name) and not is_about_the_data(name)
+            )
             splits[str(entry["split"])] = list(dict.fromkeys(matches))
         return splits
 
@@ -108,10 +116,10 @@ class Repository:
         if subset in configs:
             return self._by_config(configs[subset])
         if subset:
-            if any(it.startswith(folder := f"{subset.strip('/')}/") for it in self._names):
+            if any(name.startswith(folder := f"{subset.strip('/')}/") for name in self._names):
                 return self._by_names(folder)
             if subset != "default" or configs:
-                folders = sorted({it.partition("/")[0] for it in self._names if "/" in it})
+                folders = sorted({name.partition("/")[0] for name in self._names if "/" in name})
                 raise self._choose("subset", subset, configs or folders)
         if not configs:
             return self._by_names("")
@@ -135,9 +143,9 @@ class Repository:
             problem = f"its {CARD} or state.json does not describe its files ({error!r}). Give them as a glob."
             raise bad_data(self._spec.source, problem) from None
         usual = ("train",) if self._field == "data.train" else ("validation", "test", "eval", "valid", "dev", "val")
-        default = next((it for it in usual if it in splits), next(iter(splits)) if len(splits) == 1 else None)
+        default = next((name for name in usual if name in splits), next(iter(splits)) if len(splits) == 1 else None)
         split = self._spec.split or default
-        if split not in (self._spec.split, *usual) and (others := [it for it in self.passed_over if is_data(it)]):
+        if split not in (self._spec.split, *usual) and (others := [name for name in self.passed_over if is_data(name)]):
             problem = f'it holds the split "{split}", and {others[0]}, which is in no split. Name the file to read.'
             raise bad_data(self._spec.source, problem)
         if splits and split not in splits:
