@@ -36,7 +36,7 @@ _PRELOADED = [
     "dpojob_trainer.training.rank",
     "tests.support.compare",
     "tests.support.faults.sitecustomize",
-    "s3fs",
+    "dpojob_trainer.storage.s3",
     "tests.support.warm",
 ]
 PROCESSES.set_forkserver_preload(_PRELOADED)

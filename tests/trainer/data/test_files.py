@@ -26,6 +26,7 @@ SAVED = {
     "index.csv": as_table([{"": number} | row for number, row in enumerate(TEXT_ROWS)]),
     "joined.csv": as_table(TEXT_ROWS[:1]) + "\ufeff" + as_table(TEXT_ROWS[1:]),
     "utf16.jsonl": LINES.encode("utf-16"),
+    "utf32.csv": CSV.encode("utf-32"),
     "big-endian.jsonl": LINES.encode("utf-16-be"),
     "numbers.jsonl": LINES.replace('"42"', "42").replace('"1.50"', "1.50"),
     "pretty.jsonl": "".join("\ufeff" + json.dumps(row, indent=2) for row in TEXT_ROWS),
@@ -44,8 +45,16 @@ def test_file_as_people_save_it_gives_the_clean_files_pairs(load, tmp_path, name
     assert list(load(write(tmp_path / name, SAVED[name])).train) == list(load(TEXT_ROWS).train)
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_byte_order_mark_inside_a_cell_is_kept(tmp_path, name):
+    row = {"prompt": "\ufeffwhy", "chosen": "a\n\ufeffb"}
+    write(tmp_path / name, as_table([row]) if name == "a.csv" else json.dumps(row, ensure_ascii=False))
+    assert [found for _, found in read_rows(tmp_path / name, name)] == [row]
+
+
 AMBIGUOUS = {
     "latin.csv": (CSV.replace(" 語", "").encode("cp1252"), ", line 4: not UTF-8 text"),
+    "latin.csv.gz": (gzip.compress(CSV.replace(" 語", "").encode("cp1252")), ", line 4: not UTF-8 text"),
     "comma.csv": (f"title\n{HEADER}\nwhy,yes, please,no\n", ", line 3: the row has 4 cells, and the header has 3"),
     "short.csv": (f"{CSV}why,yes\n", ", line 8: the row has 2 cells"),
     "open-quote.csv": (f'{HEADER}\nwhy,"yes,no\nhow,a,b\n', ", line 2: the quotes do not match"),

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import socket
 import ssl
 import subprocess
 import sys
@@ -56,6 +57,30 @@ def test_store_that_stops_reading_is_waited_for_and_at_length_is_a_storage_error
     assert error.value.failure.reason == "StorageError" and store.get(f"{prefix}/file") == LARGE
 
 
+def test_request_that_gets_no_answer_is_made_again(store, relay, prefix):
+    store.put(f"{prefix}/file", b"content")
+    over = threading.Event()
+    relay.before = once(lambda: (over.wait(60), hang_up()), lambda request: request.method == "GET")
+    try:
+        assert folder_at(prefix, stall_seconds=8).read("file") == b"content"
+    finally:
+        over.set()
+    assert len(relay.seen("GET", "file")) >= 2
+
+
+def test_name_that_never_resolves_is_a_storage_error(relay, prefix, monkeypatch):
+    over = threading.Event()
+
+    def never_resolve(*_):
+        over.wait(60)
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", never_resolve)
+    with pytest.raises(JobError, match=r"has failed for 1 s \(no answer for 0.5 s\)"):
+        folder_at(prefix, stall_seconds=2).read("file")
+    over.set()
+
+
 def test_slow_transfers_show_progress_all_along(relay, prefix):
     folder, ticks = folder_at(prefix), []
     relay.pace = lambda: (time.sleep(0.004), ticks.append(heartbeat.current().ticks))
@@ -103,7 +128,7 @@ def test_pod_that_waits_for_the_store_ends_when_it_is_told_to(work, relay, prefi
 
 
 def test_job_on_volumes_loads_no_s3_library():
-    code = "import sys, dpojob_trainer.supervisor.main; sys.exit(bool({'s3fs', 'botocore', 'torch'} & {*sys.modules}))"
+    code = "import sys, dpojob_trainer.supervisor.main; sys.exit(bool({'botocore', 'torch'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

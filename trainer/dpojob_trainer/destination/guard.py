@@ -24,6 +24,7 @@ from dpojob_trainer.destination.identity import (
 from dpojob_trainer.destination.locks import State, lock_of
 from dpojob_trainer.destination.manifest import CHECKPOINTS, Damaged, location_of, read_manifest, stored_checkpoints
 from dpojob_trainer.runtime.diagnosis import is_about_the_file
+from dpojob_trainer.runtime.warning_log import warn
 from dpojob_trainer.storage.bucket import BucketFolder
 
 _FILES = ["metrics.jsonl", "completions.jsonl", "status.json", RUN_FILE]
@@ -46,7 +47,7 @@ def _abort_our_uploads(folder: BucketFolder) -> None:
     except JobError as error:
         if error.failure.reason != Reason.BAD_SPEC:
             raise
-        print(f"Warning: unfinished uploads cannot be removed, and may take space. {error}", flush=True)
+        warn(f"unfinished uploads cannot be removed, and may take space. {error}")
 
 
 class Guard:

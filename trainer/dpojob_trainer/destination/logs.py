@@ -20,7 +20,7 @@ def if_storage_allows(job: JobConfig, write: Callable[[], None], *, in_a_hurry: 
         with contextlib.suppress(OSError, JobError):
             write()
 
-    # This may load s3fs, which is not the storage's time.
+    # This may load botocore, which is not the storage's time.
     claim.destination(job)
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()

@@ -12,7 +12,7 @@ from dpojob_api.status.status import Activity, DataCounts, Judgements, Metrics, 
 from dpojob_trainer.destination.step_log import StepLog
 from dpojob_trainer.reporting.curve import Curve
 from dpojob_trainer.reporting.log_lines import comparison, duration, number, summary
-from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.runtime import heartbeat, warning_log
 from dpojob_trainer.runtime.workdir import Workdir
 
 _QUIET_SECONDS = 15
@@ -39,8 +39,14 @@ class Progress:
             print(line, flush=True)
 
     def warn(self, warning: str) -> None:
+        """Puts a warning in the log and in the status."""
+        if self._speaks:
+            warning_log.warn(warning, to_status=self._add_warning)
+        else:
+            self._add_warning(warning)
+
+    def _add_warning(self, warning: str) -> None:
         self._update(warnings=[*(self._status.warnings or ()), warning])
-        self.say(f"Warning: {warning}")
 
     def _update(self, **changes: Any) -> None:
         self._status = self._status.model_copy(update={**changes, "heartbeat_time": now()})

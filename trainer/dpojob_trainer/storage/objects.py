@@ -167,7 +167,7 @@ class Objects:
 
 
 def connect(bucket: str, stall_seconds: float) -> Objects:
-    # A job with no s3:// location never pays for loading s3fs.
+    # A job with no s3:// location never pays for loading botocore.
     from dpojob_trainer.storage.s3 import Client
 
     return Objects(Client(bucket, stall_seconds, AT_ONCE))

@@ -1,26 +1,30 @@
-"""One request to an S3 server: tried again through a short outage, and explained when it is refused.
+"""One request to an S3 server: retried through a short outage, and explained when it is refused.
 
-s3fs holds the session, the keys and the user's settings. Its file methods are not used, because they report no
-progress within a part, wait for ever on an upload that the server has stopped reading, and cannot write with If-Match.
+botocore finds the keys and reads the user's settings. Its own retries are off, because they count tries where we must
+count seconds, say nothing while they wait, and do not cover the download of a body.
 """
 
-import asyncio
 import errno
 import functools
 import io
 import os
+import threading
 import time
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import Any
 
-import aiohttp
-import s3fs
+import botocore.session
+import tenacity
+import urllib3
 from botocore import exceptions
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
 
 from dpojob_api.schema import Json
 from dpojob_api.status.failures import STORAGE_FULL_REMEDY, JobError, Reason
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.runtime.redaction import redact
+from dpojob_trainer.runtime.warning_log import warn
 from dpojob_trainer.storage.errors import Conflict, Unsupported
 
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in workers.env or workers.envFrom"
@@ -30,89 +34,104 @@ _RETRYABLE_ERRORS = (
     exceptions.IncompleteReadError,
     exceptions.CredentialRetrievalError,
     exceptions.FlexibleChecksumError,
-    aiohttp.ClientError,
+    ResponseParserError,
+    # botocore wraps only some of the errors that come while a body is downloaded.
+    urllib3.exceptions.HTTPError,
     ConnectionError,
     TimeoutError,
-    *s3fs.core.S3_RETRYABLE_ERRORS,
 )
 _RETRYABLE_CODES = ("RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "BadDigest", "OperationAborted")
 _CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchUpload")
 _FULL = ("QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded")
+# A read returns only once it has this much, so a slow download shows progress at these steps.
+_READ_BYTES = 2**16
+_SILENT_TRIES = 3
 _warned_at = float("-inf")
 
 
 @functools.cache
-def _filesystem(settings: frozenset[tuple[str, str]], quiet_seconds: float, at_once: int) -> Any:
+def _botocore_client(settings: frozenset[tuple[str, str]], quiet_seconds: float, at_once: int) -> Any:
+    """The client that all threads share. `settings` are the AWS_* variables."""
     variables = dict(settings)
-    config = {
-        "retries": {"total_max_attempts": 1},
-        "connect_timeout": quiet_seconds,
-        "read_timeout": quiet_seconds,
-        "max_pool_connections": 2 * at_once,
+    config = Config(
+        retries={"total_max_attempts": 1},
+        # urllib3 also applies this one to each block of an upload.
+        connect_timeout=quiet_seconds,
+        read_timeout=quiet_seconds,
+        max_pool_connections=2 * at_once,
         # Many servers other than Amazon's refuse the trailing checksums that botocore would otherwise send.
-        "request_checksum_calculation": variables.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),
-        "response_checksum_validation": variables.get("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required"),
+        request_checksum_calculation=variables.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),
+        response_checksum_validation=variables.get("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required"),
         # botocore alone of the AWS libraries knows only AWS_DEFAULT_REGION.
-        "region_name": variables.get("AWS_REGION"),
-    }
-    filesystem = s3fs.S3FileSystem(config_kwargs=config, skip_instance_cache=True)
-    filesystem.retries = 1
-    return filesystem
+        region_name=variables.get("AWS_REGION"),
+    )
+    return botocore.session.Session().create_client("s3", config=config)
 
 
-class _Motion:
-    def __init__(self) -> None:
-        self.at = time.monotonic()
+class _Timer:
+    """When a call's bytes last moved, and when it is to be given up."""
 
-    def note(self) -> None:
-        self.at = time.monotonic()
+    def __init__(self, patience: float) -> None:
+        self._patience, self._moved_at = patience, time.monotonic()
+        self._deadline: float | None = None
+
+    def begin_try(self) -> None:
+        self._moved_at = time.monotonic()
+
+    def note_progress(self) -> None:
+        self._moved_at = time.monotonic()
         heartbeat.tick("the object store")
 
+    def note_failure(self) -> None:
+        """An outage counts from the last progress before the first failure."""
+        self._deadline = self._deadline or self._moved_at + self._patience
 
-class _Body(io.RawIOBase):
-    """The connection reads it only as fast as the server takes it."""
+    @property
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self._moved_at
 
-    def __init__(self, content: bytes, motion: _Motion) -> None:
-        self._stream, self._motion = io.BytesIO(content), motion
+    @property
+    def has_run_out(self) -> bool:
+        return time.monotonic() >= (self._deadline or self._moved_at + self._patience)
 
-    def readable(self) -> bool:
-        return True
 
-    def seekable(self) -> bool:
-        return True
+class _Upload(io.BytesIO):
+    """A request's body. Each read is progress, because the connection reads only as fast as the server takes it."""
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._stream.seek(offset, whence)
+    def __init__(self, content: bytes, timer: _Timer) -> None:
+        super().__init__(content)
+        self._timer = timer
 
-    def readinto(self, buffer: Any) -> int:
-        self._motion.note()
-        return self._stream.readinto(buffer)
+    def read(self, size: int | None = -1) -> bytes:
+        self._timer.note_progress()
+        return super().read(size)
 
 
 def _answer(error: BaseException) -> tuple[int, str] | None:
     """The HTTP status and S3's code. The server's own words are left out, as they may repeat the key."""
-    for it in (error, error.__cause__):
-        if isinstance(it, exceptions.ClientError):
-            return it.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), it.response["Error"].get("Code")
-    return None
+    if not isinstance(error, exceptions.ClientError):
+        return None
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), error.response["Error"].get("Code")
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_retryable(error: BaseException) -> bool:
     if (answer := _answer(error)) is None:
-        # A header that cannot be sent, or a certificate that is not trusted, comes wrapped as a connection's error.
+        # A header that cannot be sent, or a certificate that is not trusted, is a ValueError in a connection's error.
         wrapped = getattr(error, "kwargs", {}).get("error")
-        return isinstance(error, _RETRYABLE_ERRORS) and not isinstance(wrapped, ValueError)
+        causes = wrapped.args if isinstance(wrapped, urllib3.exceptions.SSLError) else (wrapped,)
+        return isinstance(error, _RETRYABLE_ERRORS) and not any(isinstance(cause, ValueError) for cause in causes)
     status, code = answer
     return code in _RETRYABLE_CODES or status in (408, 429) or (status >= 500 and status not in (501, 507))
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     if answer := _answer(error):
         return f"HTTP {answer[0]}" + f" {answer[1]}" * (str(answer[0]) != str(answer[1]))
     return " ".join(redact(str(error)).split())[:300].rstrip(".") or type(error).__name__
 
 
 def _refusal(error: Exception, url: str, method: str) -> Exception:
+    """What to raise for an error that no retry can mend."""
     status, code = _answer(error) or (0, "")
     start = f"{url}: the object store refuses {method} ({_cause(error)})."
     if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
@@ -139,70 +158,89 @@ def _refusal(error: Exception, url: str, method: str) -> Exception:
     return JobError(Reason.BAD_SPEC, f"{start} Check the location, AWS_ENDPOINT_URL and AWS_REGION.")
 
 
-def _warn(warning: str, every: float) -> None:
-    global _warned_at
-    if time.monotonic() - _warned_at > every:
-        _warned_at = time.monotonic()
-        print(f"Warning: {warning}", flush=True)
+def _exchange(send: Any, options: Json, timer: _Timer) -> Json:
+    """Sends one request with that method of botocore's, and reads the whole answer."""
+    if "Body" in options:
+        options = options | {"Body": _Upload(options["Body"], timer)}
+    answer: Json = send(**options)
+    if (stream := answer.get("Body")) is not None:
+        pieces = []
+        try:
+            for piece in stream.iter_chunks(_READ_BYTES):
+                timer.note_progress()
+                pieces.append(piece)
+        finally:
+            stream.close()
+        answer["Body"] = b"".join(pieces)
+    timer.note_progress()
+    return answer
 
 
 class Client:
-    """It gives up before the stall watch would, so that an outage is named as one."""
+    """Makes requests to one bucket.
+
+    It gives up before the stall watchdog would, so that an outage is named as one.
+    """
 
     def __init__(self, bucket: str, stall_seconds: float, at_once: int) -> None:
         self.bucket, self._patience, self._quiet = bucket, stall_seconds / 2, stall_seconds / 4
-        settings = frozenset(it for it in os.environ.items() if it[0].startswith("AWS_"))
-        self._filesystem = _filesystem(settings, self._quiet, at_once)
+        self._settings = frozenset((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
+        self._at_once = at_once
 
     def url(self, key: str) -> str:
         return f"s3://{self.bucket}/{key}"
 
-    async def _exchange(self, method: str, options: Json, motion: _Motion) -> Json:
-        if "Body" in options:
-            options = options | {"Body": _Body(options["Body"], motion), "ContentLength": len(options["Body"])}
-        # In fsspec, the underscore marks a method's asynchronous form.
-        answer: Json = await self._filesystem._call_s3(method, Bucket=self.bucket, **options)
-        if stream := answer.get("Body"):
-            pieces = []
-            try:
-                while piece := await stream.read(2**20):
-                    motion.note()
-                    pieces.append(piece)
-            finally:
-                stream.close()
-            answer["Body"] = b"".join(pieces)
-        return answer
+    def _try(self, method: str, options: Json, timer: _Timer) -> Json:
+        """One try, which the socket's timeouts end if the server is silent.
 
-    def _once(self, method: str, options: Json, motion: _Motion) -> Json:
-        # Making the session takes a while the first time, and none of that is the server's.
-        self._filesystem.connect()
-        motion.at = time.monotonic()
-        pending = asyncio.run_coroutine_threadsafe(self._exchange(method, options, motion), self._filesystem.loop)
+        They do not cover the look-up of a name, and they start anew for each of its addresses. So the request has a
+        thread, which is left behind once the whole call's time is up. That is never followed by another try, which
+        a late request could undo.
+        """
+        send, pending = getattr(_botocore_client(self._settings, self._quiet, self._at_once), method), Future[Json]()
+
+        def exchange() -> None:
+            try:
+                pending.set_result(_exchange(send, {"Bucket": self.bucket, **options}, timer))
+            except Exception as error:
+                pending.set_exception(error)
+
+        # Making the client takes a while the first time, and none of that is the server's.
+        timer.begin_try()
+        threading.Thread(target=exchange, daemon=True).start()
         while not wait([pending], 0.25).done:
-            if time.monotonic() - motion.at > self._quiet:
-                pending.cancel()
+            if timer.silent_seconds >= self._quiet and timer.has_run_out:
+                timer.note_failure()
                 raise TimeoutError(f"no answer for {self._quiet:g} s")
+        # botocore calls an upload that timed out a closed connection.
+        if isinstance(pending.exception(), exceptions.HTTPClientError) and timer.silent_seconds >= self._quiet:
+            raise TimeoutError(f"no answer for {self._quiet:g} s")
         return pending.result()
 
+    def _report_wait(self, url: str, state: tenacity.RetryCallState) -> None:
+        """Warns of an outage that outlasts the first tries, once for all the requests that it holds up."""
+        global _warned_at
+        error = state.outcome.exception() if state.outcome else None
+        if error and state.attempt_number > _SILENT_TRIES and time.monotonic() - _warned_at > self._patience:
+            _warned_at = time.monotonic()
+            warn(f"{url}: {_cause(error)}. Trying again for up to {self._patience:g} s.")
+
     def call(self, method: str, **options: Any) -> Json:
-        """`method` and `options` are botocore's. Bodies go and come as bytes."""
-        url, deadline, pause = self.url(options.get("Key", options.get("Prefix", ""))), None, 0.1
-        while True:
-            motion = _Motion()
-            try:
-                answer = self._once(method, options, motion)
-            except Exception as error:
-                if not _may_pass(error):
-                    raise _refusal(error, url, method) from None
-                deadline = deadline or motion.at + self._patience
-                if time.monotonic() >= deadline:
-                    message = f"{url}: the object store has failed for {self._patience:g} s ({_cause(error)})."
-                    remedy = "Check it and AWS_ENDPOINT_URL. To wait longer, raise timeouts.stallSeconds."
-                    raise JobError(Reason.STORAGE_ERROR, f"{message} {remedy}") from None
-                if pause > 0.5:
-                    _warn(f"{url}: {_cause(error)}. Trying again for up to {self._patience:g} s.", self._patience)
-                time.sleep(min(pause, self._quiet / 4))
-                pause = min(2 * pause, 5)
-            else:
-                motion.note()
-                return answer
+        """Makes one request, with retries. `method` and `options` are botocore's, but bodies go and come as bytes."""
+        url, timer = self.url(options.get("Key", options.get("Prefix", ""))), _Timer(self._patience)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_retryable),
+            after=lambda _: timer.note_failure(),
+            stop=lambda _: timer.has_run_out,
+            wait=tenacity.wait_exponential(0.1, max=min(5, self._quiet / 4)),
+            before_sleep=functools.partial(self._report_wait, url),
+            reraise=True,
+        )
+        try:
+            return retrying(self._try, method, options, timer)
+        except Exception as error:
+            if not _is_retryable(error):
+                raise _refusal(error, url, method) from None
+            message = f"{url}: the object store has failed for {self._patience:g} s ({_cause(error)})."
+            remedy = "Check it and AWS_ENDPOINT_URL. To wait longer, raise timeouts.stallSeconds."
+            raise JobError(Reason.STORAGE_ERROR, f"{message} {remedy}") from None

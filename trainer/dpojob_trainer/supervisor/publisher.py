@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 
 from dpojob_api.status.status import TrainingStatus
+from dpojob_trainer.runtime.warning_log import warn
 
 INTERVAL_SECONDS = 5.0
 
@@ -34,7 +35,7 @@ class Publisher:
                 self._write(latest)
             except Exception as error:
                 if not failing:
-                    print(f"Warning: cannot update {self._target} ({error}). Training goes on.", flush=True)
+                    warn(f"cannot update {self._target} ({error}). Training goes on.")
                 failing = True
             else:
                 if failing:

@@ -8,10 +8,12 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import Failure, Reason
+from dpojob_trainer.runtime import warning_log
 from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.trackers.tracker import Outcome
 
@@ -74,7 +76,7 @@ class _Reporter(threading.Thread):
             self._steer()
             for said in map(json.loads, process.stdout or ()):
                 if "place" in said:
-                    self._say(f"Reporting to {self.name}: {said['place']}", None)
+                    self._announce(said["place"])
                     self.error, self.has_opened = None, True
             with self._lock:
                 self._process = None
@@ -98,13 +100,15 @@ class _Reporter(threading.Thread):
 
     def warn(self, advice: str) -> None:
         warning = f"Cannot report to {self.name}: {self.error or _SILENT}. {advice}"
-        self._say(f"Warning: {warning}", warning)
+        with contextlib.suppress(OSError):
+            warning_log.warn(warning, to_status=partial(self._workdir.write_warning, self.name))
 
-    def _say(self, line: str, warning: str | None) -> None:
+    def _announce(self, place: str) -> None:
+        """Says where the run is, and takes any warning out of the status."""
         with contextlib.suppress(OSError):
             # In one write, because other threads print too.
-            print(f"{line}\n", end="", flush=True)
-            self._workdir.write_warning(self.name, warning)
+            print(f"Reporting to {self.name}: {place}\n", end="", flush=True)
+            self._workdir.write_warning(self.name, None)
 
     def end(self, outcome: Outcome) -> None:
         self._outcome = outcome

@@ -1,9 +1,6 @@
 """Reads the rows of one file. Its content says what it is; its name only settles a doubt."""
 
-import codecs
 import gzip
-import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -16,6 +13,7 @@ from dpojob_trainer.data.errors import bad_data
 from dpojob_trainer.data.limits import GZIP_RATIO, check_row_count, check_unpacked
 from dpojob_trainer.data.readers.json_rows import json_rows
 from dpojob_trainer.data.readers.table_rows import IsKnown, table_rows
+from dpojob_trainer.data.readers.text import open_text
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.runtime.diagnosis import is_about_the_file
 
@@ -47,18 +45,6 @@ def _check_gzip(path: Path, name: str) -> None:
             heartbeat.tick("the data")
 
 
-def _line_that_cannot_be_decoded(path: Path, encoding: str) -> int:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    with _unpacked(path) as file:
-        try:
-            while chunk := file.read(2**16):
-                line += decoder.decode(chunk).count("\n")
-                step_done()
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-    return line
-
-
 def _is_json(start: str, suffix: str) -> bool:
     if suffix in (".csv", ".tsv"):
         return bool(re.match(r'\s*(\{\s*"|\[\s*\{)', start))
@@ -76,18 +62,12 @@ def _rows(path: Path, name: str, is_known: IsKnown) -> Iterator[tuple[str, Any]]
         for sign, problem in _UNREAD.items():
             if start.startswith(sign):
                 raise bad_data(name, f"the file {problem}")
-        encoding, suffix = json.detect_encoding(start), Path(path.name.lower().removesuffix(".gz")).suffix
-        try:
-            with io.TextIOWrapper(file, encoding) as text:
-                if _is_json(start.decode(encoding, "ignore"), suffix):
-                    yield from json_rows(text, name)
-                else:
-                    yield from table_rows(text, name, is_known, "\t" if suffix == ".tsv" else ",")
-        except UnicodeDecodeError:
-            where = f"{name}, line {_line_that_cannot_be_decoded(path, encoding)}"
-            raise bad_data(
-                where, f"not {encoding.upper().removesuffix('-SIG')} text. Save the file as UTF-8."
-            ) from None
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        with open_text(file, name, start) as text:
+            if _is_json(start.decode(text.encoding, "ignore"), suffix):
+                yield from json_rows(text, name)
+            else:
+                yield from table_rows(text, name, is_known, "\t" if suffix == ".tsv" else ",")
 
 
 @contextmanager

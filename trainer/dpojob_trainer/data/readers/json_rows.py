@@ -1,7 +1,6 @@
 """Reads JSON Lines, or a JSON array, a row at a time. Either may be far larger than the memory."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -9,11 +8,10 @@ from dpojob_api.schema import Json
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.errors import RowError, bad_data
 from dpojob_trainer.data.limits import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE
+from dpojob_trainer.data.readers.text import FILLER
 from dpojob_trainer.data.row import Written
 
 _CHUNK = 2**18
-# Files that were joined end to end keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
-_SPACE = re.compile("[\\s\ufeff\x1a]*")
 # An error this close to the end of what has been read may only be a word or an escape that is cut short.
 _MARGIN = 16
 
@@ -49,7 +47,7 @@ class _Cursor:
     def peek(self) -> str:
         """The next character that is not a space, or nothing at the end."""
         while True:
-            space = _SPACE.match(self._text, self._at)
+            space = FILLER.match(self._text, self._at)
             assert space
             self._move_to(space.end())
             if self._at < len(self._text) or not self._read_more():

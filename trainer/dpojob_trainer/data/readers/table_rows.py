@@ -2,13 +2,13 @@
 
 import csv
 import itertools
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from dpojob_trainer.data.errors import bad_data
 from dpojob_trainer.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE
+from dpojob_trainer.data.readers.text import FILLER, without_mark
 from dpojob_trainer.data.row import folded
 
 IsKnown = Callable[[str], bool]
@@ -16,7 +16,6 @@ IsKnown = Callable[[str], bool]
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
 _LONGEST_HEADER = 65536
-_BLANK = re.compile("[\ufeff\x1a]*+\\s*+[\ufeff\x1a]*+")
 _QUOTING = 'Put a cell in quotes if it holds the separator, a quote or a line break, and write a quote in it as "".'
 
 
@@ -68,12 +67,12 @@ def table_rows(file: TextIO, name: str, is_known: IsKnown, usual_delimiter: str)
         except csv.Error as error:
             problem = TOO_LARGE if "field limit" in str(error) else f"the quotes do not match ({error}). {_QUOTING}"
             raise bad_data(where, problem) from None
-        if all(map(_BLANK.fullmatch, filter(None, cells))):
+        if all(map(FILLER.fullmatch, filter(None, cells))):
             continue
         if not names:
             names = _names(cells, where)
         elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
             raise bad_data(where, f"the row has {len(cells)} cells, and the header has {len(names)}. {_QUOTING}")
         # Files that were joined end to end repeat their header.
-        elif any(cell.lstrip("\ufeff").strip() != column for column, cell in zip(names, cells, strict=False)):
+        elif any(without_mark(cell).strip() != column for column, cell in zip(names, cells, strict=False)):
             yield where, {column: cell for column, cell in zip(names, cells, strict=False) if column}

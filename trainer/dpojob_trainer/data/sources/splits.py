@@ -1,6 +1,8 @@
 """Which files of a folder or a Hub repository make up a subset and a split, by the Hub's conventions.
 
-It works on names, so that only those files are downloaded, and no type is inferred for their cells.
+It works on a list of names, so only the chosen files are downloaded, and no type is inferred for their cells.
+`datasets.data_files` cannot take its place. That globs a file system itself, so it would find the job's own output. It
+also minds letter case, reads neither a card's configs nor a save_to_disk folder, and does not say what it left out.
 """
 
 import json

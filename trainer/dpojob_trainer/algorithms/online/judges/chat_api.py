@@ -12,6 +12,7 @@ import re
 import time
 
 import requests
+import tenacity
 import urllib3
 from requests.adapters import HTTPAdapter
 
@@ -34,8 +35,15 @@ class NoReply(Exception):
         self.retryable, self.retry_after = retryable, retry_after
 
 
-def _pause(retry_after: str, tries: int) -> float:
-    asked = 0.0
+def _problem(state: tenacity.RetryCallState) -> NoReply:
+    problem = state.outcome and state.outcome.exception()
+    assert isinstance(problem, NoReply)
+    return problem
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    """The seconds before the next try: those of the server's Retry-After, or else a backoff with jitter."""
+    retry_after, tries, asked = _problem(state).retry_after, state.attempt_number, 0.0
     with contextlib.suppress(ValueError):
         is_number = re.fullmatch(r"\s*[\d.]+\s*", retry_after)
         asked = (
@@ -100,17 +108,20 @@ class ChatApi:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise NoReply(f"{self.url} answers with no chat completion: {self.excerpt(body)}") from None
 
+    def _report_wait(self, state: tenacity.RetryCallState) -> None:
+        now, pause = time.monotonic(), state.upcoming_sleep
+        self.due = max(self.due, now + pause)
+        if now - self._spoke > _LONGEST_PAUSE:
+            self._spoke = now
+            print(f"Trying the judge again in {pause:.0f}s, as {_problem(state)}", flush=True)
+
     def reply(self, question: str) -> str:
-        for tries in range(1, self._http.retries + 1):
-            try:
-                return self._try(question)
-            except NoReply as problem:
-                if not problem.retryable:
-                    raise
-                now, pause = time.monotonic(), _pause(problem.retry_after, tries)
-                self.due = max(self.due, now + pause)
-                if now - self._spoke > _LONGEST_PAUSE:
-                    self._spoke = now
-                    print(f"Trying the judge again in {pause:.0f}s, as {problem}", flush=True)
-                time.sleep(pause)
-        return self._try(question)
+        """The model's reply to one user message. Raises NoReply once the retries are spent."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, NoReply) and error.retryable),
+            stop=tenacity.stop_after_attempt(self._http.retries + 1),
+            wait=_pause,
+            before_sleep=self._report_wait,
+            reraise=True,
+        )
+        return retrying(self._try, question)
