@@ -10,7 +10,7 @@ ANSWERS = {"chosen": "a", "rejected": "b"}
 
 
 def expected_ids(tokenizer):
-    """The tiny template, written out by hand."""
+    """The tiny template, written out in Python."""
     texts = [(f"<s>[user]\n{q}</s>[assistant]\n", f"{a}</s>", f"{b}</s>") for q, a, b in TRIPLES]
     return [tokenizer(list(parts), add_special_tokens=False)["input_ids"] for parts in texts]
 
@@ -19,11 +19,11 @@ def ids(pairs):
     return [[list(pair.prompt), list(pair.chosen), list(pair.rejected)] for pair in pairs]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_in_every_file_type_gives_the_same_token_ids(load, tokenizer, tmp_path, layout):
+@pytest.mark.parametrize("dataset_format", LAYOUTS)
+def test_every_format_in_every_file_type_gives_the_same_token_ids(load, tokenizer, tmp_path, dataset_format):
     expected = expected_ids(tokenizer)
     for name, write in FILES.items():
-        write(tmp_path / name, [LAYOUTS[layout](*triple) for triple in TRIPLES])
+        write(tmp_path / name, [LAYOUTS[dataset_format](*triple) for triple in TRIPLES])
         assert ids(load(name).train) == expected, name
         assert [list(prompt.ids) for prompt in load(name, JUDGE).train] == [parts[0] for parts in expected], name
 
@@ -76,7 +76,7 @@ def test_answers_hold_their_prompt_only_if_they_do_in_every_row(load, words, col
     assert "".join(words(load([echo, other]).train)[0][:2]).count("sun") == 2
 
 
-def test_layouts_of_plain_text_need_no_template(load, words, tokenizer):
+def test_formats_of_plain_text_need_no_template(load, words, tokenizer):
     tokenizer.chat_template = None
     rows = [LAYOUTS["orca"]("why", "a", "b") | {"system": "red"}]
     assert words(load(rows).train) == [("<s>red\n\nwhy\n\n", "a</s>", "b</s>")]
@@ -179,6 +179,6 @@ def test_conversation_cannot_go_without_its_template(refusal):
         ({"chosen": "42", "rejected": "41"}, "line 2: unlike other rows, this has no prompt"),
     ],
 )
-def test_doubtful_row_in_trls_layouts_is_kept_with_a_warning(load, row, warning):
+def test_doubtful_row_in_trls_formats_is_kept_with_a_warning(load, row, warning):
     data = load([TEXT_ROWS[1], row])
     assert len(data.train) == 2 and [warning in given for given in data.summary.warnings] == [True]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason=f"{FOLDER} is absent
 
 
 @pytest.mark.parametrize(
-    ("name", "layout", "rows", "dropped"),
+    ("name", "dataset_format", "rows", "dropped"),
     [
         ("polite.json", "Alpaca", 1100, {"identical": 6}),
         ("sharegpt.json", "ShareGPT", 300, {}),
@@ -24,9 +24,9 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason=f"{FOLDER} is absent
         ("hh.jsonl.gz", "Anthropic transcripts", 2312, {"emptyAnswer": 4, "differentPrompts": 5}),
     ],
 )
-def test_public_file_loads_with_no_settings(load, name, layout, rows, dropped):
+def test_public_file_loads_with_no_settings(load, name, dataset_format, rows, dropped):
     summary = load(str(FOLDER / name), maxLength=2**16).summary
-    assert (list(summary.layouts), summary.counts.rows, summary.counts.dropped) == ([layout], rows, dropped)
+    assert (list(summary.layouts), summary.counts.rows, summary.counts.dropped) == ([dataset_format], rows, dropped)
     assert (summary.counts.train, summary.warnings) == (rows - sum(dropped.values()), [])
 
 

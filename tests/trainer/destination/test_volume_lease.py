@@ -70,7 +70,7 @@ def test_live_job_keeps_its_destination_until_it_ends(job, move_to_another_node)
         with pytest.raises(JobError, match="being written by another job"):
             guard(job())
         assert claim.is_ours(first)
-    eventually(lambda: lock_of(job()).look()[0] == State.FREE, seconds=30)
+    eventually(lambda: lock_of(job()).poll()[0] == State.FREE, seconds=30)
 
 
 @pytest.mark.parametrize("written_at", [0, 2**32], ids=["clock-behind", "clock-ahead"])
@@ -79,14 +79,14 @@ def test_killed_jobs_lease_runs_out_by_the_watchers_clock(job, lock, move_to_ano
     move_to_another_node()
     os.utime(lock, (written_at, written_at))
     watcher = lock_of(job())
-    assert [watcher.look()[0] for _ in range(2)] == [State.UNSURE] * 2
+    assert [watcher.poll()[0] for _ in range(2)] == [State.UNSURE] * 2
     monkeypatch.setattr(locks, "LEASE_SECONDS", 0)
-    assert watcher.look()[0] == State.FREE
+    assert watcher.poll()[0] == State.FREE
 
 
 def test_rerun_on_the_machine_of_a_killed_job_does_not_wait(job):
     kill_while_it_holds(job())
-    assert lock_of(job()).look()[0] == State.FREE
+    assert lock_of(job()).poll()[0] == State.FREE
 
 
 def test_earlier_attempt_cannot_renew_or_release_a_later_ones_lease(job, lock, monkeypatch):
@@ -105,7 +105,7 @@ def test_of_jobs_that_all_find_it_free_one_signs(job, monkeypatch):
     leases, together = [lock_of(job()) for _ in range(8)], threading.Barrier(8, timeout=60)
 
     def take(lease):
-        assert lease.look()[0] == State.FREE
+        assert lease.poll()[0] == State.FREE
         together.wait()
         return lease.sign()
 
@@ -127,8 +127,8 @@ def test_trainer_that_knows_only_flock_keeps_out_and_is_kept_out(job, lock):
     lock.write_text(OLD_LOCK)
     with lock.open("a") as old:
         fcntl.flock(old, fcntl.LOCK_EX)
-        assert lock_of(job()).look()[0] == State.HELD
-    assert lock_of(job()).look()[0] == State.FREE
+        assert lock_of(job()).poll()[0] == State.HELD
+    assert lock_of(job()).poll()[0] == State.FREE
     with closing(guard(job())), lock.open("a") as old, pytest.raises(BlockingIOError):
         signed = lock.read_text()
         eventually(lambda: lock.read_text() != signed)
@@ -139,6 +139,6 @@ def test_without_flock_a_trainer_with_no_lease_is_known_by_its_status(job, lock,
     monkeypatch.setattr(fcntl, "flock", no_flock)
     lock.write_text(OLD_LOCK)
     watcher = lock_of(job())
-    assert watcher.look()[0] == State.UNSURE
+    assert watcher.poll()[0] == State.UNSURE
     lock.with_name("status.json").write_text("{}")
-    assert watcher.look()[0] == State.HELD
+    assert watcher.poll()[0] == State.HELD

@@ -4,15 +4,15 @@ from dpojob_trainer.launcher.stall import StallDetector
 from dpojob_trainer.runtime.heartbeat import Heartbeat
 
 
-def watch(seconds, *ranks):
-    """Each rank is a function from the time to its pulse. Returns when the judge first speaks, and what it says."""
-    judge = StallDetector(len(ranks), stall_seconds=10)
+def first_verdict(seconds, *ranks):
+    """The time and the failure of the first verdict. Each rank is a function from the time to its heartbeat."""
+    detector = StallDetector(len(ranks), stall_seconds=10)
     for time in range(1, seconds):
-        beats = [
+        heartbeats = [
             Heartbeat(rank=rank, pod=f"pod-{rank}", **{"beats": time} | facts_at(time))
             for rank, facts_at in enumerate(ranks)
         ]
-        if verdict := judge.see(beats, 1):
+        if verdict := detector.see(heartbeats, 1):
             return time, verdict
     return None
 
@@ -22,12 +22,12 @@ def until(end, **facts):
 
 
 def test_stall_names_the_node_and_the_gpu():
-    _, verdict = watch(100, until(5, node="a"), until(4, node="b", gpu="GPU 0 (T4, GPU-1f)"))
+    _, verdict = first_verdict(100, until(5, node="a"), until(4, node="b", gpu="GPU 0 (T4, GPU-1f)"))
     assert verdict.message.endswith("Rank 1 ran on GPU 0 (T4, GPU-1f) of node b.")
 
 
-def test_ranks_may_wait_for_as_long_as_one_of_them_gets_on():
-    assert watch(1000, until(3), lambda time: {"collectives": 2, "ticks": time // 9}) is None
+def test_ranks_may_wait_for_as_long_as_one_of_them_makes_progress():
+    assert first_verdict(1000, until(3), lambda time: {"collectives": 2, "ticks": time // 9}) is None
 
 
 @pytest.mark.parametrize(
@@ -45,5 +45,5 @@ def test_ranks_may_wait_for_as_long_as_one_of_them_gets_on():
     ],
 )
 def test_stall_names_the_rank_that_the_others_wait_for(second, rank, words):
-    time, verdict = watch(100, until(5), second, until(5))
+    time, verdict = first_verdict(100, until(5), second, until(5))
     assert (time, verdict.reason, verdict.rank) == (15, "Stalled", rank) and words in verdict.message

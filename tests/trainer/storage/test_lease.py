@@ -42,15 +42,15 @@ def test_later_attempt_takes_over_at_once_and_another_job_only_once_it_has_ended
 
 
 def test_lease_of_a_job_that_was_killed_runs_out(store, prefix, job, monkeypatch, capsys):
-    look = locks.Lease.look
+    poll = locks.Lease.poll
 
-    def look_then_shorten_the_lease(lock):
-        """The first look finds it running, however slow the machine is."""
-        seen = look(lock)
+    def poll_then_shorten_the_lease(lock):
+        """The first poll finds it running, however slow the machine is."""
+        seen = poll(lock)
         monkeypatch.setattr(locks, "LEASE_SECONDS", 1.5)
         return seen
 
-    monkeypatch.setattr(locks.Lease, "look", look_then_shorten_the_lease)
+    monkeypatch.setattr(locks.Lease, "poll", poll_then_shorten_the_lease)
     store.put(f"{prefix}/.lock", json.dumps({"job": "dead", "uid": "0", "attempt": 1, "lease": "0"}).encode())
     guard(ours := job()).close()
     assert claim.is_ours(ours) and "whether dead still writes" in capsys.readouterr().out

@@ -62,7 +62,7 @@ def test_request_that_gets_no_answer_is_made_again(store, relay, prefix):
     over = threading.Event()
     relay.before = once(lambda: (over.wait(60), hang_up()), lambda request: request.method == "GET")
     try:
-        assert folder_at(prefix, stall_seconds=8).read("file") == b"content"
+        assert folder_at(prefix, stall_seconds=12).read("file") == b"content"
     finally:
         over.set()
     assert len(relay.seen("GET", "file")) >= 2

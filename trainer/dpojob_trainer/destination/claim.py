@@ -19,6 +19,8 @@ DRAFTS = ".*.partial"
 
 
 class Claim(Record):
+    """The job and attempt that `.lock` names."""
+
     job: str
     uid: str | None
     attempt: int
@@ -30,7 +32,7 @@ class Claim(Record):
 
 
 def destination(job: JobConfig) -> Folder:
-    """It can be changed only while `.lock` names this attempt."""
+    """The job's output folder, which can be changed only while `.lock` names this attempt."""
     location, fence = job.spec.output.destination, partial(check, job)
     if not is_s3(location):
         return VolumeFolder(job.destination, fence)
@@ -46,6 +48,7 @@ def parse(content: bytes) -> Claim | None:
 
 
 def holder(job: JobConfig) -> Claim | None:
+    """The claim that `.lock` holds now, if any."""
     try:
         return parse(destination(job).read(LOCK))
     except (FileNotFoundError, NotADirectoryError):
@@ -57,12 +60,12 @@ def is_ours(job: JobConfig) -> bool:
 
 
 def check(job: JobConfig) -> None:
-    """Call it before each write that others would see."""
+    """Raises unless `.lock` names this attempt. Call it before each write that others would see."""
     if not is_ours(job):
         message = f"output.destination: {job.spec.output.destination} is no longer this attempt's: its .lock changed."
         raise JobError(Reason.DESTINATION_IN_USE, f"{message} Keep other jobs and programs away from it.")
 
 
 def draft_name(job: JobConfig, name: str) -> str:
-    """Under which to build `name`. No two attempts share one."""
+    """The temporary name under which to build `name`. No two attempts share one."""
     return f".{name}.{hashlib.sha256(Claim.of(job).model_dump_json().encode()).hexdigest()[:8]}.partial"

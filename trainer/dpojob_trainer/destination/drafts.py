@@ -16,7 +16,7 @@ from dpojob_trainer.storage.volume import VolumeFolder
 
 
 class VolumeDraft:
-    """It lies beside its folder, under a name of this attempt's own."""
+    """A draft that lies beside its folder, under a name of this attempt's own, and is published by a rename."""
 
     def __init__(self, job: JobConfig, folder: VolumeFolder, marker: str) -> None:
         self._folder, self._marker = folder, marker
@@ -26,7 +26,7 @@ class VolumeDraft:
         self.path.mkdir(parents=True, exist_ok=True)
 
     def clear(self, is_outdated: Callable[[str], bool]) -> None:
-        """What is there stays until it is replaced."""
+        """Does nothing: what is there stays until it is replaced."""
 
     def add(self, file: Path, *, read_back: bool = False) -> None:
         # safetensors makes files that only their owner can read, and the next reader may be another user.
@@ -45,7 +45,7 @@ class VolumeDraft:
         publish(self.path, self._folder.path)
 
     def publish_over(self, is_outdated: Callable[[str], bool]) -> None:
-        """Files that others have put in the folder stay."""
+        """Publishes into a folder that may exist. Files that others have put there stay."""
         folder, ours = self._folder, self.names()
         if not folder.path.exists():
             self.publish()
@@ -60,11 +60,11 @@ class VolumeDraft:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def leave(self) -> None:
-        """The other ranks' files are in the same place."""
+        """Does nothing: the other ranks' files are in the same place."""
 
 
 class BucketDraft:
-    """Each file leaves the pod's disk for its final key as soon as it is added. The marker waits for `publish`."""
+    """A draft whose files are uploaded to their final keys as they are added. The marker waits for `publish`."""
 
     def __init__(self, folder: BucketFolder, marker: str) -> None:
         self._folder, self._marker = folder, marker
@@ -72,7 +72,7 @@ class BucketDraft:
         self.checksums: dict[str, int] = {}
 
     def clear(self, is_outdated: Callable[[str], bool]) -> None:
-        """Files that others have put in the folder stay."""
+        """Removes the marker and the outdated files. Files that others have put in the folder stay."""
         names = self._folder.names() if self._marker else []
         for name in [self._marker] * (self._marker in names) + list(filter(is_outdated, names)):
             self._folder.remove(name)
@@ -116,7 +116,10 @@ Draft = VolumeDraft | BucketDraft
 
 
 def begin(job: JobConfig, folder: Folder, marker: str) -> Draft:
-    """Write a file under its `path`, and then `add` it. One rank may `clear`, `publish` and `close`; others `leave`."""
+    """Opens a draft of `folder`. Write each file under its `path`, and then `add` it.
+
+    One rank may `clear`, `publish` and `close`; the others `leave`.
+    """
     if isinstance(folder, BucketFolder):
         return BucketDraft(folder, marker)
     assert isinstance(folder, VolumeFolder)
@@ -124,7 +127,7 @@ def begin(job: JobConfig, folder: Folder, marker: str) -> Draft:
 
 
 def begin_trial(job: JobConfig, parent: Folder, name: str) -> Draft:
-    """One that is never published. `end_trial` removes it or, after a crash, the next attempt."""
+    """Opens a draft that is never published. `end_trial` removes it or, after a crash, the next attempt."""
     return begin(job, parent / (claim.draft_name(job, name) if isinstance(parent, BucketFolder) else name), "")
 
 

@@ -19,7 +19,7 @@ def holds_weights(name: str) -> bool:
 
 
 def _is_cut_short(folder: Folder, name: str) -> bool:
-    """As far as the file's own format tells."""
+    """Whether the file is truncated, as far as its own format tells."""
     try:
         if not name.endswith(".safetensors"):
             return not (content := folder.read(name)) or (name.endswith(".json") and json.loads(content) is None)
@@ -61,7 +61,7 @@ def _damage(folder: Folder, export: Export) -> Iterator[str]:
 
 
 def why_export_again(job: JobConfig, run: Run) -> str | None:
-    """Of a finished run. None if its export is whole, and is what the job asks for."""
+    """Why a finished run must be exported again. None if its export is whole, and is what the job asks for."""
     assert run.export
     if run.export.dtype != job.spec.output.dtype:
         return f"output.dtype was {run.export.dtype}, and is now {job.spec.output.dtype}"

@@ -47,7 +47,10 @@ def _by_field(section: Json, prefix: str, left_out: set[str]) -> Iterator[tuple[
 
 
 def settings_of(job: JobConfig) -> Json:
-    """With their defaults, so that a run can keep its own when a release changes one. Unset fields are left out."""
+    """The settings that decide the result, by field. Unset fields are left out.
+
+    Defaults are included, so that a run can keep its own when a release changes one.
+    """
     spec = job.spec
     # Locations count by what they hold, so that a run can move.
     settings = dict(_by_field(spec.to_json(), "", _LEFT_OUT | spec.locations().keys()))
@@ -64,7 +67,10 @@ def settings_of(job: JobConfig) -> Json:
 
 
 def _sampled(file: Path) -> str:
-    """Reading all of a large model would double its load time. Training changes nearly every part of a file."""
+    """A digest of a file's size and of samples from all through it.
+
+    Reading all of a large model would double its load time, and training changes nearly every part of a file.
+    """
     size = file.stat().st_size
     samples = hashlib.sha256(str(size).encode())
     with file.open("rb", buffering=0) as stream:
@@ -75,6 +81,7 @@ def _sampled(file: Path) -> str:
 
 
 def content_of(job: JobConfig, field: str, location: str) -> str:
+    """A digest of what a location holds, or else its Hub id, or else UNREADABLE."""
     try:
         if field == RESUME_FROM:
             return hashlib.sha256(read_only_folder(job, location).read("checkpoint.json")).hexdigest()[:32]

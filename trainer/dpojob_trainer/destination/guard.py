@@ -36,7 +36,7 @@ def write_status(job: JobConfig, status: Status) -> None:
 
 
 def _abort_our_uploads(folder: BucketFolder) -> None:
-    """The parts that a killed pod had sent are in no listing, and still take space."""
+    """Aborts the uploads that a killed pod began. Their parts are in no listing, and still take space."""
     try:
         for key, upload in folder.objects.unfinished(folder.prefix):
             top = key.removeprefix(folder.prefix).partition("/")[0]
@@ -51,7 +51,7 @@ def _abort_our_uploads(folder: BucketFolder) -> None:
 
 
 class Guard:
-    """Holds the lock until it is closed, or the process ends."""
+    """Takes the destination's lock, and holds it until it is closed or the process ends."""
 
     def __init__(self, job: JobConfig, stop: threading.Event) -> None:
         self._job, self._folder, self._stop = job, claim.destination(job), stop
@@ -103,7 +103,10 @@ class Guard:
         return None
 
     def _run_to_continue(self, ours: Run) -> Run | None:
-        """A run that has left neither a checkpoint nor an export has no hold on the destination."""
+        """The stored run if this job continues it, or None for a new one. Raises if another run has work there.
+
+        A run that has left neither a checkpoint nor an export has no hold on the destination.
+        """
         stored, checkpoints = self._stored_run(), self._folder / CHECKPOINTS
         work = [name for name in EXPORT_MARKERS if self._folder.has(name)]
         work += [CHECKPOINTS] * any(checkpoints.has(name) for name in checkpoints.names() if not name.startswith("."))
@@ -125,10 +128,11 @@ class Guard:
         return stored.model_copy(update={"held_out": ours.held_out, "commits": commits})
 
     def _take(self, run: Run) -> Run | None:
+        """Waits for the lock and signs it. Returns the run to continue, if there is one."""
         ours, deadline = Claim.of(self._job), time.monotonic() + self._job.spec.timeouts.grace_seconds
         has_said = False
         while True:
-            state, other = self._lock.look()
+            state, other = self._lock.poll()
             same_job = other is not None and other.uid == ours.uid
             if other and same_job and other.attempt > ours.attempt:
                 raise self._refusal("has been taken by a later attempt.")
@@ -136,7 +140,7 @@ class Guard:
             namesake = other and other.job == ours.job and self._job.namespace
             # The operator has given up on an earlier attempt, even if its pod lives on somewhere.
             if state == State.FREE or (other and same_job and other.attempt < ours.attempt):
-                # Whoever held the lock may have written since the first look.
+                # Whoever held the lock may have written since the first check.
                 earlier = self._run_to_continue(run)
                 if self._lock.sign():
                     return earlier

@@ -56,6 +56,8 @@ class Export(Record):
 
 
 class Run(Record):
+    """The content of `run.json`."""
+
     version: int = FORMAT_VERSION
     settings: Json
     """By field, all that decides the result."""
@@ -138,7 +140,7 @@ def read_run(job: JobConfig, destination: Folder) -> Run | None:
 
 
 def current_run(job: JobConfig) -> Run:
-    """Once the supervisor has found the destination to be this run's."""
+    """Reads `run.json`. Call it only once the supervisor has found the destination to be this run's."""
     if (found := read_run(job, claim.destination(job))) is None:
         raise RuntimeError("run.json has gone from the destination")
     return found
@@ -159,7 +161,7 @@ def identify(job: JobConfig, only: Iterable[str] | None = None) -> Run:
 
 
 def check_models_unchanged(job: JobConfig, run: Run) -> None:
-    """Once the weights are in memory, they must be those that the run is known by."""
+    """Raises if the models' files are no longer those that identify the run. Call it once they are loaded."""
     models = {
         field: location for field, location in job.spec.locations().items() if field in (*MODEL_FIELDS, REWARD_MODEL)
     }

@@ -51,18 +51,22 @@ class Reading:
 
 
 class LockFile(Protocol):
+    """The storage of `.lock`."""
+
     def read(self) -> Reading | None: ...
 
     def replace(self, seen: Reading | None, fields: Json) -> bool:
         """Takes the lock, unless it has changed since it was seen."""
 
     def rewrite(self, seen: Reading, fields: Json) -> None:
-        """For the holder. It never writes over the lock of one that has taken over."""
+        """Renews or releases the holder's own lock. It never writes over that of one that has taken over."""
 
     def close(self) -> None: ...
 
 
 class BucketLockFile:
+    """`.lock` in a bucket, where a conditional write decides between rivals."""
+
     def __init__(self, folder: BucketFolder) -> None:
         self._objects, self._key = folder.objects, folder.prefix + LOCK
 
@@ -100,13 +104,13 @@ def _is_flocked(file: BinaryIO) -> bool | None:
 
 
 def _mount_of(file: BinaryIO) -> str:
-    """As far as an flock is sure to be seen: one mount of the volume, under one running kernel."""
+    """Names the scope in which an flock is sure to be seen: one mount of the volume, under one running kernel."""
     kernel = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else socket.gethostname()
     return f"{kernel}/{os.fstat(file.fileno()).st_dev}"
 
 
 class VolumeLockFile:
-    """The holder also keeps an flock, which spares others the wait for its lease.
+    """`.lock` on a volume. The holder also keeps an flock, which spares others the wait for its lease.
 
     An flock that is held shows that the holder lives. One that is free shows that it died only on the holder's own
     mount, because NFS and FUSE may grant each node the same lock.
@@ -133,7 +137,10 @@ class VolumeLockFile:
         return replace(seen, holder_lives=is_flocked)
 
     def _new_draft(self) -> BinaryIO | None:
-        """Only one process at a time can have the draft. One that a killed process left is removed in time."""
+        """Creates the draft of the next lock, or returns None if another process has it.
+
+        One that a killed process left is removed in time.
+        """
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             return self._draft.open("xb")
@@ -144,14 +151,14 @@ class VolumeLockFile:
         return None
 
     def _flock_draft(self, draft: BinaryIO) -> str | None:
-        """Returns the mount on which the flock can be seen, if it can."""
+        """Takes the draft's flock. Returns the mount on which that can be seen, if it can."""
         with contextlib.suppress(OSError):
             fcntl.flock(draft, fcntl.LOCK_EX | fcntl.LOCK_NB)
         with self._draft.open("rb") as again:
             return _mount_of(draft) if _is_flocked(again) else None
 
     def replace(self, seen: Reading | None, fields: Json) -> bool:
-        """With a new file, because an earlier attempt may hold the old one, and write to it, for ever."""
+        """Takes the lock with a new file, because an earlier attempt may go on writing to the old one for ever."""
         if (draft := self._new_draft()) is None:
             return False
         with contextlib.ExitStack() as undo:
@@ -170,7 +177,7 @@ class VolumeLockFile:
         return False
 
     def _write(self, fields: Json) -> None:
-        """A renewal changes only hex digits, so a read at the same moment still finds the signature."""
+        """Writes in place. A renewal changes only hex digits, so a concurrent read still finds the signature."""
         assert self._file
         content = json.dumps(fields | {"mount": self._mount}).encode().ljust(self._file.tell())
         self._file.seek(0)

@@ -20,14 +20,19 @@ LEASE_SECONDS = 60.0
 
 
 class State(Enum):
+    """Whether a lease can be taken."""
+
     FREE = auto()
     HELD = auto()
     UNSURE = auto()
-    """Its holder may have died. Look again."""
+    """Its holder may have died. Poll again."""
 
 
 class Lease:
-    """No two machines' clocks are ever compared: a lease runs out by the server's clock, or by the watcher's own."""
+    """Watches, takes and renews the lease.
+
+    No two machines' clocks are ever compared: a lease runs out by the server's clock, or by the watcher's own.
+    """
 
     def __init__(self, job: JobConfig, file: LockFile) -> None:
         self._job, self._file, self._id = job, file, secrets.token_hex(8)
@@ -35,7 +40,8 @@ class Lease:
         self._unchanged_since = time.monotonic()
         self._closed, self._renewer = threading.Event(), threading.Thread(target=self._renew, daemon=True)
 
-    def look(self) -> tuple[State, Claim | None]:
+    def poll(self) -> tuple[State, Claim | None]:
+        """Reads the lock once. Returns its state, and whom it names."""
         before, seen = self._seen, self._file.read()
         self._seen = seen
         if seen is None:
@@ -53,7 +59,7 @@ class Lease:
         return Claim.of(self._job).model_dump() | {"lease": lease, "renewal": secrets.token_hex(8)}
 
     def sign(self) -> bool:
-        """It fails if the lock has changed since the last look."""
+        """Takes the lease and starts renewing it. It fails if the lock has changed since the last poll."""
         if signed := self._file.replace(self._seen, self._content(self._id)):
             self._renewer.start()
         return signed

@@ -14,7 +14,10 @@ _PATIENCE_SECONDS = 3
 
 
 def if_storage_allows(job: JobConfig, write: Callable[[], None], *, in_a_hurry: bool = True) -> None:
-    """The failure may be that the storage is full or hangs, and the pod must end all the same."""
+    """Tries a write for a limited time, and ignores its failure.
+
+    The attempt may have failed because the storage is full or hangs, and the pod must end all the same.
+    """
 
     def attempt() -> None:
         with contextlib.suppress(OSError, JobError):

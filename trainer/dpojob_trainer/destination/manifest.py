@@ -35,6 +35,8 @@ class CheckpointMetadata(Record):
 
 
 class Manifest(Record):
+    """The content of `checkpoint.json`."""
+
     version: int = FORMAT_VERSION
     run: Run
     state: CheckpointMetadata
@@ -53,18 +55,18 @@ def folder_name(step: int) -> str:
 
 
 def step_folders(destination: Folder) -> list[Folder]:
-    """Complete or not, the newest first."""
+    """The checkpoints' folders, complete or not, the newest first."""
     found = [name for name in (destination / CHECKPOINTS).names() if re.fullmatch(r"step-\d+", name)]
-    return [destination / CHECKPOINTS / name for name in sorted(found, key=lambda it: int(it[5:]), reverse=True)]
+    return [destination / CHECKPOINTS / name for name in sorted(found, key=lambda name: int(name[5:]), reverse=True)]
 
 
 def stored_checkpoints(destination: Folder) -> list[Folder]:
-    """The newest first."""
+    """The complete checkpoints, the newest first."""
     return [folder for folder in step_folders(destination) if folder.is_complete(MANIFEST)]
 
 
 def location_of(job: JobConfig, checkpoint: Folder) -> str:
-    """Of one of the job's own checkpoints, as `training.resumeFrom` takes it."""
+    """The location of one of the job's own checkpoints, as `training.resumeFrom` takes it."""
     return f"{job.spec.output.destination.rstrip('/')}/{CHECKPOINTS}/{checkpoint.name}"
 
 
@@ -78,6 +80,7 @@ def read_manifest(job: JobConfig, folder: Folder) -> Manifest:
 
 
 def first_damage(folder: Folder, checksums: Iterable[tuple[str, int]]) -> str | None:
+    """Describes the first file that is missing or fails its checksum, if any."""
     for name, expected in checksums:
         try:
             if crc32(folder.chunks(name)) != expected:

@@ -11,7 +11,10 @@ from dpojob_trainer.destination.manifest import stored_checkpoints
 
 
 def check_free_space(job: JobConfig, export: int, checkpoint: int, warn: Callable[[str], None]) -> None:
-    """A new checkpoint is written before an old one goes. A bucket does not say how much room it has."""
+    """Raises or warns if a volume lacks room for the export and the checkpoints, whose sizes are in bytes.
+
+    A new checkpoint is written before an old one goes. A bucket does not say how much room it has.
+    """
     if is_s3(job.spec.output.destination):
         return
     free, keep = shutil.disk_usage(job.destination).free, job.spec.checkpoint.keep

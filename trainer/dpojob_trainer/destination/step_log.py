@@ -14,14 +14,17 @@ UPLOAD_SECONDS = 30
 
 
 class StepLog:
-    """`rewind` comes first. In a bucket, lines arrive twice a minute and with `flush`, so that must come last."""
+    """Appends lines to such a file at the destination.
+
+    Call `rewind` first and `flush` last. In a bucket, lines arrive only twice a minute and with `flush`.
+    """
 
     def __init__(self, job: JobConfig, name: str) -> None:
         self._job, self._name, self._folder = job, name, claim.destination(job)
         self._flushed_at = time.monotonic()
 
     def lines(self, step: int) -> list[Json]:
-        """Up to that step's training."""
+        """The stored lines, up to that step's training."""
         lines = []
         stored = b"".join(self._folder.chunks(self._name)) if step and self._folder.has(self._name) else b""
         for text in stored.decode(errors="replace").splitlines():

@@ -1,6 +1,6 @@
 """Migrates version 1 of `run.json`, which kept one digest for each section of the spec, without its defaults.
 
-A digest cannot be read back. But if the job's own section gives that digest, the run had the job's settings there.
+A digest cannot be reversed. But if the job's own section gives that digest, the run had the job's settings there.
 """
 
 import itertools
@@ -48,7 +48,7 @@ def _sections(job: JobConfig) -> Json:
 
 
 def _digests(name: str, section: Json | None) -> Iterator[str | None]:
-    """Those that a run with the same result may have stored for a section."""
+    """The digests that a run with the same result may have stored for a section."""
     yield None if section is None else digest(section)
     if guesses := _GUESSES.get(name):
         rest = {field: value for field, value in (section or {}).items() if field not in guesses}
@@ -59,7 +59,7 @@ def _digests(name: str, section: Json | None) -> Iterator[str | None]:
 
 
 def migrate(stored: Json, job: JobConfig) -> Json:
-    """To version 2. The sections that differ from the job's are listed as `unknown`."""
+    """Converts a stored run to version 2. The sections that differ from the job's are listed as `unknown`."""
     fingerprint, sections = stored["fingerprint"], _sections(job)
     unknown = [name for name in _SECTIONS if fingerprint.get(f"spec.{name}") not in _digests(name, sections.get(name))]
     contents = {field: content for field, content in fingerprint.items() if not field.startswith("spec.")}

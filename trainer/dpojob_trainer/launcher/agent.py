@@ -1,4 +1,4 @@
-"""Runs torchrun with the stall watch beside it, and records its failures in place of its page-long summary."""
+"""Runs torchrun with the stall watchdog beside it, and records its failures in place of its page-long summary."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ from dpojob_trainer.runtime.workdir import Workdir
 
 
 def _out_of_memory_kills() -> int:
-    """The kernel's count for this cgroup, which inside a container may be mounted as the root."""
+    """The kernel's count of OOM kills in this cgroup, which inside a container may be mounted as the root."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controller, path = line.split(":", 2)
@@ -31,12 +31,12 @@ def _out_of_memory_kills() -> int:
 
 
 def _death(job: JobConfig, workdir: Workdir, rank: int, code: int, kills_before: int) -> Failure:
-    beat = workdir.beat(rank)
+    heartbeat = workdir.heartbeat_of(rank)
     failure = diagnose_exit(f"Rank {rank}", code, uses_nccl=job.on_gpus and job.spec.workers.replicas > 1)
     if code == -signal.SIGKILL and _out_of_memory_kills() > kills_before:
         message = f"The kernel killed rank {rank} for lack of memory. {HOST_MEMORY_REMEDY}"
-        failure = Failure(reason=Reason.OUT_OF_MEMORY, message=message, tokens=beat.tokens)
-    return beat.locating(failure).model_copy(update={"rank": rank, "pod": os.environ.get("DPOJOB_POD_NAME")})
+        failure = Failure(reason=Reason.OUT_OF_MEMORY, message=message, tokens=heartbeat.tokens)
+    return heartbeat.locating(failure).model_copy(update={"rank": rank, "pod": os.environ.get("DPOJOB_POD_NAME")})
 
 
 def main(config: Path, workdir: Workdir, index: int) -> int:
@@ -95,5 +95,5 @@ if __name__ == "__main__":
         folder.write_failure(diagnose(unexpected))
         print(traceback.format_exc(), end="", file=guarded(sys.stderr), flush=True)
     sys.stdout.flush()
-    # The watch's thread may be inside a call to the store, which would abort an orderly exit.
+    # The watchdog's thread may be inside a call to the store, which would abort an orderly exit.
     os._exit(status)

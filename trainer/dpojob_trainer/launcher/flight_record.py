@@ -1,7 +1,7 @@
 """NCCL's flight record: the last collectives of each rank, and which of them finished.
 
-torch writes it when a collective times out, which is after the stall watch has ended the ranks. So the watch asks for
-it through a named pipe, and the supervisor moves it from the pod's disk to `logs/`.
+torch writes it when a collective times out, which is after the stall watchdog has ended the ranks. So the watchdog
+asks for it through a named pipe, and the supervisor moves it from the pod's disk to `logs/`.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ _END_OF_PICKLE = b"."
 
 
 def variables(workdir: Workdir) -> dict[str, str]:
+    """The variables that tell torch where to take requests for a record, and where to write it."""
     files, pipe = {FILE_VARIABLE: str(workdir.path / "flight-record-")}, workdir.path / "flight-request-"
     try:
         os.mkfifo(pipe)
@@ -43,12 +44,14 @@ def how_to_read(job: JobConfig) -> str:
 
 
 class FlightRecords:
+    """Requests and collects the records of one pod's ranks."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         """`environment` is the ranks', in which the user may have set either variable."""
         self._pipes, self._files = environment.get(PIPE_VARIABLE), environment.get(FILE_VARIABLE)
 
     def request(self, ranks: Iterable[int]) -> list[int]:
-        """Returns the ranks that have a pipe. torch looks into it once a second."""
+        """Asks those ranks for their records, and returns the ones that have a pipe. torch polls it each second."""
         asked = []
         for rank in ranks if self._pipes else ():
             # Without O_NONBLOCK, opening would wait for ever for a rank that has died.
@@ -69,6 +72,8 @@ class FlightRecords:
         return all(map(self._read, ranks))
 
     def keep(self, job: JobConfig, ranks: Iterable[int]) -> None:
+        """Copies the records to `logs/` at the destination."""
+
         def write() -> None:
             for rank in ranks:
                 if record := self._read(rank):

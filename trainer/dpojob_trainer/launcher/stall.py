@@ -1,4 +1,4 @@
-"""Tells from the ranks' pulses whether they have stalled, and which one is behind. No I/O."""
+"""Tells from the ranks' heartbeats whether they have stalled, and which one is behind. No I/O."""
 
 from collections.abc import Iterable
 
@@ -11,44 +11,49 @@ _REMEDY = (
 )
 
 
-def _doing(beat: Heartbeat) -> str:
-    step = f" step {beat.step + 1}" if beat.activity == Activity.TRAINING else ""
-    return f"{beat.activity}{step}" + (f", in {beat.task}" if beat.task else "")
+def _doing(heartbeat: Heartbeat) -> str:
+    step = f" step {heartbeat.step + 1}" if heartbeat.activity == Activity.TRAINING else ""
+    return f"{heartbeat.activity}{step}" + (f", in {heartbeat.task}" if heartbeat.task else "")
 
 
 class StallDetector:
+    """Follows every rank's heartbeats, and names the culprit once none has made progress for `stall_seconds`."""
+
     def __init__(self, ranks: int, stall_seconds: int) -> None:
         self._limit = stall_seconds
-        self._beats = {rank: Heartbeat(rank=rank) for rank in range(ranks)}
+        self._heartbeats = {rank: Heartbeat(rank=rank) for rank in range(ranks)}
         self._silent = dict.fromkeys(range(ranks), 0.0)
         self._still = 0.0
 
-    def see(self, beats: Iterable[Heartbeat], seconds: float) -> Failure | None:
-        """`seconds` have passed since the last look. While any rank gets on, the others may be waiting for it."""
+    def see(self, heartbeats: Iterable[Heartbeat], seconds: float) -> Failure | None:
+        """Takes the latest heartbeats, `seconds` after the previous ones. Returns a failure on a stall.
+
+        While any rank makes progress there is no stall, because the others may be waiting for it.
+        """
         self._still += seconds
         self._silent = {rank: silence + seconds for rank, silence in self._silent.items()}
-        for beat in beats:
-            last, self._beats[beat.rank] = self._beats[beat.rank], beat
-            if beat.beats != last.beats:
-                self._silent[beat.rank] = 0
-            if (beat.ticks, beat.collectives) != (last.ticks, last.collectives):
+        for heartbeat in heartbeats:
+            last, self._heartbeats[heartbeat.rank] = self._heartbeats[heartbeat.rank], heartbeat
+            if heartbeat.beats != last.beats:
+                self._silent[heartbeat.rank] = 0
+            if (heartbeat.ticks, heartbeat.collectives) != (last.ticks, last.collectives):
                 self._still = 0
         return self._verdict() if self._still >= self._limit else None
 
     def _verdict(self) -> Failure:
         start = f"No progress for {self._limit} s."
-        beats = list(self._beats.values())
-        furthest = max(beat.collectives for beat in beats)
-        if silent := [beat for beat in beats if self._silent[beat.rank] > self._limit / 2]:
+        heartbeats = list(self._heartbeats.values())
+        furthest = max(heartbeat.collectives for heartbeat in heartbeats)
+        if silent := [heartbeat for heartbeat in heartbeats if self._silent[heartbeat.rank] > self._limit / 2]:
             suspects, how = silent, "has no heartbeat: it is stopped, cut off, or held in native code"
-        elif behind := [beat for beat in beats if beat.collectives < furthest]:
+        elif behind := [heartbeat for heartbeat in heartbeats if heartbeat.collectives < furthest]:
             suspects, how = behind, f"is behind: the others wait for it in collective {furthest:,}"
-        elif len(beats) == 1:
-            suspects, how = beats, "is stuck"
+        elif len(heartbeats) == 1:
+            suspects, how = heartbeats, "is stuck"
         else:
-            same = f"Every rank has entered collective {furthest:,} ({_doing(beats[0])})"
+            same = f"Every rank has entered collective {furthest:,} ({_doing(heartbeats[0])})"
             return Failure(reason=Reason.STALLED, message=f"{start} {same}: suspect the network or a GPU. {_REMEDY}")
-        culprit = min(suspects, key=lambda beat: beat.collectives)
+        culprit = min(suspects, key=lambda heartbeat: heartbeat.collectives)
         who = f"Rank {culprit.rank}" + (f" in pod {culprit.pod}" if culprit.pod else "")
         others = f" The same holds for {len(suspects) - 1} more." if len(suspects) > 1 else ""
         message = f"{start} {who} {how}. It was {_doing(culprit)}.{others} {_REMEDY}"

@@ -41,7 +41,7 @@ def arguments(job: JobConfig, config: Path, workdir: Workdir, index: int) -> lis
 
 
 def environment(job: JobConfig, inherited: Mapping[str, str]) -> dict[str, str]:
-    """What is already set wins, so `workers.env` can change any of these."""
+    """The ranks' environment. What is already set wins, so `workers.env` can change any of these."""
     cores = int(inherited.get("DPOJOB_CPUS", 0))
     defaults = {
         "DS_ACCELERATOR": "cuda" if job.on_gpus else "cpu",

@@ -1,6 +1,6 @@
-"""The stall watch. It runs beside torchrun and not in a rank, which may be stopped or hold Python's lock.
+"""The stall watchdog. It runs beside torchrun and not in a rank, which may be stopped or hold the GIL.
 
-Each pod puts its ranks' pulses in the store. Pod 0 judges them, and the others judge pod 0 by its store.
+Each pod puts its ranks' heartbeats in the store. Pod 0 checks them, and the others check that its store answers.
 """
 
 import contextlib
@@ -27,13 +27,15 @@ _STACK_SECONDS, _FAREWELL_SECONDS, _RECORD_SECONDS = 2, 4, 6
 
 
 def _nap() -> float:
-    """The seconds that passed, but for any in which this process did not run either."""
+    """Sleeps for one heartbeat. Returns the seconds that passed, less any in which this process was frozen too."""
     start = time.monotonic()
     time.sleep(BEAT_SECONDS)
     return min(time.monotonic() - start, 4 * BEAT_SECONDS)
 
 
 class Watchdog:
+    """Ends this pod's ranks on a stall, once it has saved their stacks and flight records."""
+
     def __init__(self, job: JobConfig, workdir: Workdir, index: int) -> None:
         self._job, self._workdir, self._index = job, workdir, index
         self._parent = os.getppid()
@@ -43,33 +45,42 @@ class Watchdog:
             threading.Thread(target=task, daemon=True).start()
 
     def _exchange(self) -> None:
-        """With pod 0 frozen, any call to the store may never return."""
+        """Shares the heartbeats through the store until there is a verdict.
+
+        It has a thread of its own, because with pod 0 frozen any call to the store may never return.
+        """
         job = self._job
-        while not self._workdir.beats():
+        while not self._workdir.heartbeats():
             self._unheard = 0
             _nap()
         keys = [str(index) for index in range(job.spec.workers.replicas)]
-        judge = StallDetector(len(keys) * job.resolved.processes_per_replica, job.spec.timeouts.stall_seconds)
+        detector = StallDetector(len(keys) * job.resolved.processes_per_replica, job.spec.timeouts.stall_seconds)
         # A store that has closed is the ranks' to report.
         with contextlib.suppress(dist.DistError):
             patience = timedelta(seconds=job.spec.timeouts.collective_seconds)
             store = dist.PrefixStore(
-                "watch", dist.TCPStore(job.master_for(self._index), job.master_port, timeout=patience)
+                "watchdog", dist.TCPStore(job.master_for(self._index), job.master_port, timeout=patience)
             )
             for key in keys if self._index == 0 else ():
                 store.compare_set(key, "", "[]")
             while not store.check(["verdict"]):
                 self._unheard, seconds = 0, _nap()
-                store.set(str(self._index), _HEARTBEATS.dump_json(self._workdir.beats()).decode())
+                store.set(str(self._index), _HEARTBEATS.dump_json(self._workdir.heartbeats()).decode())
                 if self._index == 0:
-                    beats = [beat for text in store.multi_get(keys) for beat in _HEARTBEATS.validate_json(text)]
-                    if verdict := judge.see(beats, seconds):
+                    heartbeats = [
+                        heartbeat for text in store.multi_get(keys) for heartbeat in _HEARTBEATS.validate_json(text)
+                    ]
+                    if verdict := detector.see(heartbeats, seconds):
                         store.set("verdict", verdict.model_dump_json())
             self.verdict = Failure.model_validate_json(store.get("verdict"))
 
     def _ranks(self) -> dict[int, psutil.Process]:
         children = {child.pid: child for child in psutil.Process().children()}
-        return {beat.rank: children[beat.pid] for beat in self._workdir.beats() if beat.pid in children}
+        return {
+            heartbeat.rank: children[heartbeat.pid]
+            for heartbeat in self._workdir.heartbeats()
+            if heartbeat.pid in children
+        }
 
     def _signal(self, number: signal.Signals) -> None:
         for process in self._ranks().values():
@@ -77,6 +88,7 @@ class Watchdog:
                 process.send_signal(number)
 
     def _act(self) -> None:
+        """Waits for a verdict, and then ends the ranks."""
         while self.verdict is None:
             seconds = _nap()
             self._unheard += seconds
@@ -92,7 +104,7 @@ class Watchdog:
         end_at = start + _FAREWELL_SECONDS * (self._job.spec.workers.replicas > 1)
         asked = records.request(self._ranks())
         self._show_stacks()
-        # A rank that is stopped, or that holds Python's lock, writes none.
+        # A rank that is stopped, or that holds the GIL, writes none.
         while not records.are_written(asked) and time.monotonic() < start + _RECORD_SECONDS:
             time.sleep(0.1)
         time.sleep(max(0, end_at - time.monotonic()))

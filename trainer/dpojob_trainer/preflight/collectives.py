@@ -18,7 +18,7 @@ _REPEATS = 3
 
 
 def _best_seconds(operation: Callable[[], object], device: torch.device) -> float:
-    """The first run sets up the connections, and brings the ranks into step."""
+    """The operation's best time. The first run does not count: it sets up connections and aligns the ranks."""
     times = []
     for _ in range(1 + _REPEATS):
         start = time.perf_counter()
@@ -44,7 +44,7 @@ class _Buffers:
 
 
 def _verify(buffers: _Buffers, peers: Peers) -> None:
-    """Each rank's number passes through all three collectives. The sums are whole numbers, and so exact."""
+    """Checks the results of all three collectives. The sums are whole numbers, and so exact."""
     buffers.part.fill_(peers.rank % 3 + 1)
     buffers.all_gather()
     buffers.all_reduce()
@@ -55,7 +55,10 @@ def _verify(buffers: _Buffers, peers: Peers) -> None:
 
 
 def time_collectives(peers: Peers, device: torch.device) -> list[Collective]:
-    """As nccl-tests' bus bandwidth, which can be compared with a link's speed for any number of ranks."""
+    """Measures each collective's bus bandwidth, as nccl-tests defines it.
+
+    That can be compared with a link's speed for any number of ranks.
+    """
     size = _SMALLEST
     buffers = _Buffers(size, peers.size, device)
     while peers.size > 1 and size < _LARGEST[device.type]:
@@ -90,7 +93,7 @@ def _there_and_back(buffer: torch.Tensor, other: int, *, is_first: bool) -> None
 
 
 def time_link(peers: Peers, device: torch.device, size: int) -> Link | None:
-    """From this rank to its counterpart in the next pod, around a ring.
+    """Times the link from this rank to its counterpart in the next pod, around a ring.
 
     A bad adapter slows a collective for everyone, but here only two links. With two pods, those would be one link.
     """

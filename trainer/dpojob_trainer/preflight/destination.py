@@ -35,7 +35,7 @@ def _require_same(is_same: bool) -> None:
 
 
 def _time_volume(destination: Path, pods: int) -> Storage:
-    """The file has no name, so nothing stays even if the process is killed."""
+    """Times a volume with a file that has no name, so that nothing stays even if the process is killed."""
     folder = next(path for path in (destination, *destination.parents) if path.exists())
     free, chunk = shutil.disk_usage(folder).free, os.urandom(_FIRST_BYTES)
     most = max(1, int(min(_MOST_BYTES, free * _ROOM / pods)) // len(chunk))
@@ -67,7 +67,7 @@ def _remove(objects: Objects, key: str) -> None:
 
 @contextlib.contextmanager
 def _temporary_key(objects: Objects, prefix: str) -> Iterator[str]:
-    """It is named as a draft, so the next job removes it if this process is killed."""
+    """A key that is removed afterwards. It is named as a draft, so if this process is killed the next job does so."""
     key = f"{prefix}.check.{os.urandom(8).hex()}.partial"
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:

@@ -26,7 +26,7 @@ def versions() -> dict[str, str]:
 
 
 def driver_version() -> str | None:
-    """nvidia-smi comes with the driver, into containers too."""
+    """The NVIDIA driver's version, from nvidia-smi, which comes with the driver into containers too."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         return subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.partition("\n")[0]
@@ -34,13 +34,17 @@ def driver_version() -> str | None:
 
 
 def shared_memory() -> Storage:
+    """The free space in /dev/shm. Raises if that cannot be written."""
     with tempfile.TemporaryFile(dir=SHARED_MEMORY, buffering=0) as file:
         file.write(bytes(4096))
     return Storage(free_bytes=shutil.disk_usage(SHARED_MEMORY).free)
 
 
 def rdma(root: Path = Path("/")) -> Rdma:
-    """InfiniBand, RoCE and EFA all show in these two folders. A pod sees the node's adapters in the first."""
+    """The state of RDMA on this node and in this pod.
+
+    InfiniBand, RoCE and EFA all show in /sys and /dev. Under /sys, a pod sees the node's adapters.
+    """
     active = set()
     for state in root.glob("sys/class/infiniband/*/ports/*/state"):
         with contextlib.suppress(OSError):

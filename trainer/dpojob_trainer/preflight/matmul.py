@@ -12,13 +12,13 @@ from dpojob_trainer.preflight.peers import Peers, synchronize
 from dpojob_trainer.preflight.report import Matmul, slow_below
 
 _SMALLEST, _LARGEST = 256, 8192
-_PRODUCT_SECONDS = 0.002
+_MATMUL_SECONDS = 0.002
 # Several of the 100 ms periods in which the kernel enforces a CPU limit.
 _ROUND_SECONDS = 0.3
 _ROUNDS, _RETRIES = 5, 10
 
 
-class _Product:
+class _Workload:
     def __init__(self, size: int, device: torch.device, dtype: torch.dtype) -> None:
         # Zeros would draw less power, and so run at a higher clock, than real weights do.
         self._left, self._right, self._out = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
@@ -29,7 +29,7 @@ class _Product:
         synchronize(self._out.device)
 
     def seconds(self, at_least: float = 0) -> float:
-        """The mean time of one product."""
+        """The mean time of one matmul."""
         start, count = time.perf_counter(), 0
         while not count or time.perf_counter() - start < at_least:
             self._run()
@@ -43,8 +43,8 @@ class _Product:
 def _size_to_keep_busy(device: torch.device, dtype: torch.dtype) -> int:
     size = _SMALLEST
     while size < _LARGEST:
-        product = _Product(size, device, dtype)
-        if min(product.seconds() for _ in range(3)) >= _PRODUCT_SECONDS:
+        workload = _Workload(size, device, dtype)
+        if min(workload.seconds() for _ in range(3)) >= _MATMUL_SECONDS:
             break
         size *= 2
     return size
@@ -52,15 +52,15 @@ def _size_to_keep_busy(device: torch.device, dtype: torch.dtype) -> int:
 
 def time_matmul(peers: Peers, device: torch.device, dtype: torch.dtype) -> Matmul:
     size = int(max(peers.share(_size_to_keep_busy(device, dtype))))
-    product, best = _Product(size, device, dtype), 0.0
+    workload, best = _Workload(size, device, dtype), 0.0
     for _ in range(_ROUNDS):
         peers.share()
-        best = max(best, product.tflops())
+        best = max(best, workload.tflops())
     limit, retried = slow_below(max(peers.share(best)), on_gpus=device.type == "cuda"), 0.0
     for _ in range(_RETRIES):
         is_suspect = max(best, retried) < limit
         if not any(peers.share(is_suspect)):
             break
         if is_suspect:
-            retried = max(retried, product.tflops())
+            retried = max(retried, workload.tflops())
     return Matmul(size=size, tflops=best, tflops_on_retry=retried or None)

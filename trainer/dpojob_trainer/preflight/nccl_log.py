@@ -20,7 +20,10 @@ def variables(file: Path) -> dict[str, str]:
 
 
 def parse(log: str) -> Transport:
-    """Routes come from the channels. NCCL also names a network on one node, where nothing travels over it."""
+    """The transport that a log shows.
+
+    Routes come from the channels, because NCCL also names a network on one node, where nothing travels over it.
+    """
     routes = {"".join(parts) for parts in _ROUTE.findall(log)}
     complaints = dict.fromkeys("".join(parts).strip(" .")[:200] for parts in _COMPLAINT.findall(log))
     provider, version = _PROVIDER.search(log), _VERSION.search(log)
@@ -34,6 +37,6 @@ def parse(log: str) -> Transport:
 
 
 def read() -> Transport:
-    """This process's log so far."""
+    """The transport that this process's log shows so far."""
     file = Path(os.environ["NCCL_DEBUG_FILE"])
     return parse(file.read_text(errors="replace") if file.exists() else "")

@@ -12,7 +12,10 @@ from dpojob_trainer.launcher.rendezvous import private_listener
 
 
 class Peers:
-    """`note_step` is called before and after each wait, so that the reports show who waits for whom."""
+    """This rank's connection to the others.
+
+    `note_step` is called before and after each wait, so that the reports show who waits for whom.
+    """
 
     def __init__(self, master_host: str, seconds: int, note_step: Callable[[], None]) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -42,7 +45,7 @@ class Peers:
         return values
 
     def leave(self) -> None:
-        """Rank 0 holds the store, so it goes last."""
+        """Ends this rank's use of the store. Rank 0 holds it, and so waits for the others."""
         if self.store.add("left", 1) == self.size:
             self.store.set("all-left", "")
         if self.rank == 0:

@@ -16,7 +16,7 @@ NO_DESTINATION = "s3://no_destination"
 
 
 class Stage(StrEnum):
-    """In order. From JOIN on, a rank depends on the others."""
+    """The stages of a check, in order. From JOIN on, a rank depends on the others."""
 
     START = "start"
     DEVICE = "device"
@@ -31,18 +31,24 @@ class Stage(StrEnum):
 
 
 class Device(Record):
+    """A rank's GPU or CPU."""
+
     name: str
     precision: str
     memory_bytes: int
 
 
 class Kernel(Record):
+    """How a fast kernel compares with plain code."""
+
     name: str
     error: float | None = None
     problem: str | None = None
 
 
 class Matmul(Record):
+    """A rank's matmul rate."""
+
     size: int
     tflops: float
     """The best round, with all ranks running at once."""
@@ -51,17 +57,23 @@ class Matmul(Record):
 
 
 class Collective(Record):
+    """The bandwidth of one collective."""
+
     name: str
     bytes: int
     bus_gigabytes_per_second: float
 
 
 class Link(Record):
+    """The bandwidth to a rank in the next pod."""
+
     to_rank: int
     gigabytes_per_second: float
 
 
 class Transport(Record):
+    """The way that the collectives' data went."""
+
     backend: str
     version: str | None = None
     routes: list[str] = Field(default=[])
@@ -73,6 +85,8 @@ class Transport(Record):
 
 
 class Rdma(Record):
+    """Whether NCCL could use InfiniBand, RoCE or EFA."""
+
     on_node: list[str]
     """The node's adapters that have an active port."""
     in_pod: bool
@@ -84,12 +98,16 @@ class Rdma(Record):
 
 
 class Storage(Record):
+    """The room and the speed of the destination or of /dev/shm."""
+
     free_bytes: int | None = None
     write_megabytes_per_second: float | None = None
     read_megabytes_per_second: float | None = None
 
 
 class RankReport(Record):
+    """All that one rank has reported so far."""
+
     rank: int
     node: str | None = None
     pod: str | None = None
@@ -132,12 +150,15 @@ def slow_below(fastest: float, *, on_gpus: bool) -> float:
 
 
 def line_of(rank: int, **changes: Any) -> str:
-    """`changes` are fields of RankReport."""
+    """The log line that carries `changes`, which are fields of RankReport."""
     return f"{_PREFIX}{json.dumps(to_jsonable_python({'rank': rank, **changes}))}\n"
 
 
 def changes_in(line: str) -> Json | None:
-    """None for any other line. A library may have left the start of a line of its own before the prefix."""
+    """The changes that a log line carries, or None for any other line.
+
+    A library may have left the start of a line of its own before the prefix.
+    """
     _, found, text = line.partition(_PREFIX)
     try:
         changes = json.loads(text) if found else None

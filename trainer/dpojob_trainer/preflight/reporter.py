@@ -21,7 +21,7 @@ from dpojob_trainer.runtime.redaction import redact
 
 
 def _explain(error: Exception) -> str:
-    """The check's pods are deleted with their logs, so a crash says here where it happened."""
+    """The error's message. A crash also says where it happened, because the check's pods go with their logs."""
     failure = diagnose(error)
     if failure.reason != Reason.CRASHED or isinstance(error, JobError):
         return failure.message
@@ -31,6 +31,8 @@ def _explain(error: Exception) -> str:
 
 
 class Reporter:
+    """Prints one rank's changes to its report, and its heartbeat."""
+
     def __init__(self, job: JobConfig) -> None:
         self._rank, self._timeouts = int(os.environ["RANK"]), job.spec.timeouts
         self._stage, self._steps = Stage.START, itertools.count(1)
@@ -61,7 +63,10 @@ class Reporter:
         self._extend_the_limit()
 
     def _extend_the_limit(self) -> None:
-        """The command line names a hung rank sooner than this. But it may be dead, and the devices must be let go."""
+        """Restarts the timer that ends a hung rank.
+
+        The command line names such a rank sooner. But it may be dead, and the devices must be let go.
+        """
         others_starting = self._timeouts.startup_seconds * (self._stage == Stage.JOIN)
         faulthandler.dump_traceback_later(2 * self._timeouts.stall_seconds + others_starting, exit=True)
 
@@ -71,7 +76,7 @@ class Reporter:
 
     @contextlib.contextmanager
     def trying(self, stage: Stage) -> Iterator[None]:
-        """For a stage that the later ones do not depend on."""
+        """Runs a stage that the later ones do not depend on. Its error is reported, and the check goes on."""
         self.begin(stage)
         try:
             yield

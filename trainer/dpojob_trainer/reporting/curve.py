@@ -4,7 +4,7 @@ from dpojob_api.status.status import CURVE_POINTS, Metrics, Point
 
 
 class _Means:
-    """Of each span of steps, leaving out the steps that have no value."""
+    """The mean of each span of steps, leaving out the steps that have no value."""
 
     def __init__(self) -> None:
         self._spans: dict[int, tuple[float, int]] = {}
@@ -24,7 +24,7 @@ class _Means:
 
 
 class Curve:
-    """When the points would be too many, each takes twice as many steps."""
+    """Loss and accuracy by step. When the points would be too many, each takes twice as many steps."""
 
     def __init__(self) -> None:
         self._width, self._first, self._step = 1, 0, 0

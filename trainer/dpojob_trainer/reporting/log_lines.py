@@ -30,7 +30,7 @@ def summary(metrics: Metrics) -> str:
 
 
 def comparison(before: Metrics, after: Metrics) -> list[str]:
-    """Of the first evaluation and the last."""
+    """The lines that compare the first evaluation with the last."""
     if after.tie_rate is not None:
         scores = f"Held-out judge score: {number(before.score, '.3f')} before, {number(after.score, '.3f')} after"
         wins = f"Held-out win rate against the starting model: {number(after.win_rate, '.2f')}"

@@ -19,6 +19,8 @@ _QUIET_SECONDS = 15
 
 
 class Progress:
+    """Reports a run's progress. Every rank has one, and only the one that `speaks` prints and writes."""
+
     def __init__(self, job: JobConfig, workdir: Workdir, *, speaks: bool) -> None:
         self._job, self._workdir, self._speaks = job, workdir, speaks
         self._status = TrainingStatus(attempt=job.attempt)
@@ -100,6 +102,7 @@ class Progress:
             self.say("Chose gradientCheckpointing " + (f"true, because {why}" if recomputes else "false"))
 
     def starting_from(self, step: int, checkpoint: str | None) -> None:
+        """Rewinds the logs to `step`, and restores the status from what stays."""
         self._first_step = step
         self._update(step=step)
         lines = self._metrics.rewind(step) if self._metrics else []
@@ -120,7 +123,7 @@ class Progress:
             self.say(f"Resuming from step {step}, in {self._status.checkpoint}")
 
     def flush(self) -> None:
-        """So that no checkpoint is ahead of the metrics on disk."""
+        """Stores the logged lines, so that no checkpoint is ahead of them."""
         for log in filter(None, (self._metrics, self._samples)):
             log.flush()
 
@@ -129,7 +132,7 @@ class Progress:
         self.say(f"Saved {self._status.checkpoint} in {duration(seconds)}")
 
     def scoring(self, what: str, chunks: list[list[int]]) -> Iterator[list[int]]:
-        """Yields the chunks, and breaks the silence of a long pass."""
+        """Yields the chunks of a long pass over `what`, and logs its progress now and then."""
         start = spoke = time.monotonic()
         done, total = 0, sum(map(len, chunks))
         for chunk in chunks:

@@ -15,7 +15,7 @@ _PRIVATE: Any = {
 # zero.overrides can hold anything.
 _SECRET_KEY = re.compile(r"(token|secret|password|api_?key)$", re.IGNORECASE)
 _WITHHELD = "(private)"
-_LAYOUT = ("replicas", "gpusPerReplica", "processesPerReplica")
+_WORKER_COUNTS = ("replicas", "gpusPerReplica", "processesPerReplica")
 
 
 def _cleaned(value: Any) -> Any:
@@ -27,7 +27,7 @@ def _cleaned(value: Any) -> Any:
 
 
 def public_spec(job: JobConfig) -> Json:
-    """For a tracker. It has the defaults that decide the result."""
+    """The spec for a tracker: without private fields, and with the defaults that decide the result."""
     spec = job.spec.model_dump(mode="json", by_alias=True, exclude=_PRIVATE, exclude_none=True)
     if job.spec.lora and job.spec.model.adapter:
         # The rest is that adapter's.
@@ -39,7 +39,7 @@ def public_spec(job: JobConfig) -> Json:
 
 
 def _is_private(field: str, text: str) -> bool:
-    """Of the fields that are not locations, and can name one all the same."""
+    """Whether a field that is not a location may name one all the same."""
     # A server often names its model by the folder that it loaded, or by its owner's account.
     is_a_place = field == "online.judge.http.model" and bool(re.search("[/:]", text))
     return is_a_place or field == "online.judge.python.configMap" or field.startswith("zero.overrides.")
@@ -54,8 +54,8 @@ def _withholding(value: Any, locations: Collection[str], field: str = "") -> Any
 
 
 def publishable_spec(job: JobConfig, on_hub: Collection[str]) -> Json:
-    """For a model card, which anyone may come to read. Of the locations, it keeps only the fields in `on_hub`."""
+    """The spec for a model card, which anyone may come to read. It keeps only the locations in `on_hub`."""
     spec = public_spec(job)
-    spec["workers"] = {name: count for name, count in spec["workers"].items() if name in _LAYOUT}
+    spec["workers"] = {name: count for name, count in spec["workers"].items() if name in _WORKER_COUNTS}
     publishable: Json = _withholding(spec, job.spec.locations().keys() - set(on_hub))
     return publishable

@@ -14,7 +14,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 def replace_bytes(path: Path, content: bytes, *, durable: bool = False) -> None:
-    """A reader sees the old content or the new, never a part."""
+    """Writes a file atomically: a reader sees the old content or the new, never a part."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         draft.write_bytes(content)
@@ -30,11 +30,12 @@ def replace_text(path: Path, text: str, *, durable: bool = False) -> None:
 
 
 def discard(folder: Path) -> None:
-    """It loses its name first, so that what a crash leaves of it is never taken for the whole."""
+    """Removes a folder. It is renamed first, so that what a crash leaves of it never looks complete."""
     shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.partial")), ignore_errors=True)
 
 
 def publish(draft: Path, folder: Path) -> None:
+    """Renames a draft to `folder`, in place of whatever is there."""
     flush_to_disk(draft)
     if folder.exists():
         discard(folder)

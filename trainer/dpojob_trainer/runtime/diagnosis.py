@@ -88,7 +88,10 @@ def diagnose(error: BaseException) -> Failure:
 
 
 def diagnose_watchdog(line: str) -> Failure | None:
-    """NCCL's watchdog aborts its rank when it meets a CUDA error, and only a line of the log says so."""
+    """The failure in a log line of NCCL's watchdog, if it has one.
+
+    That watchdog aborts its rank when it meets a CUDA error, and only the log says so.
+    """
     # Its other errors are what a rank sees when another one dies.
     if not (report := _WATCHDOG.search(line)) or not re.search("cuda error", report[2], re.IGNORECASE):
         return None
@@ -104,12 +107,12 @@ def _diagnose_text(text: str) -> Failure:
 
 
 def is_about_the_file(error: OSError) -> bool:
-    """And not about its storage, which is no fault of the spec."""
+    """Whether the error is the file's fault, and not that of its storage, for which the spec is not to blame."""
     return diagnose(error).reason == Reason.CRASHED
 
 
 def diagnose_exit(process: str, code: int, *, uses_nccl: bool = False) -> Failure:
-    """For a process that ended without saying why."""
+    """The failure of a process that ended without saying why."""
     if code == -signal.SIGKILL:
         hint = "If nobody sent it, look at the node's memory."
         return Failure(reason=Reason.CRASHED, message=f"{process} was killed by SIGKILL. {hint}")

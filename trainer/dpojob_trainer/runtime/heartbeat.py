@@ -1,4 +1,4 @@
-"""A rank's signs of life and of progress. A thread writes them to the workdir, for the stall watch."""
+"""A rank's signs of life and of progress. A thread writes them to the workdir, for the stall watchdog."""
 
 import contextlib
 import os
@@ -23,6 +23,8 @@ _CHUNK_BYTES = 256 * 1024
 
 
 class Heartbeat(Record):
+    """What a rank last said of itself."""
+
     rank: int = 0
     pid: int = 0
     pod: str | None = None
@@ -30,11 +32,11 @@ class Heartbeat(Record):
     gpu: str | None = None
     """Its number, name and UUID."""
     beats: int = 0
-    """Rises for as long as the process runs and its Python is not held."""
+    """Rises for as long as the process runs and nothing holds the GIL."""
     ticks: int = 0
     """Rises with each piece of work."""
     collectives: int = 0
-    """The collectives and barriers that it has entered. On GPUs, ticks run ahead of the work, and these do not lie."""
+    """The collectives and barriers that it has entered. On GPUs, ticks run ahead of the work, and this does not."""
     activity: Activity = Activity.LOADING
     step: int = 0
     task: str | None = None
@@ -42,7 +44,7 @@ class Heartbeat(Record):
     """As in `Failure`."""
 
     def locating(self, failure: Failure) -> Failure:
-        """Says where this rank ran, for a failure that may be the hardware's."""
+        """The failure with this rank's GPU and node added, for one that may be the hardware's."""
         place = " of ".join(filter(None, [self.gpu, self.node and f"node {self.node}"]))
         message = f"{failure.message} Rank {self.rank} ran on {place}." if place else failure.message
         return failure.model_copy(update={"message": message})
@@ -52,12 +54,13 @@ _state: dict[str, Any] = Heartbeat().model_dump()
 
 
 def tick(task: str | None = None) -> None:
-    """Some work is done, and `task` comes next."""
+    """Records that some work is done, and that `task` comes next."""
     _state["ticks"] += 1
     _state["task"] = task
 
 
 def note(**facts: Any) -> None:
+    """Sets fields of this process's heartbeat."""
     _state.update(facts)
 
 
@@ -66,7 +69,7 @@ def current() -> Heartbeat:
 
 
 def _bytes_moved() -> int:
-    """Read, written or paged in by every thread but this one. A compiler's processor time counts too."""
+    """The bytes read, written or paged in by every thread but this one. A compiler's processor time counts too."""
     total = 0.0
     for sign, scope, name in (
         (1, resource.RUSAGE_SELF, "self"),
@@ -87,6 +90,7 @@ def identify(rank: int) -> None:
 
 
 def start(collectives: Callable[[], int], write: Callable[[Heartbeat], None]) -> None:
+    """Starts the thread that gives `write` a heartbeat every BEAT_SECONDS."""
     write(current())
 
     def beat() -> None:

@@ -9,11 +9,12 @@ from dpojob_trainer.runtime.redaction import redact
 
 
 def sanitize(text: str) -> str:
+    """The text with its secrets hidden and its control characters escaped."""
     return escape_controls(redact(text))
 
 
 class _GuardedStream:
-    """Each write is one message, as `print`, `logging` and `warnings` make them."""
+    """A stream that sanitizes. It takes each write as one message, as `print`, `logging` and `warnings` do."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -27,7 +28,7 @@ class _GuardedStream:
             self.write(line)
 
     def isatty(self) -> bool:
-        """So that libraries use no colours, and redraw no lines."""
+        """Always false, so that libraries use no colours and redraw no lines."""
         return False
 
     def __getattr__(self, name: str) -> Any:
@@ -35,6 +36,7 @@ class _GuardedStream:
 
 
 def encodable(text: str, stream: TextIO) -> str:
+    """The text, with escapes for the characters that the stream's encoding lacks."""
     encoding = stream.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -44,5 +46,8 @@ def guarded(stream: TextIO) -> TextIO:
 
 
 def guard_standard_streams() -> None:
-    """Call it before the libraries load, because their log handlers keep the stream that they find."""
+    """Sanitizes all that is written to stdout and stderr.
+
+    Call it before the libraries load, because their log handlers keep the stream that they find.
+    """
     sys.stdout, sys.stderr = guarded(sys.stdout), guarded(sys.stderr)

@@ -38,7 +38,7 @@ def _mounted_secrets(paths: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _parts(value: str) -> Iterator[str]:
-    """A key file or a file of credentials is repeated a line or a field at a time."""
+    """The secret, and its lines and fields: a key file or a file of credentials is repeated a piece at a time."""
     yield value.strip()
     fields = re.findall(r"^[^=:\n]+[=:][ \t]*'?([^'\n]+)", value, re.MULTILINE)
     for piece in (*re.split(r'["\n]', value), *fields):
@@ -47,7 +47,7 @@ def _parts(value: str) -> Iterator[str]:
 
 
 def _secrets(environment: dict[str, str]) -> Iterator[tuple[str, str, int]]:
-    """Each with its name, and the least length at which it is hidden."""
+    """Yields each secret's name, its value, and the least length at which it is hidden."""
     for name, value in _mounted_secrets(json.loads(environment.get(SECRET_PATHS_VARIABLE, "[]"))):
         yield name, value, _SHORTEST_FROM_A_SECRET
     for name, value in environment.items():
@@ -60,7 +60,7 @@ def _secrets(environment: dict[str, str]) -> Iterator[tuple[str, str, int]]:
 
 
 def _spellings(secret: str) -> set[str]:
-    """As errors quote it: in Python, in JSON and in a URL."""
+    """The ways in which errors quote a secret: in Python, in JSON and in a URL."""
     raw = os.fsencode(secret)
     return {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(raw, safe=""), quote(raw), quote_plus(raw)}
 
@@ -82,13 +82,14 @@ def _finder(environment: tuple[tuple[str, str], ...]) -> tuple[re.Pattern[str], 
 
 
 def redact(text: str) -> str:
+    """The text, with each secret replaced by its name."""
     pattern, names = _finder(tuple(os.environ.items()))
     text = pattern.sub(lambda found: f"<{names[found[0]]}>", text)
     return _URL_PARAMETER.sub(r"\1<credentials>", _URL_USER.sub("<credentials>@", text))
 
 
 def redact_values(value: Any) -> Any:
-    """For JSON, whose text a replacement could break."""
+    """Redacts the strings inside a JSON value. Redacting its text could break the syntax."""
     if isinstance(value, dict):
         return {key: redact_values(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

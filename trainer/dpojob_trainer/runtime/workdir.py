@@ -13,6 +13,8 @@ from dpojob_trainer.runtime.output import sanitize
 
 @dataclass(frozen=True)
 class Workdir:
+    """The folder's files: progress, warnings, failures, heartbeats, stacks and the request to stop."""
+
     path: Path
 
     def write_progress(self, progress: TrainingStatus) -> None:
@@ -29,12 +31,12 @@ class Workdir:
         return progress.model_copy(update={"warnings": [*(progress.warnings or ()), *more]}) if more else progress
 
     def write_warning(self, subject: str, warning: str | None) -> None:
-        """The supervisor's own, which stand beside the ranks' until they are taken back."""
+        """Sets the supervisor's warning on a subject, which the status shows beside the ranks'. None removes it."""
         replace_text(self.path / f"warning-{subject}.txt", sanitize(warning or ""))
 
     @property
     def metrics_file(self) -> Path:
-        """For the trackers: the lines of `metrics.jsonl`. It only grows."""
+        """The lines of `metrics.jsonl`, for the trackers. It only grows."""
         return self.path / "metrics.jsonl"
 
     def write_failure(self, failure: Failure) -> None:
@@ -42,18 +44,19 @@ class Workdir:
         replace_text(self.path / f"failure-{os.getpid()}.json", failure.brief().model_dump_json())
 
     def failure(self) -> Failure | None:
+        """The root cause among the failures that the pod's processes have recorded."""
         files = sorted(self.path.glob("failure-*.json"), key=lambda file: file.stat().st_mtime_ns)
         return root_cause(Failure.model_validate_json(file.read_bytes()) for file in files)
 
-    def write_heartbeat(self, beat: Heartbeat) -> None:
-        replace_text(self.path / f"pulse-{beat.rank}.json", beat.model_dump_json())
+    def write_heartbeat(self, heartbeat: Heartbeat) -> None:
+        replace_text(self.path / f"heartbeat-{heartbeat.rank}.json", heartbeat.model_dump_json())
 
-    def beats(self) -> list[Heartbeat]:
-        return [Heartbeat.model_validate_json(file.read_bytes()) for file in sorted(self.path.glob("pulse-*.json"))]
+    def heartbeats(self) -> list[Heartbeat]:
+        return [Heartbeat.model_validate_json(file.read_bytes()) for file in sorted(self.path.glob("heartbeat-*.json"))]
 
-    def beat(self, rank: int) -> Heartbeat:
-        """An empty one, for a rank that has not joined."""
-        return next((beat for beat in self.beats() if beat.rank == rank), Heartbeat(rank=rank))
+    def heartbeat_of(self, rank: int) -> Heartbeat:
+        """That rank's latest heartbeat, or an empty one if it has not joined."""
+        return next((heartbeat for heartbeat in self.heartbeats() if heartbeat.rank == rank), Heartbeat(rank=rank))
 
     def stack_file(self, rank: int) -> Path:
         return self.path / f"stack-{rank}.txt"

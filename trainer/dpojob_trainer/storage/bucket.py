@@ -1,4 +1,4 @@
-"""A folder in a bucket: the keys that share a prefix. It cannot be renamed, so a marker file says that it is whole."""
+"""A folder in a bucket."""
 
 import errno
 import os
@@ -13,6 +13,8 @@ from dpojob_trainer.storage.objects import SMALLEST_PART, Objects
 
 @dataclass(frozen=True)
 class BucketFolder(Folder):
+    """The keys that share a prefix. They cannot be renamed together, so a marker file says that they are complete."""
+
     objects: Objects
     prefix: str
     """Empty, or with a slash at its end."""
@@ -54,7 +56,7 @@ class BucketFolder(Folder):
         self.write_at(name, 0, content)
 
     def write_at(self, name: str, offset: int, content: bytes) -> None:
-        """Replaces all from `offset` on. Of what comes before, a few megabytes at most travel again."""
+        """Replaces the file's bytes from `offset` on. At most a few megabytes before it are sent again."""
         if offset < SMALLEST_PART:
             offset, content = 0, self.read(name, range(offset)) + content
         self.objects.write(

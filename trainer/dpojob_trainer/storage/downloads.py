@@ -22,7 +22,7 @@ _ABANDONED_SECONDS = 3600
 
 
 class Growth:
-    """While it is entered, a folder that grows is progress, even if another pod does the downloading."""
+    """A context in which a folder's growth counts as progress, even if another pod does the downloading."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._left = folder, threading.Event()
@@ -52,7 +52,10 @@ class Growth:
 
 @contextlib.contextmanager
 def _turn(job: JobConfig, folder: Path, drafts: Path) -> Iterator[None]:
-    """The lock only saves downloading twice, so one whose holder has stopped is passed over."""
+    """Waits for the turn to download into `folder`.
+
+    The lock only saves downloading twice, so it is ignored once its holder has stopped making progress.
+    """
     lock = FileLock(folder / "lock")
     with Growth(drafts) as growth:
         while not lock.is_locked and time.monotonic() - growth.seen_at < job.spec.timeouts.stall_seconds / 2:
@@ -79,12 +82,15 @@ def _download(listing: Listing, source: Object, file: Path, drafts: Path) -> Non
 
 
 def _folder(job: JobConfig, listing: Listing) -> Path:
-    """Other contents get another folder, so a file that has its name there is whole and never changes."""
+    """The listing's folder in the cache.
+
+    Other contents get another folder, so a file that has its name there is whole and never changes.
+    """
     return job.cache / "s3" / hashlib.sha256(f"{listing.location} {listing.digest()}".encode()).hexdigest()[:32]
 
 
 def fetch(job: JobConfig, listing: Listing, names: Iterable[str]) -> Path:
-    """Those of the listing's files. Returns where the location now lies."""
+    """Downloads the listing's files with those names, unless they are cached. Returns the location's local path."""
     folder, names = _folder(job, listing), list(names)
     files, drafts = folder / "files", folder / "drafts"
     if odd := [name for name in names if {"", ".", ".."} & set(name.split("/"))]:
@@ -104,7 +110,10 @@ def fetch(job: JobConfig, listing: Listing, names: Iterable[str]) -> Path:
 
 
 def local_copy(job: JobConfig, location: str) -> Path:
-    """The file, folder or glob on this machine, with the same last name. Unless it is s3://, it need not exist."""
+    """The location's file, folder or glob on this machine, with the same last name.
+
+    An s3:// location is downloaded first. Any other need not exist.
+    """
     if not is_s3(location):
         return job.path(location)
     if not (listing := list_location(job, location)).files:

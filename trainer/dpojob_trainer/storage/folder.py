@@ -13,7 +13,10 @@ Fence = Callable[[], None]
 
 
 class Folder(ABC):
-    """Reading what is not there raises FileNotFoundError. Every change passes the fence first."""
+    """A folder on a volume or in a bucket.
+
+    Reading what is not there raises FileNotFoundError. Every change calls the fence first.
+    """
 
     @property
     @abstractmethod
@@ -24,7 +27,7 @@ class Folder(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """Of its files and folders."""
+        """The names of its files and folders."""
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
@@ -41,19 +44,19 @@ class Folder(ABC):
 
     @abstractmethod
     def write(self, name: str, content: bytes, *, durable: bool = False) -> None:
-        """A reader sees the old content or the new, never a part."""
+        """Writes a file atomically: a reader sees the old content or the new, never a part."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """A file or a folder, if it is there."""
+        """Removes a file or a folder, if it is there."""
 
     @abstractmethod
     def set_aside(self, marker: str) -> None:
-        """It no longer counts as complete, and its files stay."""
+        """Makes the folder count as incomplete, and keeps its files."""
 
     @abstractmethod
     def discard(self, marker: str) -> None:
-        """Removes it so that what a crash leaves of it is never taken for the whole."""
+        """Removes the folder, in such a way that what a crash leaves of it never looks complete."""
 
 
 def file_chunks(file: Path) -> Iterator[bytes]:

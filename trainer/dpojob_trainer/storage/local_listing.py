@@ -18,6 +18,7 @@ _ABOUT_THE_DATA = re.compile(
 
 
 def is_about_the_data(name: str) -> bool:
+    """Whether the file only describes a dataset, as a card, a licence or a config does."""
     return bool(_ABOUT_THE_DATA.search(name)) and (name.endswith(".json") or not _DATA.search(name))
 
 
@@ -26,17 +27,19 @@ def is_data(name: str) -> bool:
 
 
 def is_hidden(name: str) -> bool:
-    """Spark, macOS, Office and `datasets` leave such files beside the data."""
+    """Whether the file is one that Spark, macOS, Office or `datasets` leaves beside the data."""
     return bool(re.search(r"(^|/)(\.|__|~\$|_SUCCESS|_temporary|_delta_log|cache-[0-9a-f]{16})", name))
 
 
 def plain_glob(pattern: str) -> str:
-    """pathlib and fsspec take ** only as a whole folder."""
+    """Rewrites a glob for pathlib and fsspec, which take ** only as a whole folder."""
     return re.sub(r"(?<=[^/])\*\*", "*", re.sub(r"(^|/)\*\*(?=[^/]|$)", r"\1**/*", pattern))
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The files of a folder or a glob on this machine."""
+
     root: Path
     names: list[str]
     """Sorted, and relative to `root`."""
@@ -58,7 +61,7 @@ def _walk(root: Path) -> list[Path]:
 
 
 def _without_output(job: JobConfig, root: Path, files: list[Path]) -> list[Path]:
-    """A job that writes inside its data's folder must not read its own metrics back."""
+    """Leaves out the job's output, so that a job that writes inside its data's folder does not read its metrics."""
     destination = job.spec.output.destination
     if "://" in destination and claim_of(destination) not in job.volumes:
         return files
@@ -68,7 +71,7 @@ def _without_output(job: JobConfig, root: Path, files: list[Path]) -> list[Path]
 
 
 def list_files(job: JobConfig, path: Path) -> Listing | None:
-    """None for a single file, which need not exist."""
+    """Lists a folder or a glob. Returns None for a single file, which need not exist."""
     if path.is_dir():
         root, files = path, _walk(path)
     elif path.exists():

@@ -26,13 +26,18 @@ _CONFLICTS = 5
 
 
 class Object(NamedTuple):
+    """An object's entry in a listing."""
+
     key: str
     size: int
     etag: str
 
 
 def _in_order(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Unlike Executor.map, it holds only a few results, and an error waits for nothing that is still running."""
+    """Maps `work` over the items on several threads.
+
+    Unlike Executor.map, it holds only a few results, and an error waits for nothing that is still running.
+    """
     pool, pending = ThreadPoolExecutor(AT_ONCE), deque[Future[Result]]()
     try:
         for item in items:
@@ -54,6 +59,8 @@ def _header(span: range) -> str:
 
 
 class Objects:
+    """The objects of one bucket."""
+
     def __init__(self, client: "Client") -> None:
         self.call, self.url = client.call, client.url
         self._bucket = client.bucket
@@ -78,18 +85,21 @@ class Objects:
             options["ContinuationToken"] = page["NextContinuationToken"]
 
     def under(self, prefix: str, *, deep: bool = True) -> Iterator[Object]:
-        """Without the empty objects that some tools make to stand for folders."""
+        """The objects with that prefix, less the empty ones that some tools make to stand for folders."""
         for page in self._pages(prefix, **({} if deep else {"Delimiter": "/"})):
             found = (Object(entry["Key"], entry["Size"], entry.get("ETag", "")) for entry in page.get("Contents", ()))
             yield from (stored for stored in found if not stored.key.endswith("/"))
 
     def names(self, prefix: str) -> list[str]:
+        """The names of the files and folders directly under that prefix."""
         pages = list(self._pages(prefix, Delimiter="/"))
         keys = [entry["Key"] for page in pages for entry in page.get("Contents", ())]
         keys += [entry["Prefix"] for page in pages for entry in page.get("CommonPrefixes", ())]
         return sorted({key.removeprefix(prefix).rstrip("/") for key in keys} - {""})
 
     def read(self, key: str, span: range, etag: str | None = None) -> Iterator[bytes]:
+        """Yields that span of an object, in pieces. With `etag`, an object that has changed is an error."""
+
         def piece(part: range) -> bytes:
             answer = self.call("get_object", Key=key, Range=_header(part))
             if len(answer["Body"]) != len(part) or (etag and answer.get("ETag", etag).strip('"') != etag.strip('"')):
@@ -117,7 +127,10 @@ class Objects:
             return self.call(method, Key=key, **options)
 
     def _commit(self, method: str, key: str, fence: Fence, **options: Any) -> None:
-        """However long the process sleeps after the fence, it cannot replace what another has written since."""
+        """Calls the fence, and makes a write conditional on what the object was before that.
+
+        So however long the process sleeps after the fence, it cannot replace what another has written since.
+        """
         found = self.find(key)
         fence()
         self.if_unchanged(method, key, found.etag if found else None, **options)
@@ -146,8 +159,11 @@ class Objects:
             raise
 
     def write(self, key: str, size: int, read: Callable[[range], bytes], fence: Fence, *, keep: int = 0) -> None:
-        """The new bytes follow the object's first `keep`, which the server copies: none, or SMALLEST_PART at least."""
-        # A write whose answer was lost conflicts with itself.
+        """Writes an object from the `size` bytes that `read` gives.
+
+        They follow the object's first `keep` bytes, which the server copies. `keep` is 0, or at least SMALLEST_PART.
+        """
+        # When the answer to a write is lost, its retry conflicts with it. So a conflict gets a few more tries.
         for _ in range(_CONFLICTS):
             with contextlib.suppress(Conflict):
                 if keep or size > PIECE_BYTES:
@@ -157,6 +173,7 @@ class Objects:
         raise JobError(Reason.STORAGE_ERROR, message)
 
     def abort(self, key: str, upload: str) -> None:
+        """Ends an upload in parts, and drops its parts."""
         with contextlib.suppress(Conflict, FileNotFoundError):
             self.call("abort_multipart_upload", Key=key, UploadId=upload)
 

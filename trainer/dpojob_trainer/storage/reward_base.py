@@ -21,7 +21,10 @@ def locate_base(job: JobConfig, adapter: str, name: str) -> str:
 
 
 def _named_base(job: JobConfig, adapter: str) -> str | None:
-    """None for a whole model, for an adapter on the Hub, and for a broken config, which the ranks will explain."""
+    """The base model that an adapter's config names.
+
+    None for a whole model, for an adapter on the Hub, and for a broken config, which the ranks will explain.
+    """
     try:
         name = json.loads(read_only_folder(job, adapter).read("adapter_config.json"))["base_model_name_or_path"]
     except (ValueError, KeyError, TypeError):

@@ -210,7 +210,6 @@ class Client:
         threading.Thread(target=exchange, daemon=True).start()
         while not wait([pending], 0.25).done:
             if timer.silent_seconds >= self._quiet and timer.has_run_out:
-                timer.note_failure()
                 raise TimeoutError(f"no answer for {self._quiet:g} s")
         # botocore calls an upload that timed out a closed connection.
         if isinstance(pending.exception(), exceptions.HTTPClientError) and timer.silent_seconds >= self._quiet:

@@ -15,6 +15,8 @@ MODEL_FILES = (".safetensors", ".bin", ".json", ".model", ".txt", ".jinja", ".ti
 
 @dataclass(frozen=True)
 class Listing:
+    """The objects that an s3:// location names."""
+
     objects: Objects
     location: str
     last: str
@@ -23,13 +25,17 @@ class Listing:
     """By their paths from the folder that holds `last`."""
 
     def digest(self) -> str:
-        """An ETag changes whenever its object's bytes do, so nothing is downloaded. Its own name does not count."""
+        """A digest of the objects' paths, sizes and ETags. The location's own name does not count.
+
+        An ETag changes whenever its object's bytes do, so nothing is downloaded.
+        """
         facts = [
             (name.removeprefix(self.last), file.size, file.etag.strip('"')) for name, file in sorted(self.files.items())
         ]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def only_data(self) -> "Listing":
+        """The same listing with only its data files, if it has any."""
         return replace(self, files={name: file for name, file in self.files.items() if is_data(name)} or self.files)
 
 
@@ -51,7 +57,7 @@ def _matches(objects: Objects, location: str, key: str, wildcard: int) -> Listin
 
 
 def _without_strays(job: JobConfig, listing: Listing) -> Listing:
-    """As on a volume, hidden files are no data, and nor is what the job itself writes."""
+    """Leaves out hidden files and the job's own output, as a listing on a volume does."""
     output = f"{job.spec.output.destination.rstrip('/')}/"
     own = [output + name for name in OUTPUT] if f"{listing.location}/".startswith(output) else [output.rstrip("/")]
     files = {
@@ -76,7 +82,7 @@ def list_location(job: JobConfig, location: str) -> Listing:
 
 
 def list_model(job: JobConfig, location: str) -> Listing:
-    """Only the top of its folder, which may also hold another trainer's checkpoints."""
+    """Lists a model's files. Subfolders are left out, because they may hold another trainer's checkpoints."""
     objects = connect(bucket_and_key(location)[0], job.spec.timeouts.stall_seconds)
     found = _folder(objects, location, deep=False)
     files = {name: file for name, file in found.files.items() if name.endswith(MODEL_FILES)}

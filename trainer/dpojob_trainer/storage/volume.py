@@ -15,6 +15,8 @@ SET_ASIDE = "damaged-"
 
 @dataclass(frozen=True)
 class VolumeFolder(Folder):
+    """A folder that becomes complete by being renamed, and so needs no marker file."""
+
     path: Path
     fence: Fence
 

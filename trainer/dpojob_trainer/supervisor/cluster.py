@@ -13,7 +13,7 @@ from dpojob_api.status.status import TrainingStatus
 
 
 def _readable(value: Any) -> Any:
-    """Four digits are enough for `kubectl get`. `metrics.jsonl` has them all."""
+    """Rounds numbers to four digits, which are enough for `kubectl get`. `metrics.jsonl` has them all."""
     if isinstance(value, dict):
         return {key: _readable(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -24,7 +24,7 @@ def _readable(value: Any) -> Any:
 def patch_training_status(account: Path, job: JobConfig, progress: TrainingStatus) -> None:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
     server = f"https://{f'[{host}]' if ':' in host else host}:{port}"
-    # The tests keep a late pod from writing over a later attempt, or to a new DPOJob of the same name.
+    # The test operations keep a late pod from writing over a later attempt, or to a new DPOJob of that name.
     patch = [
         {"op": "test", "path": "/metadata/uid", "value": job.history.uid},
         {

@@ -36,7 +36,7 @@ _LINGER_SECONDS = 3
 
 
 class _Stop(threading.Event):
-    """Set by SIGTERM, or when `dpojob run` has been killed and nobody else would end the ranks."""
+    """The request to stop: SIGTERM, or the death of `dpojob run`, after which nobody else would end the ranks."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ def _run_ranks(job: JobConfig, config: Path, workdir: Workdir, index: int, stop:
 
 
 def _guard(job: JobConfig, stop: _Stop) -> Guard:
-    """Storage that does not answer must not hold a pod that has been told to stop."""
+    """Takes the destination. It uses a thread, so that silent storage cannot hold a pod that is told to stop."""
     pending = ThreadPoolExecutor(1).submit(Guard, job, stop)
     while not wait([pending], 0.1).done:
         if stop.is_set() and not wait([pending], _LINGER_SECONDS).done:
@@ -79,7 +79,7 @@ def _guard(job: JobConfig, stop: _Stop) -> Guard:
 
 
 def _lead(job: JobConfig, config: Path, account: Path, workdir: Workdir, stop: _Stop) -> Failure | None:
-    """Pod 0 also guards the destination and publishes the status."""
+    """Runs pod 0, which also guards the destination, publishes the status and runs the trackers."""
     guard, history = _guard(job, stop), job.history.noting(running_time=now())
 
     def write_file(progress: TrainingStatus | None) -> None:
@@ -102,7 +102,7 @@ def _lead(job: JobConfig, config: Path, account: Path, workdir: Workdir, stop: _
     reporting.finish("failed" if history.failed else "interrupted" if failure else "succeeded")
     if_storage_allows(job, write_last_file, in_a_hurry=failure is not None)
     if api:
-        # After a failure, hurry: the next attempt waits for this pod. A stop waits one turn, to show its checkpoint.
+        # After a failure, hurry: the next attempt waits for this pod. A stop waits an interval, to show its checkpoint.
         stopped = failure and failure.reason == Reason.PREEMPTED
         api.finish(patience=INTERVAL_SECONDS + 1 if stopped else 1 if failure else 60)
     guard.close()
@@ -110,7 +110,10 @@ def _lead(job: JobConfig, config: Path, account: Path, workdir: Workdir, stop: _
 
 
 def _let_the_cause_go_first(job: JobConfig, failure: Failure, index: int, stop: _Stop) -> None:
-    """Kubernetes keeps the pod that fails first, and deletes the rest. That should be the one with the cause."""
+    """Delays this pod's exit if its failure comes from another pod.
+
+    Kubernetes keeps the pod that fails first, and deletes the rest. That should be the one with the cause.
+    """
     elsewhere = failure.rank is not None and failure.rank // job.resolved.processes_per_replica != index
     if job.spec.workers.replicas > 1 and (failure.is_echo or elsewhere):
         # Pod 0 waits for its trackers first.
@@ -143,9 +146,12 @@ def _report(failure: Failure, options: argparse.Namespace) -> None:
 
 
 def _bound_the_start(job: JobConfig, workdir: Workdir, options: argparse.Namespace) -> None:
-    """Until the ranks have joined, no stall watch runs, and a volume that hangs would hold this process for ever."""
+    """Ends the pod if no rank has joined in time.
+
+    Until then no watchdog runs, and a volume that hangs would hold this process for ever.
+    """
     time.sleep(job.spec.timeouts.join_seconds)
-    if workdir.path.exists() and not workdir.beats():
+    if workdir.path.exists() and not workdir.heartbeats():
         message = "The ranks had not begun after timeouts.startupSeconds. Check that the pod's volumes answer."
         _report(Failure(reason=Reason.STARTUP_TIMEOUT, message=message), options)
         kill_children(os.getpid())

@@ -10,6 +10,8 @@ INTERVAL_SECONDS = 5.0
 
 
 class Publisher:
+    """Writes each new status to one target, at most once in `interval` seconds, and retries when that fails."""
+
     def __init__(
         self,
         target: str,
@@ -51,6 +53,6 @@ class Publisher:
         self._thread.join(patience)
 
     def stop(self) -> None:
-        """Returns once nothing more will be written."""
+        """Stops publishing, and returns once nothing more will be written."""
         self._stopped.set()
         self._thread.join()

@@ -36,6 +36,8 @@ def kill_children(pid: int) -> None:
 
 
 class Ranks:
+    """The pod's launcher process, with the ranks under it."""
+
     def __init__(self, job: JobConfig, config: Path, workdir: Workdir, index: int) -> None:
         self._job, self._timeouts, self._workdir = job, job.spec.timeouts, workdir
         self.last_lines: deque[bytes] = deque(maxlen=_LINES_KEPT)
@@ -65,7 +67,7 @@ class Ranks:
                 os.write(sys.stdout.fileno(), line)
 
     def _have_joined_and_run(self) -> bool:
-        return any(psutil.pid_exists(beat.pid) for beat in self._workdir.beats())
+        return any(psutil.pid_exists(heartbeat.pid) for heartbeat in self._workdir.heartbeats())
 
     def _end(self) -> None:
         self._agent.terminate()
@@ -75,23 +77,27 @@ class Ranks:
             kill_children(os.getpid())
 
     def _with_true_cause(self, failure: Failure) -> Failure:
-        """A rank that NCCL's watchdog aborted looks as if it had crashed, or had lost another."""
+        """The device error behind a failure, if NCCL's watchdog reported one.
+
+        A rank that it aborted looks as if it had crashed, or had lost another.
+        """
         for rank, error in list(self._device_errors.items()):
             if failure.reason == Reason.PEER_LOST or (failure.reason == Reason.CRASHED and failure.rank == rank):
-                beat = self._workdir.beat(rank)
-                tokens = beat.tokens if error.reason == Reason.OUT_OF_MEMORY else None
-                return beat.locating(error).model_copy(update={"pod": beat.pod, "tokens": tokens})
+                heartbeat = self._workdir.heartbeat_of(rank)
+                tokens = heartbeat.tokens if error.reason == Reason.OUT_OF_MEMORY else None
+                return heartbeat.locating(error).model_copy(update={"pod": heartbeat.pod, "tokens": tokens})
         return failure
 
     def _with_flight_records(self, failure: Failure) -> Failure:
         if not self._job.on_gpus:
             return failure
-        self._records.keep(self._job, [beat.rank for beat in self._workdir.beats()])
+        self._records.keep(self._job, [heartbeat.rank for heartbeat in self._workdir.heartbeats()])
         if failure.reason != Reason.STALLED:
             return failure
         return failure.model_copy(update={"message": f"{failure.message} {flight_record.how_to_read(self._job)}"})
 
     def wait(self, stop: threading.Event) -> Failure | None:
+        """Waits for the ranks, and ends them after a failure or a stop. Returns the failure, if any."""
         end_at, fallback = float("inf"), None
         while self._agent.poll() is None:
             now = time.monotonic()

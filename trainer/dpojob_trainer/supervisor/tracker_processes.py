@@ -34,7 +34,7 @@ _SILENT = "It does not answer"
 
 
 class _Reporter(threading.Thread):
-    """A process that fails is started again. It asks the tracker what it has, and sends the rest."""
+    """Keeps one tracker's process running. A restarted process asks the tracker what it has, and sends the rest."""
 
     def __init__(self, name: str, arguments: list[str], workdir: Workdir, *, must_open: bool) -> None:
         super().__init__(name=name, daemon=True)
@@ -63,6 +63,7 @@ class _Reporter(threading.Thread):
         )
 
     def _steer(self) -> None:
+        """Kills the process if it is abandoned, or tells it the run's outcome once there is one."""
         with self._lock, contextlib.suppress(OSError):
             if self._process and self._is_abandoned:
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -122,6 +123,8 @@ class _Reporter(threading.Thread):
 
 
 class Reporting:
+    """The processes of all the job's trackers."""
+
     def __init__(self, job: JobConfig, config: Path, workdir: Workdir, run: str, *, must_open: bool) -> None:
         self._job, self._workdir, self._must_open = job, workdir, must_open
         workdir.metrics_file.touch()
@@ -133,7 +136,10 @@ class Reporting:
             reporter.start()
 
     def check(self, stop: threading.Event) -> Failure | None:
-        """A tracker that never worked is a mistake in the job. A run that is under way waits for none."""
+        """Waits for a new run's trackers to open, and returns a failure for one that does not.
+
+        A tracker that never worked is a mistake in the job. A run that is under way waits for none.
+        """
         deadline = time.monotonic() + min(OPEN_SECONDS, self._job.spec.timeouts.join_seconds / 2)
         for reporter in self._reporters if self._must_open else ():
             while not (reporter.has_opened or reporter.error or time.monotonic() > deadline):
@@ -145,6 +151,7 @@ class Reporting:
         return None
 
     def finish(self, outcome: Outcome) -> None:
+        """Gives the trackers a limited time to send the rest, and warns of those that do not."""
         has_lines = bool(self._workdir.metrics_file.stat().st_size)
         deadline = time.monotonic() + PATIENCE[outcome]
         for reporter in self._reporters:

@@ -21,7 +21,7 @@ def _tell(channel: int, kind: str, text: str) -> None:
 
 
 def _follow(tracker: Tracker, workdir: Workdir, channel: int) -> None:
-    """Until the outcome comes on stdin, or the supervisor has gone."""
+    """Sends new lines of metrics until the outcome comes on stdin, or the supervisor has gone."""
     rest, is_first, is_last = b"", True, False
     with workdir.metrics_file.open("rb") as metrics:
         while True:

@@ -30,6 +30,8 @@ def _flat(section: Json, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 class MLflow(Tracker):
+    """Reports to the MLflow run that is tagged with this run's name."""
+
     def __init__(self, job: JobConfig, run: str) -> None:
         uri = os.environ.get("MLFLOW_TRACKING_URI")
         if not uri and is_s3(job.spec.output.destination):

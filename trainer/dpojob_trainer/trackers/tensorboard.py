@@ -34,6 +34,8 @@ def _event(line: Json) -> Any:
 
 
 class TensorBoard(Tracker):
+    """Appends scalars to a new event file, from where the earlier files end."""
+
     def __init__(self, job: JobConfig, run: str) -> None:
         self._folder, self.place = claim.destination(job) / "tensorboard" / run, job.place("tensorboard")
         earlier = sorted(name for name in self._folder.names() if name.startswith(_PREFIX))
@@ -49,7 +51,7 @@ class TensorBoard(Tracker):
         self._size = len(head)
 
     def _last_in(self, name: str) -> int:
-        """Its position, or 0. The loader stops at a record that a crash cut short."""
+        """The position of a file's last event, or 0. The loader stops at a record that a crash cut short."""
         with tempfile.NamedTemporaryFile() as copy:
             copy.writelines(self._folder.chunks(name))
             copy.flush()
@@ -69,4 +71,4 @@ class TensorBoard(Tracker):
         self._size += len(content)
 
     def close(self, outcome: Outcome) -> None:
-        """An event file has no end."""
+        """Does nothing: an event file has no end mark."""

@@ -9,7 +9,7 @@ Outcome = Literal["succeeded", "failed", "interrupted"]
 
 
 class Tracker(ABC):
-    """Making one opens the run, or goes on with it, and raises if that cannot be done."""
+    """A run in an experiment tracker. The constructor opens or resumes it, and raises if it cannot."""
 
     place: str
     """Where a user finds the run."""
@@ -25,7 +25,7 @@ class Tracker(ABC):
 
 
 def position(step: int, split: str) -> int:
-    """A step's evaluation follows its training."""
+    """A line's place in the order of the run. A step's evaluation follows its training."""
     return 2 * step + (split != "train")
 
 

@@ -19,7 +19,10 @@ _PROBE_SECONDS = 60
 
 
 class _Messages(io.StringIO):
-    """When the server refuses an upload, the client says so on stderr, stops uploading, and raises nothing."""
+    """Stands in for stderr, to notice an upload that the server refuses.
+
+    The client says so there, stops uploading, and raises nothing.
+    """
 
     has_given_up = False
 
@@ -34,6 +37,8 @@ class _Messages(io.StringIO):
 
 
 class WandB(Tracker):
+    """Reports to the W&B run whose id is this run's name."""
+
     def __init__(self, job: JobConfig, run: str) -> None:
         self._job, self._has_lines = job, False
         sys.stderr = self._messages = _Messages()
@@ -66,7 +71,7 @@ class WandB(Tracker):
 
     def send(self, lines: list[Json]) -> None:
         self._messages.check()
-        # The client retries in silence while the server is away. This asks it, and raises.
+        # The client retries in silence while the server is away. Making an Api contacts the server, and raises.
         if not self._run.offline and time.monotonic() - self._probed_at > _PROBE_SECONDS:
             wandb.Api(timeout=_PROBE_SECONDS)
             self._probed_at = time.monotonic()
@@ -76,7 +81,10 @@ class WandB(Tracker):
                 self._has_lines = True
 
     def close(self, outcome: Outcome) -> None:
-        """An offline run cannot be resumed, so each attempt writes all of it, and replaces the last one's."""
+        """Finishes the run, and copies an offline one to the destination.
+
+        An offline run cannot be resumed, so each attempt writes all of it, and replaces the last one's.
+        """
         offline, file = self._run.offline, Path(self._run.settings.sync_file)
         self._run.finish(exit_code=int(outcome != "succeeded"))
         # Only now is the file whole.

@@ -46,7 +46,7 @@ def is_known(data: Data, name: str) -> bool:
 
 
 def answer_columns(row: Row, columns: Columns) -> tuple[list[str], bool]:
-    """Their names, and whether a label must order them. The row may lack them."""
+    """The names of the two answers' columns, and whether a label must order them. The row may lack them."""
     if columns.chosen or columns.rejected:
         return [columns.chosen or "chosen", columns.rejected or "rejected"], False
     if columns.answers:

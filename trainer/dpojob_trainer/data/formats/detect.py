@@ -1,4 +1,4 @@
-"""Finds the prompt and the two answers in a row, in whichever layout it has."""
+"""Finds the prompt and the two answers in a row, whichever dataset format it has."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ from dpojob_trainer.data.formats.prompt_parts import PromptParts
 from dpojob_trainer.data.row import Row, folded, is_blank
 from dpojob_trainer.data.text_example import DatasetFormat, TextExample, shared_start
 
-# None for a row that says nothing either way.
+# A test of whether a row has some trait. It gives None for a row that says nothing either way.
 Sign = Callable[[Row], bool | None]
 _LIST_OF_TEXTS = re.compile(r'\[".*"\]\Z', re.DOTALL)
 
@@ -38,14 +38,14 @@ def _is_empty(side: Any) -> bool:
     return all(is_blank(message.get("content")) and not message.get("tool_calls") for message in side)
 
 
-def _split_conversations(layout: DatasetFormat, chosen: Messages, rejected: Messages) -> TextExample:
-    # Where one conversation only continues the other, each still needs a message to score.
+def _split_conversations(dataset_format: DatasetFormat, chosen: Messages, rejected: Messages) -> TextExample:
+    # Where one conversation only continues the other, each still needs a message as its answer.
     length = min(shared_start(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
-    return TextExample(layout, chosen[:length], chosen[length:], rejected[length:])
+    return TextExample(dataset_format, chosen[:length], chosen[length:], rejected[length:])
 
 
 def _without_repeat(start: TextExample, chosen: Messages, rejected: Messages) -> TextExample:
-    """Answers that are whole conversations say the prompt again, or its last turns."""
+    """Adds the answers to the prompt in `start`. Whole conversations lose the turns that repeat the prompt."""
     prompt, whole = start.prompt, _split_conversations(start.layout, chosen, rejected)
     shared = whole.prompt
     if any(shared[at : at + len(prompt)] == prompt for at in range(len(shared))):
@@ -58,7 +58,10 @@ def _without_repeat(start: TextExample, chosen: Messages, rejected: Messages) ->
 
 
 class FormatDetector:
-    """`rows` goes through the source again, for the rare row that cannot be told apart without the others."""
+    """Turns rows into examples, and collects warnings about doubtful ones.
+
+    `rows` reads the source again, for the rare row whose format cannot be told without the others.
+    """
 
     def __init__(self, data: Data, template: Template, rows: Callable[[], Iterator[Row]]) -> None:
         self._columns, self._chat = data.columns or Columns(), data.apply_chat_template
@@ -72,7 +75,10 @@ class FormatDetector:
             self.warnings.append(warning)
 
     def _throughout(self, sign: Sign, row: Row) -> bool:
-        """One answer may open with its question by chance. It is the layout only if no row says otherwise."""
+        """Whether this row shows the sign, and no other row contradicts it.
+
+        One answer may open with its question by chance, so one row does not settle the format.
+        """
         if not sign(row):
             return False
         if sign not in self._always:
@@ -121,8 +127,8 @@ class FormatDetector:
             self._warn(f"Some rows have no prompt. {row.found()} If one of them holds it, set data.columns.prompt.")
         return TextExample(DatasetFormat.IMPLICIT_TEXT, chosen[:length], chosen[length:], rejected[length:])
 
-    def _within_answers(self, row: Row, layout: DatasetFormat, chosen: Any, rejected: Any) -> TextExample:
-        """The prompt is the start that both answers share."""
+    def _within_answers(self, row: Row, dataset_format: DatasetFormat, chosen: Any, rejected: Any) -> TextExample:
+        """The example whose prompt is the start that both answers share."""
         if self._columns.input:
             raise RowError("the prompt is inside the answers, so data.columns.input cannot be added to it. Remove it.")
         if isinstance(chosen, str):
@@ -131,11 +137,11 @@ class FormatDetector:
                 return self._split_texts(row, chosen, rejected)
             if first[:-1] != second[:-1]:
                 raise DroppedRow(Drop.DIFFERENT_PROMPTS)
-            layout, chosen, rejected = DatasetFormat.ANTHROPIC, first, second
-        example = _split_conversations(layout, chosen, rejected)
+            dataset_format, chosen, rejected = DatasetFormat.ANTHROPIC, first, second
+        example = _split_conversations(dataset_format, chosen, rejected)
         if example.prompt:
             return replace(example, prompt=self._parts.completed(row, example.prompt))
-        if not layout.is_trls:
+        if not dataset_format.is_trls:
             raise DroppedRow(Drop.DIFFERENT_PROMPTS)
         raise RowError(
             f'there is no "prompt", and the two answers do not start with the same message. {row.found()} '
@@ -158,12 +164,12 @@ class FormatDetector:
         name, is_text = prompt_column(row, self._columns), isinstance(chosen, str)
         is_named = bool(self._columns.prompt) or name == "prompt"
         if name is None or self._hold_the_prompt(row, name, chosen, rejected):
-            layout = (
+            dataset_format = (
                 DatasetFormat.ULTRAFEEDBACK
                 if name and is_named and row.has_value(name)
                 else DatasetFormat.IMPLICIT_CHAT
             )
-            example = self._within_answers(row, layout, chosen, rejected)
+            example = self._within_answers(row, dataset_format, chosen, rejected)
             return replace(example, prompt_columns=(name,) if name and is_named else ())
         start = self._parts.joined(row, name, as_messages=not is_text)
         if is_text and is_named and self._throughout(self._opens_with_the_prompt, row):
@@ -188,6 +194,7 @@ class FormatDetector:
         return replace(example, template_arguments=arguments) if arguments else example
 
     def pair(self, row: Row) -> TextExample:
+        """The row's prompt, with its chosen and its rejected answer."""
         names, by_label = answer_columns(row, self._columns)
         for name, setting in zip(names, ("chosen", "rejected"), strict=True):
             if name not in row:
@@ -217,13 +224,16 @@ class FormatDetector:
     def _prompt_alone(self, row: Row, name: str) -> TextExample:
         example = self._parts.joined(row, name, as_messages=False)
         if isinstance(example.prompt, list) and not example.layout.is_trls:
-            # A conversation for supervised training ends with the answer, which the model is now to write.
+            # A conversation for supervised training ends with the answer, which the model is now to generate.
             while example.prompt and example.prompt[-1]["role"] == "assistant":
                 example.prompt.pop()
         return example
 
     def prompt(self, row: Row) -> TextExample:
-        """Answers matter only where they hold the prompt, or show that it is a user's message."""
+        """The row's prompt alone, for online training.
+
+        Answers matter only where they hold the prompt, or show that it is a user's message.
+        """
         name, (names, _) = prompt_column(row, self._columns), answer_columns(row, self._columns)
         answers = None
         try:

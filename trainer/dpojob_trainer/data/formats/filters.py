@@ -1,4 +1,4 @@
-"""`data.filters`."""
+"""Drops the rows that fail `data.filters`."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def _number(column: str, value: Any) -> float:
 
 
 def is_one_of(value: Any, wanted: Sequence[str]) -> bool:
-    """One file has true and 1.0 where another has TRUE and 1."""
+    """Whether a cell has one of those values, however it is spelled: true or TRUE, 1.0 or 1."""
     text = str(value) if isinstance(value, bool) else as_text(value)
     if text is None:
         return False

@@ -14,7 +14,7 @@ _TIE = re.compile("(tie|draw|equal|same|both|neither)([^a-z].*)?")
 
 
 def two_answers(row: Row) -> list[str] | None:
-    """Columns such as response_a and response_b."""
+    """The row's two columns with names such as response_a and response_b, if it has them."""
     names = sorted(name for name in row.spellings if ANSWER.fullmatch(name))
     return names if len(names) == 2 and names[0][:-1] == names[1][:-1] else None
 
@@ -36,6 +36,7 @@ def _names(label: Any, answer: str) -> bool:
 
 
 def better_first(row: Row, answers: list[str], columns: Columns, filtered: set[str]) -> list[str]:
+    """The two answers' columns, with the one that the label prefers first. A tie drops the row."""
     column = _label_column(row, columns)
     label, values = row.get(column), columns.label_values
     # In the Stanford Human Preferences, 1 means A.

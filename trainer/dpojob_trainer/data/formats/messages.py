@@ -1,4 +1,4 @@
-"""Brings every way to write a conversation to the one that chat templates read."""
+"""Converts each way of writing a conversation to the messages that chat templates read."""
 
 import ast
 import json
@@ -31,6 +31,7 @@ _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
 
 def said(role: str, content: str) -> Json:
+    """A message."""
     return {"role": role, "content": content}
 
 
@@ -40,7 +41,7 @@ def is_written_out(value: Any) -> bool:
 
 
 def _as_numpy_prints(text: str) -> Any:
-    """With no commas between the items."""
+    """Parses a list as numpy prints it, with no commas between the items."""
     return ast.literal_eval(_TEXT_OR_GAP.sub(lambda found: found[1] or "}, {", text))
 
 
@@ -81,7 +82,10 @@ def _content(value: Any, where: str) -> str | None:
 
 
 class Template:
-    """What a tokenizer's chat template can take. Templates seldom refuse: what they do not know, they leave out."""
+    """Converts conversations to what a tokenizer's chat template can take, and refuses the rest.
+
+    Templates themselves seldom refuse: they silently leave out what they do not know.
+    """
 
     def __init__(self, template: str | dict[str, str] | None, *, known: bool = True) -> None:
         self._text = "\n".join(template.values()) if isinstance(template, dict) else template or ""
@@ -91,6 +95,7 @@ class Template:
         self._needs_objects = bool(writes_json and not re.search(r"arguments['\"\]]*\s+is\s", self._text))
 
     def reads(self, word: str) -> bool:
+        """Whether the template mentions that word. An unknown or absent template is taken to."""
         return not (self._known and self.exists) or word in self._text
 
     def _role(self, role: str, where: str) -> str:
@@ -150,7 +155,7 @@ class Template:
         }
 
     def side(self, name: str, value: Any) -> str | Messages:
-        """A prompt or an answer."""
+        """A prompt or an answer, as text or as messages."""
         if (text := as_text(value)) is not None:
             return text
         return self.messages(name, value)

@@ -45,6 +45,8 @@ def _left_out(row: Row, used: Sequence[str], prompt: Any) -> tuple[str, str] | N
 
 
 class PromptParts:
+    """Builds prompts, and reports columns that look like a part of one and are left out."""
+
     def __init__(self, data: Data, template: Template, warn: Callable[[str], None]) -> None:
         self._columns, self._chat = data.columns or Columns(), data.apply_chat_template
         self._template, self._warn = template, warn
@@ -53,14 +55,17 @@ class PromptParts:
         return by_default and self._template.exists if self._chat is None else self._chat
 
     def _history(self, row: Row) -> Messages:
-        """Alpaca keeps the earlier turns as [question, answer] lists."""
+        """The earlier turns, which Alpaca keeps as [question, answer] lists."""
         turns = decoded("history", row.get("history"))
         if isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
             turns = [message for asked, told in turns for message in (said("user", asked), said("assistant", told))]
         return self._template.messages("history", turns) if turns else []
 
     def _check_for_more(self, row: Row, used: Sequence[str], prompt: Any, *, refuse: bool = False) -> None:
-        """Training with part of the question dropped would look fine, and teach the wrong thing."""
+        """Warns of a column that may be a part of the prompt, or refuses it.
+
+        Training with part of the question dropped would look fine, and teach the wrong thing.
+        """
         if not (found := _left_out(row, used, prompt)):
             return
         key, setting = found
@@ -72,31 +77,34 @@ class PromptParts:
         self._warn(f'The column "{key}" is not used. If it is part of the prompt, set {setting}.')
 
     def completed(self, row: Row, prompt: Messages) -> Messages:
-        """For a prompt that was found inside the answers."""
+        """Adds the system message to a prompt that was found inside the answers."""
         prompt = _after_system(_text(row, self._columns.system), prompt)
         self._check_for_more(row, [self._columns.system or ""], prompt)
         return prompt
 
     def joined(self, row: Row, name: str, *, as_messages: bool) -> TextExample:
-        """For a prompt in the column `name`. The example has no answers yet."""
+        """An example with no answers yet, whose prompt is the column `name` joined with the other parts."""
         columns, value = self._columns, row.get(name)
-        layout = DatasetFormat.TEXT if columns.prompt else PROMPTS[name]
+        dataset_format = DatasetFormat.TEXT if columns.prompt else PROMPTS[name]
         prompt = self._template.side(name, decoded(name, value) if is_written_out(value) else value)
-        more = columns.input or ("input" if layout == DatasetFormat.ALPACA else None)
-        system = columns.system or (None if layout.is_trls else "system")
+        more = columns.input or ("input" if dataset_format == DatasetFormat.ALPACA else None)
+        system = columns.system or (None if dataset_format.is_trls else "system")
         has_history = (
-            layout in _INSTRUCTIONS and isinstance(prompt, str) and name != "history" and row.has_value("history")
+            dataset_format in _INSTRUCTIONS
+            and isinstance(prompt, str)
+            and name != "history"
+            and row.has_value("history")
         )
         used = tuple(column for column in (name, more, system, "history" * has_history) if column and column in row)
         extra, rules = _text(row, more), _text(row, system)
         if isinstance(prompt, list):
-            if layout == DatasetFormat.ORCA:
-                layout = DatasetFormat.OPENAI if name == "input" else DatasetFormat.MESSAGES
+            if dataset_format == DatasetFormat.ORCA:
+                dataset_format = DatasetFormat.OPENAI if name == "input" else DatasetFormat.MESSAGES
             if extra:
                 prompt[-1]["content"] = _BLANK_LINE.join(filter(None, (prompt[-1].get("content"), extra)))
         else:
             prompt, is_question = _BLANK_LINE.join(filter(None, (prompt, extra))), bool(system)
-            if not layout.is_trls and not prompt.strip():
+            if not dataset_format.is_trls and not prompt.strip():
                 raise DroppedRow(Drop.EMPTY_PROMPT)
             history = self._history(row) if has_history else []
             if as_messages or history or self.wants_chat(by_default=is_question):
@@ -104,6 +112,7 @@ class PromptParts:
             elif is_question:
                 prompt = "".join(part + _BLANK_LINE for part in (rules, prompt) if part)
         if isinstance(prompt, list):
-            prompt, layout = _after_system(rules, prompt), DatasetFormat.CHAT if layout.is_trls else layout
-        self._check_for_more(row, used, prompt, refuse=layout in _INSTRUCTIONS)
-        return TextExample(layout, prompt, prompt_columns=used)
+            prompt = _after_system(rules, prompt)
+            dataset_format = DatasetFormat.CHAT if dataset_format.is_trls else dataset_format
+        self._check_for_more(row, used, prompt, refuse=dataset_format in _INSTRUCTIONS)
+        return TextExample(dataset_format, prompt, prompt_columns=used)

@@ -55,7 +55,7 @@ def _size(value: Any) -> int:
 
 
 class _ArrowFile:
-    """Takes one row at first, and more at a time only while they prove small."""
+    """Reads a Parquet or Arrow file: one row at first, and more at a time only while they prove small."""
 
     def __init__(self, file: BinaryIO, name: str, stored_bytes: int) -> None:
         self._file, self._name, self._stored_bytes = file, name, stored_bytes

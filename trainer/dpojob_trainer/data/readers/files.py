@@ -1,4 +1,4 @@
-"""Reads the rows of one file. Its content says what it is; its name only settles a doubt."""
+"""Reads the rows of one file. Its content decides its type, and its name counts only where that is ambiguous."""
 
 import gzip
 import re
@@ -36,7 +36,7 @@ def _unpacked(path: Path) -> Iterator[Any]:
 
 
 def _check_gzip(path: Path, name: str) -> None:
-    """Unpacking is far quicker than reading rows, so it is done once beforehand."""
+    """Refuses a gzip file that unpacks to too much. Unpacking is far quicker than reading rows, so it goes first."""
     with _unpacked(path) as file:
         is_gzip = isinstance(file, gzip.GzipFile)
         while is_gzip and file.read(2**20):
@@ -72,6 +72,7 @@ def _rows(path: Path, name: str, is_known: IsKnown) -> Iterator[tuple[str, Any]]
 
 @contextmanager
 def reading(path: Path, name: str) -> Iterator[None]:
+    """Turns errors that are the file's fault into bad data. Errors of its storage go through."""
     try:
         yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -83,7 +84,7 @@ def reading(path: Path, name: str) -> Iterator[None]:
 
 
 def read_rows(path: Path, name: str, is_known: IsKnown = lambda _: False) -> Iterator[tuple[str, Any]]:
-    """Each row, with its place for error messages. `is_known` tells a column's name, and so a table's header."""
+    """Yields each row with its place, for error messages. `is_known` recognises column names, to find a header."""
     with reading(path, name):
         _check_gzip(path, name)
         stored_bytes = path.stat().st_size

@@ -29,6 +29,8 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Written)
 
 
 class _Cursor:
+    """A position in JSON text, of which only the part around it is in memory."""
+
     def __init__(self, file: TextIO, name: str) -> None:
         self._file, self._name = file, name
         self._text, self._at = "", 0
@@ -89,7 +91,7 @@ class _Cursor:
 
 
 def _places(cursor: _Cursor, name: str) -> Iterator[str]:
-    """Leaves the cursor at the start of each row in turn."""
+    """Moves the cursor to the start of each row in turn, and yields that row's place for error messages."""
     while cursor.peek():
         first_line = cursor.line
         if not cursor.take("["):

@@ -27,7 +27,7 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], is_known: IsKnown, usual: str) -> tuple[int, str]:
-    """The line and the separator that give the most known names. What is above it is a title."""
+    """The header's line and separator: those that give the most known names. What is above it is a title."""
 
     def merit(choice: tuple[int, str]) -> tuple[bool, int, int, int, bool]:
         number, delimiter = choice

@@ -20,11 +20,14 @@ def is_on_the_hub(spec: DataFile) -> bool:
 
 
 class HubDataset:
+    """Lists and downloads the files of an hf:// dataset."""
+
     def __init__(self, spec: DataFile) -> None:
         self._spec, self._id, self._api = spec, spec.source.removeprefix("hf://"), HfApi()
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
+        """Turns the Hub's errors into the job's."""
         try:
             yield
         except Exception as error:
@@ -45,6 +48,7 @@ class HubDataset:
             ) from None
 
     def commit(self) -> str:
+        """The commit that the spec's revision now stands for."""
         with self._asking():
             return str(self._api.dataset_info(self._id, revision=self._spec.revision, timeout=_TIMEOUT_SECONDS).sha)
 

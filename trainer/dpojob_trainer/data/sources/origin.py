@@ -18,6 +18,8 @@ from dpojob_trainer.storage.local_listing import is_about_the_data, is_data, lis
 
 @dataclass(frozen=True)
 class Origin:
+    """The local files of one data source."""
+
     source: str
     files: dict[str, Path]
     """In the order of reading, by the name that messages give each."""
@@ -25,6 +27,7 @@ class Origin:
 
 
 def data_files(job: JobConfig) -> dict[str, DataFile]:
+    """The job's data sources, by field."""
     data = job.spec.data
     return {"data.train": data.train} | ({"data.eval": data.eval} if data.eval else {})
 
@@ -52,7 +55,10 @@ def _local(job: JobConfig, field: str, spec: DataFile) -> Origin:
 
 
 def locate(job: JobConfig, field: str, commit: str | None = None) -> Origin:
-    """It may download, so one rank of each pod calls it. `commit` is for a dataset on the Hub."""
+    """Finds the files of the source in that field. `commit` pins a dataset on the Hub.
+
+    It may download, so only one rank of each pod calls it.
+    """
     spec = data_files(job)[field]
     if not is_on_the_hub(spec):
         return _local(job, field, spec)

@@ -44,7 +44,7 @@ def _split_of(name: str) -> str | None:
 
 
 class Repository:
-    """`fetch` gives the local path of one of the `names`."""
+    """A folder or a Hub dataset, as the names of its files. `fetch` gives the local path of one of them."""
 
     def __init__(self, spec: DataFile, field: str, names: list[str], fetch: Callable[[str], Path]) -> None:
         self._spec, self._field, self._names, self._fetch = spec, field, names, fetch
@@ -131,6 +131,7 @@ class Repository:
         raise self._choose("subset", None, configs)
 
     def files(self) -> list[str]:
+        """The names of the files in the spec's subset and split."""
         try:
             splits = self._splits()
         except (

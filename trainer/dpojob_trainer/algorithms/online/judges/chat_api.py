@@ -30,6 +30,8 @@ _REMEDIES = {
 
 
 class NoReply(Exception):
+    """A request that brought no usable reply."""
+
     def __init__(self, problem: str, *, retryable: bool = False, retry_after: str = "") -> None:
         super().__init__(problem)
         self.retryable, self.retry_after = retryable, retry_after
@@ -55,6 +57,8 @@ def _pause(state: tenacity.RetryCallState) -> float:
 
 
 class ChatApi:
+    """The client of an `online.judge.http` server. Threads can share it."""
+
     def __init__(self, http: Http, connections: int) -> None:
         self._http, self.url = http, http.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._key = os.environ.get(API_KEY_VARIABLE, "").strip()
@@ -68,7 +72,7 @@ class ChatApi:
         self._spoke = -float(_LONGEST_PAUSE)
 
     def excerpt(self, text: str) -> str:
-        """Servers quote the key that they refuse."""
+        """The start of a server's text, on one line. The key is hidden, because servers quote one that they refuse."""
         return " ".join((text.replace(self._key, "***") if self._key else text).split())[:300]
 
     def _post(self, question: str) -> tuple[requests.Response, str]:
