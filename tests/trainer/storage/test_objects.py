@@ -18,6 +18,7 @@ from dpojob_trainer.destination.outbox import VARIABLE, send_leftovers
 from dpojob_trainer.destination.step_log import StepLog
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.storage.bucket import BucketFolder
+from dpojob_trainer.storage.errors import Conflict
 from dpojob_trainer.storage.objects import PIECE_BYTES, SMALLEST_PART, connect
 from tests.support.bucket_jobs import LARGE, once
 from tests.support.destinations import guard
@@ -55,6 +56,19 @@ def test_store_that_stops_reading_is_waited_for_and_at_length_is_a_storage_error
             hasty.objects.call("put_object", Key=f"{prefix}/other", Body=LARGE)
     writer.join()
     assert error.value.failure.reason == "StorageError" and store.get(f"{prefix}/file") == LARGE
+
+
+def test_answers_that_come_before_the_body_is_sent_leave_the_client_usable(store, relay, prefix, monkeypatch):
+    """The relay always says 100 Continue. The store itself answers at once to an empty body or a failed condition."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{store.port}")
+    folder = folder_at(prefix)
+    folder.write("file", b"")
+    for body in (b"small", LARGE):
+        with pytest.raises(Conflict):
+            folder.objects.if_unchanged("put_object", f"{prefix}/file", None, Body=body)
+        assert folder.read("file") == b""
+    folder.write("file", b"content")
+    assert store.get(f"{prefix}/file") == b"content"
 
 
 def test_request_that_gets_no_answer_is_made_again(store, relay, prefix):
