@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason=f"{FOLDER} is absent
 
 
 @pytest.mark.parametrize(
-    ("name", "layout", "rows", "dropped"),
+    ("name", "dataset_format", "rows", "dropped"),
     [
         ("polite.json", "Alpaca", 1100, {"identical": 6}),
         ("sharegpt.json", "ShareGPT", 300, {}),
@@ -24,14 +24,14 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason=f"{FOLDER} is absent
         ("hh.jsonl.gz", "Anthropic transcripts", 2312, {"emptyAnswer": 4, "differentPrompts": 5}),
     ],
 )
-def test_public_file_loads_with_no_settings(load, name, layout, rows, dropped):
+def test_public_file_loads_with_no_settings(load, name, dataset_format, rows, dropped):
     summary = load(str(FOLDER / name), maxLength=2**16).summary
-    assert (list(summary.layouts), summary.counts.rows, summary.counts.dropped) == ([layout], rows, dropped)
+    assert (list(summary.layouts), summary.counts.rows, summary.counts.dropped) == ([dataset_format], rows, dropped)
     assert (summary.counts.train, summary.warnings) == (rows - sum(dropped.values()), [])
 
 
 def test_sharegpt_keeps_its_earlier_turns(tmp_path):
     job = job_config(tmp_path, tmp_path, data={"train": {"source": str(FOLDER / "sharegpt.json")}})
     batches = Reader(job.spec, locate(job, "data.train"), Template("any"), Tally()).batches(lambda: None)
-    prompts = [it.example.prompt for batch in batches for it in batch]
-    assert sum(any(it["role"] == "assistant" for it in prompt) for prompt in prompts) == 106
+    prompts = [entry.example.prompt for batch in batches for entry in batch]
+    assert sum(any(message["role"] == "assistant" for message in prompt) for prompt in prompts) == 106

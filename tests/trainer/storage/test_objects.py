@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import socket
 import ssl
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from dpojob_trainer.destination.outbox import VARIABLE, send_leftovers
 from dpojob_trainer.destination.step_log import StepLog
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.storage.bucket import BucketFolder
+from dpojob_trainer.storage.errors import Conflict
 from dpojob_trainer.storage.objects import PIECE_BYTES, SMALLEST_PART, connect
 from tests.support.bucket_jobs import LARGE, once
 from tests.support.destinations import guard
@@ -37,7 +39,7 @@ def hang_up():
 def test_what_is_written_reads_back_through_errors_and_lost_answers(store, relay, prefix, content):
     count = itertools.count()
     relay.before = lambda _: (503, "SlowDown") if next(count) % 4 == 1 else None
-    relay.after = once(hang_up, lambda it: "If-None-Match" in it.headers)
+    relay.after = once(hang_up, lambda request: "If-None-Match" in request.headers)
     folder = folder_at(prefix)
     folder.write("a b+c", content)
     assert store.get(f"{prefix}/a b+c") == b"".join(folder.chunks("a b+c")) == content
@@ -54,6 +56,43 @@ def test_store_that_stops_reading_is_waited_for_and_at_length_is_a_storage_error
             hasty.objects.call("put_object", Key=f"{prefix}/other", Body=LARGE)
     writer.join()
     assert error.value.failure.reason == "StorageError" and store.get(f"{prefix}/file") == LARGE
+
+
+def test_answers_that_come_before_the_body_is_sent_leave_the_client_usable(store, relay, prefix, monkeypatch):
+    """The relay always says 100 Continue. The store itself answers at once to an empty body or a failed condition."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{store.port}")
+    folder = folder_at(prefix)
+    folder.write("file", b"")
+    for body in (b"small", LARGE):
+        with pytest.raises(Conflict):
+            folder.objects.if_unchanged("put_object", f"{prefix}/file", None, Body=body)
+        assert folder.read("file") == b""
+    folder.write("file", b"content")
+    assert store.get(f"{prefix}/file") == b"content"
+
+
+def test_request_that_gets_no_answer_is_made_again(store, relay, prefix):
+    store.put(f"{prefix}/file", b"content")
+    over = threading.Event()
+    relay.before = once(lambda: (over.wait(60), hang_up()), lambda request: request.method == "GET")
+    try:
+        assert folder_at(prefix, stall_seconds=12).read("file") == b"content"
+    finally:
+        over.set()
+    assert len(relay.seen("GET", "file")) >= 2
+
+
+def test_name_that_never_resolves_is_a_storage_error(relay, prefix, monkeypatch):
+    over = threading.Event()
+
+    def never_resolve(*_):
+        over.wait(60)
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", never_resolve)
+    with pytest.raises(JobError, match=r"has failed for 1 s \(no answer for 0.5 s\)"):
+        folder_at(prefix, stall_seconds=2).read("file")
+    over.set()
 
 
 def test_slow_transfers_show_progress_all_along(relay, prefix):
@@ -103,7 +142,7 @@ def test_pod_that_waits_for_the_store_ends_when_it_is_told_to(work, relay, prefi
 
 
 def test_job_on_volumes_loads_no_s3_library():
-    code = "import sys, dpojob_trainer.supervisor.main; sys.exit(bool({'s3fs', 'botocore', 'torch'} & {*sys.modules}))"
+    code = "import sys, dpojob_trainer.supervisor.main; sys.exit(bool({'botocore', 'torch'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -121,7 +160,9 @@ def test_private_certificate_is_refused_until_its_authority_is_given(store, rela
 
 
 def test_server_without_conditional_writes_still_takes_files(store, relay, prefix):
-    relay.before = lambda it: (501, "NotImplemented") if {"If-Match", "If-None-Match"} & set(it.headers) else None
+    relay.before = lambda request: (
+        (501, "NotImplemented") if {"If-Match", "If-None-Match"} & set(request.headers) else None
+    )
     for content in (b"first", b"second"):
         folder_at(prefix).write("file", content)
     assert store.get(f"{prefix}/file") == b"second"
@@ -133,7 +174,7 @@ def test_log_is_not_sent_at_each_step_nor_whole_once_it_is_large(work, store, re
     held, log = guard(job), StepLog(job, "metrics.jsonl")
 
     def steps():
-        return [json.loads(it)["step"] for it in store.get(f"{prefix}/metrics.jsonl").splitlines()]
+        return [json.loads(line)["step"] for line in store.get(f"{prefix}/metrics.jsonl").splitlines()]
 
     log.rewind(0)
     relay.requests.clear()
@@ -141,14 +182,14 @@ def test_log_is_not_sent_at_each_step_nor_whole_once_it_is_large(work, store, re
         log.add(step, "train", {"text": "a" * (SMALLEST_PART // 2)})
     assert not relay.seen("PUT", "metrics.jsonl")
     log.flush()
-    assert [it["step"] for it in log.rewind(3)] == steps() == [1, 2, 3]
+    assert [line["step"] for line in log.rewind(3)] == steps() == [1, 2, 3]
 
     relay.requests.clear()
-    relay.after = once(hang_up, lambda it: it.method == "POST" and "uploadId" in it.query)
+    relay.after = once(hang_up, lambda request: request.method == "POST" and "uploadId" in request.query)
     with monkeypatch.context() as patch:
         patch.setattr(step_log, "UPLOAD_SECONDS", 0)
         log.add(4, "train", {})
-    assert steps() == [1, 2, 3, 4] and sum(len(it.body) for it in relay.seen("PUT", "metrics.jsonl")) < 1000
+    assert steps() == [1, 2, 3, 4] and sum(len(request.body) for request in relay.seen("PUT", "metrics.jsonl")) < 1000
 
     log.add(5, "train", {"loss": None})
     send_leftovers(tmp_path / "outbox", claim.destination(job))

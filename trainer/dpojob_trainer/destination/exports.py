@@ -19,7 +19,7 @@ def holds_weights(name: str) -> bool:
 
 
 def _is_cut_short(folder: Folder, name: str) -> bool:
-    """As far as the file's own format tells."""
+    """Whether the file is truncated, as far as its own format tells."""
     try:
         if not name.endswith(".safetensors"):
             return not (content := folder.read(name)) or (name.endswith(".json") and json.loads(content) is None)
@@ -35,7 +35,9 @@ def _is_cut_short(folder: Folder, name: str) -> bool:
 def _expected(folder: Folder, export: Export) -> dict[str, int | None]:
     """The files of a part, with their checksums where the run has recorded them."""
     prefix = f"{folder.name}/"
-    if recorded := {path.removeprefix(prefix): it for path, it in export.checksums.items() if path.startswith(prefix)}:
+    if recorded := {
+        path.removeprefix(prefix): checksum for path, checksum in export.checksums.items() if path.startswith(prefix)
+    }:
         return dict(recorded)
     weights = ["adapter_model.safetensors" if folder.name == "adapter" else "model.safetensors"]
     if folder.has(_INDEX):
@@ -59,7 +61,7 @@ def _damage(folder: Folder, export: Export) -> Iterator[str]:
 
 
 def why_export_again(job: JobConfig, run: Run) -> str | None:
-    """Of a finished run. None if its export is whole, and is what the job asks for."""
+    """Why a finished run must be exported again. None if its export is whole, and is what the job asks for."""
     assert run.export
     if run.export.dtype != job.spec.output.dtype:
         return f"output.dtype was {run.export.dtype}, and is now {job.spec.output.dtype}"

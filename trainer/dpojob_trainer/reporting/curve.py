@@ -4,7 +4,7 @@ from dpojob_api.status.status import CURVE_POINTS, Metrics, Point
 
 
 class _Means:
-    """Of each span of steps, leaving out the steps that have no value."""
+    """The mean of each span of steps, leaving out the steps that have no value."""
 
     def __init__(self) -> None:
         self._spans: dict[int, tuple[float, int]] = {}
@@ -24,7 +24,7 @@ class _Means:
 
 
 class Curve:
-    """When the points would be too many, each takes twice as many steps."""
+    """Loss and accuracy by step. When the points would be too many, each takes twice as many steps."""
 
     def __init__(self) -> None:
         self._width, self._first, self._step = 1, 0, 0
@@ -43,8 +43,10 @@ class Curve:
     def points(self) -> list[Point]:
         return [
             Point(
-                step=min(start + self._width, self._step), loss=self._loss.of(it), reward_accuracy=self._accuracy.of(it)
+                step=min(start + self._width, self._step),
+                loss=self._loss.of(span),
+                reward_accuracy=self._accuracy.of(span),
             )
-            for it, start in enumerate(range(0, self._step, self._width))
+            for span, start in enumerate(range(0, self._step, self._width))
             if start + self._width >= self._first
         ]

@@ -12,13 +12,15 @@ from dpojob_api.status.status import Activity, DataCounts, Judgements, Metrics, 
 from dpojob_trainer.destination.step_log import StepLog
 from dpojob_trainer.reporting.curve import Curve
 from dpojob_trainer.reporting.log_lines import comparison, duration, number, summary
-from dpojob_trainer.runtime import heartbeat
+from dpojob_trainer.runtime import heartbeat, warning_log
 from dpojob_trainer.runtime.workdir import Workdir
 
 _QUIET_SECONDS = 15
 
 
 class Progress:
+    """Reports a run's progress. Every rank has one, and only the one that `speaks` prints and writes."""
+
     def __init__(self, job: JobConfig, workdir: Workdir, *, speaks: bool) -> None:
         self._job, self._workdir, self._speaks = job, workdir, speaks
         self._status = TrainingStatus(attempt=job.attempt)
@@ -39,8 +41,14 @@ class Progress:
             print(line, flush=True)
 
     def warn(self, warning: str) -> None:
+        """Puts a warning in the log and in the status."""
+        if self._speaks:
+            warning_log.warn(warning, to_status=self._add_warning)
+        else:
+            self._add_warning(warning)
+
+    def _add_warning(self, warning: str) -> None:
         self._update(warnings=[*(self._status.warnings or ()), warning])
-        self.say(f"Warning: {warning}")
 
     def _update(self, **changes: Any) -> None:
         self._status = self._status.model_copy(update={**changes, "heartbeat_time": now()})
@@ -56,7 +64,7 @@ class Progress:
     def _track(self, lines: list[Json]) -> None:
         if self._job.spec.training.report_to and self._speaks:
             with self._workdir.metrics_file.open("a") as file:
-                file.writelines(json.dumps(it) + "\n" for it in lines)
+                file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def _record(self, step: int, split: str, metrics: Metrics) -> None:
         if self._metrics:
@@ -94,6 +102,7 @@ class Progress:
             self.say("Chose gradientCheckpointing " + (f"true, because {why}" if recomputes else "false"))
 
     def starting_from(self, step: int, checkpoint: str | None) -> None:
+        """Rewinds the logs to `step`, and restores the status from what stays."""
         self._first_step = step
         self._update(step=step)
         lines = self._metrics.rewind(step) if self._metrics else []
@@ -114,7 +123,7 @@ class Progress:
             self.say(f"Resuming from step {step}, in {self._status.checkpoint}")
 
     def flush(self) -> None:
-        """So that no checkpoint is ahead of the metrics on disk."""
+        """Stores the logged lines, so that no checkpoint is ahead of them."""
         for log in filter(None, (self._metrics, self._samples)):
             log.flush()
 
@@ -123,7 +132,7 @@ class Progress:
         self.say(f"Saved {self._status.checkpoint} in {duration(seconds)}")
 
     def scoring(self, what: str, chunks: list[list[int]]) -> Iterator[list[int]]:
-        """Yields the chunks, and breaks the silence of a long pass."""
+        """Yields the chunks of a long pass over `what`, and logs its progress now and then."""
         start = spoke = time.monotonic()
         done, total = 0, sum(map(len, chunks))
         for chunk in chunks:

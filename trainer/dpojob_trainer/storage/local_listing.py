@@ -18,6 +18,7 @@ _ABOUT_THE_DATA = re.compile(
 
 
 def is_about_the_data(name: str) -> bool:
+    """Whether the file only describes a dataset, as a card, a licence or a config does."""
     return bool(_ABOUT_THE_DATA.search(name)) and (name.endswith(".json") or not _DATA.search(name))
 
 
@@ -26,17 +27,19 @@ def is_data(name: str) -> bool:
 
 
 def is_hidden(name: str) -> bool:
-    """Spark, macOS, Office and `datasets` leave such files beside the data."""
+    """Whether the file is one that Spark, macOS, Office or `datasets` leaves beside the data."""
     return bool(re.search(r"(^|/)(\.|__|~\$|_SUCCESS|_temporary|_delta_log|cache-[0-9a-f]{16})", name))
 
 
 def plain_glob(pattern: str) -> str:
-    """pathlib and fsspec take ** only as a whole folder."""
+    """Rewrites a glob for pathlib and fsspec, which take ** only as a whole folder."""
     return re.sub(r"(?<=[^/])\*\*", "*", re.sub(r"(^|/)\*\*(?=[^/]|$)", r"\1**/*", pattern))
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The files of a folder or a glob on this machine."""
+
     root: Path
     names: list[str]
     """Sorted, and relative to `root`."""
@@ -50,32 +53,34 @@ def _walk(root: Path) -> list[Path]:
     files: list[Path] = []
     for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
         here = Path(folder).resolve()
-        folders[:] = [it for it in folders if not is_hidden(it) and not here.is_relative_to((here / it).resolve())]
-        files += [Path(folder, it) for it in names]
+        folders[:] = [
+            name for name in folders if not is_hidden(name) and not here.is_relative_to((here / name).resolve())
+        ]
+        files += [Path(folder, name) for name in names]
     return files
 
 
 def _without_output(job: JobConfig, root: Path, files: list[Path]) -> list[Path]:
-    """A job that writes inside its data's folder must not read its own metrics back."""
+    """Leaves out the job's output, so that a job that writes inside its data's folder does not read its metrics."""
     destination = job.spec.output.destination
     if "://" in destination and claim_of(destination) not in job.volumes:
         return files
     output = job.path(destination).resolve()
-    own = [output / it for it in OUTPUT] if root.resolve().is_relative_to(output) else [output]
-    return [it for it in files if not any(map(it.resolve().is_relative_to, own))]
+    own = [output / name for name in OUTPUT] if root.resolve().is_relative_to(output) else [output]
+    return [file for file in files if not any(map(file.resolve().is_relative_to, own))]
 
 
 def list_files(job: JobConfig, path: Path) -> Listing | None:
-    """None for a single file, which need not exist."""
+    """Lists a folder or a glob. Returns None for a single file, which need not exist."""
     if path.is_dir():
         root, files = path, _walk(path)
     elif path.exists():
         return None
     else:
-        root = next(it for it in path.absolute().parents if it.exists())
+        root = next(parent for parent in path.absolute().parents if parent.exists())
         pattern = path.absolute().relative_to(root).as_posix()
         if not re.search(r"[*?[]", pattern):
             return None
-        files = [it for it in root.glob(plain_glob(pattern)) if not it.is_dir()]
-    names = sorted(it.relative_to(root).as_posix() for it in _without_output(job, root, files))
-    return Listing(root, [it for it in names if not is_hidden(it)], root != path)
+        files = [file for file in root.glob(plain_glob(pattern)) if not file.is_dir()]
+    names = sorted(file.relative_to(root).as_posix() for file in _without_output(job, root, files))
+    return Listing(root, [name for name in names if not is_hidden(name)], root != path)

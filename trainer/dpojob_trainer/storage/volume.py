@@ -15,6 +15,8 @@ SET_ASIDE = "damaged-"
 
 @dataclass(frozen=True)
 class VolumeFolder(Folder):
+    """A folder that becomes complete by being renamed, and so needs no marker file."""
+
     path: Path
     fence: Fence
 
@@ -30,7 +32,7 @@ class VolumeFolder(Folder):
 
     def names(self) -> list[str]:
         try:
-            return sorted(it.name for it in self.path.iterdir())
+            return sorted(entry.name for entry in self.path.iterdir())
         except (FileNotFoundError, NotADirectoryError):
             return []
 

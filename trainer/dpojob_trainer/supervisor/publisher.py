@@ -4,11 +4,14 @@ import threading
 from collections.abc import Callable
 
 from dpojob_api.status.status import TrainingStatus
+from dpojob_trainer.runtime.warning_log import warn
 
 INTERVAL_SECONDS = 5.0
 
 
 class Publisher:
+    """Writes each new status to one target, at most once in `interval` seconds, and retries when that fails."""
+
     def __init__(
         self,
         target: str,
@@ -34,7 +37,7 @@ class Publisher:
                 self._write(latest)
             except Exception as error:
                 if not failing:
-                    print(f"Warning: cannot update {self._target} ({error}). Training goes on.", flush=True)
+                    warn(f"cannot update {self._target} ({error}). Training goes on.")
                 failing = True
             else:
                 if failing:
@@ -50,6 +53,6 @@ class Publisher:
         self._thread.join(patience)
 
     def stop(self) -> None:
-        """Returns once nothing more will be written."""
+        """Stops publishing, and returns once nothing more will be written."""
         self._stopped.set()
         self._thread.join()

@@ -8,10 +8,12 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import Failure, Reason
+from dpojob_trainer.runtime import warning_log
 from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.trackers.tracker import Outcome
 
@@ -32,7 +34,7 @@ _SILENT = "It does not answer"
 
 
 class _Reporter(threading.Thread):
-    """A process that fails is started again. It asks the tracker what it has, and sends the rest."""
+    """Keeps one tracker's process running. A restarted process asks the tracker what it has, and sends the rest."""
 
     def __init__(self, name: str, arguments: list[str], workdir: Workdir, *, must_open: bool) -> None:
         super().__init__(name=name, daemon=True)
@@ -61,6 +63,7 @@ class _Reporter(threading.Thread):
         )
 
     def _steer(self) -> None:
+        """Kills the process if it is abandoned, or tells it the run's outcome once there is one."""
         with self._lock, contextlib.suppress(OSError):
             if self._process and self._is_abandoned:
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -74,7 +77,7 @@ class _Reporter(threading.Thread):
             self._steer()
             for said in map(json.loads, process.stdout or ()):
                 if "place" in said:
-                    self._say(f"Reporting to {self.name}: {said['place']}", None)
+                    self._announce(said["place"])
                     self.error, self.has_opened = None, True
             with self._lock:
                 self._process = None
@@ -98,13 +101,15 @@ class _Reporter(threading.Thread):
 
     def warn(self, advice: str) -> None:
         warning = f"Cannot report to {self.name}: {self.error or _SILENT}. {advice}"
-        self._say(f"Warning: {warning}", warning)
+        with contextlib.suppress(OSError):
+            warning_log.warn(warning, to_status=partial(self._workdir.write_warning, self.name))
 
-    def _say(self, line: str, warning: str | None) -> None:
+    def _announce(self, place: str) -> None:
+        """Says where the run is, and takes any warning out of the status."""
         with contextlib.suppress(OSError):
             # In one write, because other threads print too.
-            print(f"{line}\n", end="", flush=True)
-            self._workdir.write_warning(self.name, warning)
+            print(f"Reporting to {self.name}: {place}\n", end="", flush=True)
+            self._workdir.write_warning(self.name, None)
 
     def end(self, outcome: Outcome) -> None:
         self._outcome = outcome
@@ -118,6 +123,8 @@ class _Reporter(threading.Thread):
 
 
 class Reporting:
+    """The processes of all the job's trackers."""
+
     def __init__(self, job: JobConfig, config: Path, workdir: Workdir, run: str, *, must_open: bool) -> None:
         self._job, self._workdir, self._must_open = job, workdir, must_open
         workdir.metrics_file.touch()
@@ -125,29 +132,33 @@ class Reporting:
             _Reporter(name, [run, str(config), str(workdir.path)], workdir, must_open=must_open)
             for name in dict.fromkeys(job.spec.training.report_to)
         ]
-        for it in self._reporters:
-            it.start()
+        for reporter in self._reporters:
+            reporter.start()
 
     def check(self, stop: threading.Event) -> Failure | None:
-        """A tracker that never worked is a mistake in the job. A run that is under way waits for none."""
+        """Waits for a new run's trackers to open, and returns a failure for one that does not.
+
+        A tracker that never worked is a mistake in the job. A run that is under way waits for none.
+        """
         deadline = time.monotonic() + min(OPEN_SECONDS, self._job.spec.timeouts.join_seconds / 2)
-        for it in self._reporters if self._must_open else ():
-            while not (it.has_opened or it.error or time.monotonic() > deadline):
+        for reporter in self._reporters if self._must_open else ():
+            while not (reporter.has_opened or reporter.error or time.monotonic() > deadline):
                 if stop.wait(0.05):
                     return None
-            if not it.has_opened:
-                message = f"training.reportTo: Cannot report to {it.name}: {it.error or _SILENT}."
+            if not reporter.has_opened:
+                message = f"training.reportTo: Cannot report to {reporter.name}: {reporter.error or _SILENT}."
                 return Failure(reason=Reason.BAD_SPEC, message=f"{message} Check its variables in workers.env.")
         return None
 
     def finish(self, outcome: Outcome) -> None:
+        """Gives the trackers a limited time to send the rest, and warns of those that do not."""
         has_lines = bool(self._workdir.metrics_file.stat().st_size)
         deadline = time.monotonic() + PATIENCE[outcome]
-        for it in self._reporters:
-            it.end(outcome)
-        for it in self._reporters:
-            if has_lines or it.has_opened:
-                it.join(max(0, deadline - time.monotonic()))
-            it.abandon()
-            if has_lines and not it.is_done:
-                it.warn("It may lack steps that metrics.jsonl has, and gets them when the job next runs.")
+        for reporter in self._reporters:
+            reporter.end(outcome)
+        for reporter in self._reporters:
+            if has_lines or reporter.has_opened:
+                reporter.join(max(0, deadline - time.monotonic()))
+            reporter.abandon()
+            if has_lines and not reporter.is_done:
+                reporter.warn("It may lack steps that metrics.jsonl has, and gets them when the job next runs.")

@@ -21,13 +21,13 @@ def _tell(channel: int, kind: str, text: str) -> None:
 
 
 def _follow(tracker: Tracker, workdir: Workdir, channel: int) -> None:
-    """Until the outcome comes on stdin, or the supervisor has gone."""
+    """Sends new lines of metrics until the outcome comes on stdin, or the supervisor has gone."""
     rest, is_first, is_last = b"", True, False
     with workdir.metrics_file.open("rb") as metrics:
         while True:
             *lines, rest = (rest + metrics.read()).split(b"\n")
             if lines:
-                tracker.send([json.loads(it) for it in lines])
+                tracker.send([json.loads(line) for line in lines])
             if is_first:
                 _tell(channel, "place", tracker.place)
             if is_last:

@@ -9,7 +9,7 @@ Outcome = Literal["succeeded", "failed", "interrupted"]
 
 
 class Tracker(ABC):
-    """Making one opens the run, or goes on with it, and raises if that cannot be done."""
+    """A run in an experiment tracker. The constructor opens or resumes it, and raises if it cannot."""
 
     place: str
     """Where a user finds the run."""
@@ -25,9 +25,13 @@ class Tracker(ABC):
 
 
 def position(step: int, split: str) -> int:
-    """A step's evaluation follows its training."""
+    """A line's place in the order of the run. A step's evaluation follows its training."""
     return 2 * step + (split != "train")
 
 
 def scalars(line: Json) -> dict[str, float]:
-    return {f"{line['split']}/{key}": it for key, it in line.items() if key not in ("step", "split") and it is not None}
+    return {
+        f"{line['split']}/{key}": value
+        for key, value in line.items()
+        if key not in ("step", "split") and value is not None
+    }

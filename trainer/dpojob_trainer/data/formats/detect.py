@@ -1,4 +1,4 @@
-"""Finds the prompt and the two answers in a row, in whichever layout it has."""
+"""Finds the prompt and the two answers in a row, whichever dataset format it has."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ from dpojob_trainer.data.formats.prompt_parts import PromptParts
 from dpojob_trainer.data.row import Row, folded, is_blank
 from dpojob_trainer.data.text_example import DatasetFormat, TextExample, shared_start
 
-# None for a row that says nothing either way.
+# A test of whether a row has some trait. It gives None for a row that says nothing either way.
 Sign = Callable[[Row], bool | None]
 _LIST_OF_TEXTS = re.compile(r'\[".*"\]\Z', re.DOTALL)
 
@@ -35,35 +35,38 @@ def _template_arguments(row: Row) -> Json:
 def _is_empty(side: Any) -> bool:
     if isinstance(side, str):
         return not side.strip()
-    return all(is_blank(it.get("content")) and not it.get("tool_calls") for it in side)
+    return all(is_blank(message.get("content")) and not message.get("tool_calls") for message in side)
 
 
-def _split_conversations(layout: DatasetFormat, chosen: Messages, rejected: Messages) -> TextExample:
-    # Where one conversation only continues the other, each still needs a message to score.
+def _split_conversations(dataset_format: DatasetFormat, chosen: Messages, rejected: Messages) -> TextExample:
+    # Where one conversation only continues the other, each still needs a message as its answer.
     length = min(shared_start(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
-    return TextExample(layout, chosen[:length], chosen[length:], rejected[length:])
+    return TextExample(dataset_format, chosen[:length], chosen[length:], rejected[length:])
 
 
 def _without_repeat(start: TextExample, chosen: Messages, rejected: Messages) -> TextExample:
-    """Answers that are whole conversations say the prompt again, or its last turns."""
+    """Adds the answers to the prompt in `start`. Whole conversations lose the turns that repeat the prompt."""
     prompt, whole = start.prompt, _split_conversations(start.layout, chosen, rejected)
     shared = whole.prompt
     if any(shared[at : at + len(prompt)] == prompt for at in range(len(shared))):
         return replace(whole, prompt_columns=start.prompt_columns)
-    overlap = next((it for it in range(len(shared), 0, -1) if prompt[-it:] == shared[:it]), 0)
+    overlap = next((count for count in range(len(shared), 0, -1) if prompt[-count:] == shared[:count]), 0)
     chosen, rejected = chosen[overlap:], rejected[overlap:]
-    if any(it[0]["role"] == "system" or (len(it) > 1 and it[0] == prompt[-1]) for it in (chosen, rejected)):
+    if any(side[0]["role"] == "system" or (len(side) > 1 and side[0] == prompt[-1]) for side in (chosen, rejected)):
         raise RowError("the answers are whole conversations, and do not start as the prompt does. Make them agree.")
     return replace(start, chosen=chosen, rejected=rejected)
 
 
 class FormatDetector:
-    """`rows` goes through the source again, for the rare row that cannot be told apart without the others."""
+    """Turns rows into examples, and collects warnings about doubtful ones.
+
+    `rows` reads the source again, for the rare row whose format cannot be told without the others.
+    """
 
     def __init__(self, data: Data, template: Template, rows: Callable[[], Iterator[Row]]) -> None:
         self._columns, self._chat = data.columns or Columns(), data.apply_chat_template
         self._template, self._rows, self._parts = template, rows, PromptParts(data, template, self._warn)
-        self._filtered = {folded(it.column) for it in data.filters or ()}
+        self._filtered = {folded(test.column) for test in data.filters or ()}
         self._always: dict[Sign, bool] = {}
         self.warnings: list[str] = []
 
@@ -72,7 +75,10 @@ class FormatDetector:
             self.warnings.append(warning)
 
     def _throughout(self, sign: Sign, row: Row) -> bool:
-        """One answer may open with its question by chance. It is the layout only if no row says otherwise."""
+        """Whether this row shows the sign, and no other row contradicts it.
+
+        One answer may open with its question by chance, so one row does not settle the format.
+        """
         if not sign(row):
             return False
         if sign not in self._always:
@@ -86,27 +92,27 @@ class FormatDetector:
         return self._always[sign]
 
     def _texts(self, row: Row) -> list[str]:
-        texts = [row.get(it) for it in answer_columns(row, self._columns)[0]]
-        return texts if all(isinstance(it, str) for it in texts) else []
+        texts = [row.get(name) for name in answer_columns(row, self._columns)[0]]
+        return texts if all(isinstance(text, str) for text in texts) else []
 
     def _opens_with_the_prompt(self, row: Row) -> bool | None:
         prompt, texts = row.get(self._columns.prompt or "prompt"), self._texts(row)
         if not (texts and isinstance(prompt, str) and prompt.strip()):
             return None
-        return all(it.startswith(prompt) for it in texts)
+        return all(text.startswith(prompt) for text in texts)
 
     def _quotes_the_question(self, row: Row) -> bool | None:
         if "prompt" in row.values or not (texts := self._texts(row)):
             return None
         start = texts[0][: shared_start(*texts)]
-        return all(str(row.get(it) or "").strip() in start for it in (*PROMPTS, "system"))
+        return all(str(row.get(name) or "").strip() in start for name in (*PROMPTS, "system"))
 
     def _answers(self, row: Row, names: list[str]) -> list[Any]:
-        values = {it: row.get(it) for it in names}
+        values = {name: row.get(name) for name in names}
         if all(map(is_written_out, values.values())):
-            values = {name: decoded(name, it) for name, it in values.items()}
-        sides = [self._template.side(it, values[it]) for it in names]
-        kinds = ["text" if isinstance(it, str) else "messages" for it in sides]
+            values = {name: decoded(name, value) for name, value in values.items()}
+        sides = [self._template.side(name, values[name]) for name in names]
+        kinds = ["text" if isinstance(side, str) else "messages" for side in sides]
         if kinds[0] != kinds[1]:
             raise RowError(f'"{names[0]}" is {kinds[0]}, "{names[1]}" is {kinds[1]}. Make both text, or both messages.')
         return sides
@@ -121,8 +127,8 @@ class FormatDetector:
             self._warn(f"Some rows have no prompt. {row.found()} If one of them holds it, set data.columns.prompt.")
         return TextExample(DatasetFormat.IMPLICIT_TEXT, chosen[:length], chosen[length:], rejected[length:])
 
-    def _within_answers(self, row: Row, layout: DatasetFormat, chosen: Any, rejected: Any) -> TextExample:
-        """The prompt is the start that both answers share."""
+    def _within_answers(self, row: Row, dataset_format: DatasetFormat, chosen: Any, rejected: Any) -> TextExample:
+        """The example whose prompt is the start that both answers share."""
         if self._columns.input:
             raise RowError("the prompt is inside the answers, so data.columns.input cannot be added to it. Remove it.")
         if isinstance(chosen, str):
@@ -131,11 +137,11 @@ class FormatDetector:
                 return self._split_texts(row, chosen, rejected)
             if first[:-1] != second[:-1]:
                 raise DroppedRow(Drop.DIFFERENT_PROMPTS)
-            layout, chosen, rejected = DatasetFormat.ANTHROPIC, first, second
-        example = _split_conversations(layout, chosen, rejected)
+            dataset_format, chosen, rejected = DatasetFormat.ANTHROPIC, first, second
+        example = _split_conversations(dataset_format, chosen, rejected)
         if example.prompt:
             return replace(example, prompt=self._parts.completed(row, example.prompt))
-        if not layout.is_trls:
+        if not dataset_format.is_trls:
             raise DroppedRow(Drop.DIFFERENT_PROMPTS)
         raise RowError(
             f'there is no "prompt", and the two answers do not start with the same message. {row.found()} '
@@ -148,7 +154,7 @@ class FormatDetector:
             return not self._columns.prompt and self._throughout(self._quotes_the_question, row)
         if min(len(chosen), len(rejected)) < 2:
             return False
-        has_question = chosen[0]["role"] != "assistant" and any(it["role"] != "system" for it in chosen[:-1])
+        has_question = chosen[0]["role"] != "assistant" and any(message["role"] != "system" for message in chosen[:-1])
         if self._columns.prompt or name == "prompt":
             value = row.get(name)
             return has_question and not (isinstance(value, list | dict) or is_written_out(value))
@@ -158,16 +164,16 @@ class FormatDetector:
         name, is_text = prompt_column(row, self._columns), isinstance(chosen, str)
         is_named = bool(self._columns.prompt) or name == "prompt"
         if name is None or self._hold_the_prompt(row, name, chosen, rejected):
-            layout = (
+            dataset_format = (
                 DatasetFormat.ULTRAFEEDBACK
                 if name and is_named and row.has_value(name)
                 else DatasetFormat.IMPLICIT_CHAT
             )
-            example = self._within_answers(row, layout, chosen, rejected)
+            example = self._within_answers(row, dataset_format, chosen, rejected)
             return replace(example, prompt_columns=(name,) if name and is_named else ())
         start = self._parts.joined(row, name, as_messages=not is_text)
         if is_text and is_named and self._throughout(self._opens_with_the_prompt, row):
-            chosen, rejected = (it.removeprefix(str(row.get(name))) for it in (chosen, rejected))
+            chosen, rejected = (text.removeprefix(str(row.get(name))) for text in (chosen, rejected))
         if isinstance(start.prompt, str):
             return replace(start, chosen=chosen, rejected=rejected)
         if is_text:
@@ -188,6 +194,7 @@ class FormatDetector:
         return replace(example, template_arguments=arguments) if arguments else example
 
     def pair(self, row: Row) -> TextExample:
+        """The row's prompt, with its chosen and its rejected answer."""
         names, by_label = answer_columns(row, self._columns)
         for name, setting in zip(names, ("chosen", "rejected"), strict=True):
             if name not in row:
@@ -195,7 +202,7 @@ class FormatDetector:
         if by_label:
             names = better_first(row, names, self._columns, self._filtered)
         example = self._example(row, *self._answers(row, names))
-        if all(isinstance(it := row.get(name), str) and _LIST_OF_TEXTS.match(it) for name in (*names, "prompt")):
+        if all(isinstance(text := row.get(name), str) and _LIST_OF_TEXTS.match(text) for name in (*names, "prompt")):
             self._warn(
                 'The prompt and the answers look like lists, as in ["one", "two"], and train as that very text. '
                 "If they are turns, write each as a list of messages, with a role and content."
@@ -217,13 +224,16 @@ class FormatDetector:
     def _prompt_alone(self, row: Row, name: str) -> TextExample:
         example = self._parts.joined(row, name, as_messages=False)
         if isinstance(example.prompt, list) and not example.layout.is_trls:
-            # A conversation for supervised training ends with the answer, which the model is now to write.
+            # A conversation for supervised training ends with the answer, which the model is now to generate.
             while example.prompt and example.prompt[-1]["role"] == "assistant":
                 example.prompt.pop()
         return example
 
     def prompt(self, row: Row) -> TextExample:
-        """Answers matter only where they hold the prompt, or show that it is a user's message."""
+        """The row's prompt alone, for online training.
+
+        Answers matter only where they hold the prompt, or show that it is a user's message.
+        """
         name, (names, _) = prompt_column(row, self._columns), answer_columns(row, self._columns)
         answers = None
         try:

@@ -1,4 +1,4 @@
-"""Brings every way to write a conversation to the one that chat templates read."""
+"""Converts each way of writing a conversation to the messages that chat templates read."""
 
 import ast
 import json
@@ -31,6 +31,7 @@ _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
 
 def said(role: str, content: str) -> Json:
+    """A message."""
     return {"role": role, "content": content}
 
 
@@ -40,8 +41,8 @@ def is_written_out(value: Any) -> bool:
 
 
 def _as_numpy_prints(text: str) -> Any:
-    """With no commas between the items."""
-    return ast.literal_eval(_TEXT_OR_GAP.sub(lambda it: it[1] or "}, {", text))
+    """Parses a list as numpy prints it, with no commas between the items."""
+    return ast.literal_eval(_TEXT_OR_GAP.sub(lambda found: found[1] or "}, {", text))
 
 
 def decoded(name: str, value: Any) -> Any:
@@ -63,7 +64,7 @@ def transcript(text: str) -> Messages | None:
     if not text.lstrip().startswith("Human:"):
         return None
     _, *parts = _SPEAKER.split(text)
-    turns = [said(_ROLES[who.lower()], it.strip()) for who, it in zip(parts[::2], parts[1::2], strict=True)]
+    turns = [said(_ROLES[who.lower()], words.strip()) for who, words in zip(parts[::2], parts[1::2], strict=True)]
     return turns if turns[-1]["role"] == "assistant" else None
 
 
@@ -81,7 +82,10 @@ def _content(value: Any, where: str) -> str | None:
 
 
 class Template:
-    """What a tokenizer's chat template can take. Templates seldom refuse: what they do not know, they leave out."""
+    """Converts conversations to what a tokenizer's chat template can take, and refuses the rest.
+
+    Templates themselves seldom refuse: they silently leave out what they do not know.
+    """
 
     def __init__(self, template: str | dict[str, str] | None, *, known: bool = True) -> None:
         self._text = "\n".join(template.values()) if isinstance(template, dict) else template or ""
@@ -91,6 +95,7 @@ class Template:
         self._needs_objects = bool(writes_json and not re.search(r"arguments['\"\]]*\s+is\s", self._text))
 
     def reads(self, word: str) -> bool:
+        """Whether the template mentions that word. An unknown or absent template is taken to."""
         return not (self._known and self.exists) or word in self._text
 
     def _role(self, role: str, where: str) -> str:
@@ -117,12 +122,12 @@ class Template:
 
     def _message(self, given: Any, where: str) -> Json:
         if isinstance(given, dict) and not ("role" in given and "content" in given):
-            given = {folded(key) if folded(key) in ("role", "content") else key: it for key, it in given.items()}
+            given = {folded(key) if folded(key) in ("role", "content") else key: value for key, value in given.items()}
             if given.get("role") is None and isinstance(speaker := Row(given).get("from"), str):
                 given = self._from_sharegpt(speaker, Row(given), where)
         if not isinstance(given, dict) or not isinstance(given.get("role"), str):
             raise RowError(f'{where} must be an object with "role" and "content", or with "from" and "value".')
-        message = {key: it for key, it in given.items() if it is not None}
+        message = {key: value for key, value in given.items() if value is not None}
         message["role"] = self._role(given["role"], where)
         if (content := _content(given.get("content"), where)) is not None:
             message["content"] = content
@@ -132,7 +137,9 @@ class Template:
                     f"{where} calls a tool, which the chat template would leave out. Set model.chatTemplate."
                 )
             calls = decoded("tool_calls", calls)
-            message["tool_calls"] = [self._call(it, where) for it in (calls if isinstance(calls, list) else [calls])]
+            message["tool_calls"] = [
+                self._call(call, where) for call in (calls if isinstance(calls, list) else [calls])
+            ]
         elif content is None:
             raise RowError(f'{where} must have text as its "content".')
         return message
@@ -143,10 +150,12 @@ class Template:
             return {"role": role, "content": turn.get("value"), "tool_calls": turn.get("tool_calls")}
         calls = decoded(f"value of {where}", turn.get("value"))
         functions = calls if isinstance(calls, list) else [calls]
-        return said("assistant", "") | {"tool_calls": [{"type": "function", "function": it} for it in functions]}
+        return said("assistant", "") | {
+            "tool_calls": [{"type": "function", "function": function} for function in functions]
+        }
 
     def side(self, name: str, value: Any) -> str | Messages:
-        """A prompt or an answer."""
+        """A prompt or an answer, as text or as messages."""
         if (text := as_text(value)) is not None:
             return text
         return self.messages(name, value)
@@ -159,4 +168,4 @@ class Template:
             raise RowError(f'"{name}" must be text or a list of messages, and is {quoted(value)}.{remedy}')
         if not value:
             raise RowError(f'"{name}" has no messages.')
-        return [self._message(it, f'message {number} of "{name}"') for number, it in enumerate(value, 1)]
+        return [self._message(message, f'message {number} of "{name}"') for number, message in enumerate(value, 1)]

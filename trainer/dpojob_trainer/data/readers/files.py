@@ -1,9 +1,6 @@
-"""Reads the rows of one file. Its content says what it is; its name only settles a doubt."""
+"""Reads the rows of one file. Its content decides its type, and its name counts only where that is ambiguous."""
 
-import codecs
 import gzip
-import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -16,6 +13,7 @@ from dpojob_trainer.data.errors import bad_data
 from dpojob_trainer.data.limits import GZIP_RATIO, check_row_count, check_unpacked
 from dpojob_trainer.data.readers.json_rows import json_rows
 from dpojob_trainer.data.readers.table_rows import IsKnown, table_rows
+from dpojob_trainer.data.readers.text import open_text
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.runtime.diagnosis import is_about_the_file
 
@@ -38,25 +36,13 @@ def _unpacked(path: Path) -> Iterator[Any]:
 
 
 def _check_gzip(path: Path, name: str) -> None:
-    """Unpacking is far quicker than reading rows, so it is done once beforehand."""
+    """Refuses a gzip file that unpacks to too much. Unpacking is far quicker than reading rows, so it goes first."""
     with _unpacked(path) as file:
         is_gzip = isinstance(file, gzip.GzipFile)
         while is_gzip and file.read(2**20):
             check_unpacked(name, file.tell(), file.fileobj.tell(), GZIP_RATIO)
             step_done()
             heartbeat.tick("the data")
-
-
-def _line_that_cannot_be_decoded(path: Path, encoding: str) -> int:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    with _unpacked(path) as file:
-        try:
-            while chunk := file.read(2**16):
-                line += decoder.decode(chunk).count("\n")
-                step_done()
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-    return line
 
 
 def _is_json(start: str, suffix: str) -> bool:
@@ -76,22 +62,17 @@ def _rows(path: Path, name: str, is_known: IsKnown) -> Iterator[tuple[str, Any]]
         for sign, problem in _UNREAD.items():
             if start.startswith(sign):
                 raise bad_data(name, f"the file {problem}")
-        encoding, suffix = json.detect_encoding(start), Path(path.name.lower().removesuffix(".gz")).suffix
-        try:
-            with io.TextIOWrapper(file, encoding) as text:
-                if _is_json(start.decode(encoding, "ignore"), suffix):
-                    yield from json_rows(text, name)
-                else:
-                    yield from table_rows(text, name, is_known, "\t" if suffix == ".tsv" else ",")
-        except UnicodeDecodeError:
-            where = f"{name}, line {_line_that_cannot_be_decoded(path, encoding)}"
-            raise bad_data(
-                where, f"not {encoding.upper().removesuffix('-SIG')} text. Save the file as UTF-8."
-            ) from None
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        with open_text(file, name, start) as text:
+            if _is_json(start.decode(text.encoding, "ignore"), suffix):
+                yield from json_rows(text, name)
+            else:
+                yield from table_rows(text, name, is_known, "\t" if suffix == ".tsv" else ",")
 
 
 @contextmanager
 def reading(path: Path, name: str) -> Iterator[None]:
+    """Turns errors that are the file's fault into bad data. Errors of its storage go through."""
     try:
         yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -103,7 +84,7 @@ def reading(path: Path, name: str) -> Iterator[None]:
 
 
 def read_rows(path: Path, name: str, is_known: IsKnown = lambda _: False) -> Iterator[tuple[str, Any]]:
-    """Each row, with its place for error messages. `is_known` tells a column's name, and so a table's header."""
+    """Yields each row with its place, for error messages. `is_known` recognises column names, to find a header."""
     with reading(path, name):
         _check_gzip(path, name)
         stored_bytes = path.stat().st_size

@@ -2,13 +2,13 @@
 
 import csv
 import itertools
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from dpojob_trainer.data.errors import bad_data
 from dpojob_trainer.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE
+from dpojob_trainer.data.readers.text import FILLER, without_mark
 from dpojob_trainer.data.row import folded
 
 IsKnown = Callable[[str], bool]
@@ -16,7 +16,6 @@ IsKnown = Callable[[str], bool]
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
 _LONGEST_HEADER = 65536
-_BLANK = re.compile("[\ufeff\x1a]*+\\s*+[\ufeff\x1a]*+")
 _QUOTING = 'Put a cell in quotes if it holds the separator, a quote or a line break, and write a quote in it as "".'
 
 
@@ -28,19 +27,19 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], is_known: IsKnown, usual: str) -> tuple[int, str]:
-    """The line and the separator that give the most known names. What is above it is a title."""
+    """The header's line and separator: those that give the most known names. What is above it is a title."""
 
     def merit(choice: tuple[int, str]) -> tuple[bool, int, int, int, bool]:
         number, delimiter = choice
         cells = next(csv.reader([lines[number][:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True), [])
-        names = {folded(it) for it in cells if it.strip() and len(it) < 256}
+        names = {folded(cell) for cell in cells if cell.strip() and len(cell) < 256}
         return bool(names), sum(map(is_known, names)), -number, len(names), delimiter == usual
 
     return max(itertools.product(range(len(lines)), _DELIMITERS), key=merit)
 
 
 def _names(cells: list[str], where: str) -> list[str]:
-    names = [it.strip() for it in cells]
+    names = [cell.strip() for cell in cells]
     while names and not names[-1]:
         names.pop()
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -68,12 +67,12 @@ def table_rows(file: TextIO, name: str, is_known: IsKnown, usual_delimiter: str)
         except csv.Error as error:
             problem = TOO_LARGE if "field limit" in str(error) else f"the quotes do not match ({error}). {_QUOTING}"
             raise bad_data(where, problem) from None
-        if all(map(_BLANK.fullmatch, filter(None, cells))):
+        if all(map(FILLER.fullmatch, filter(None, cells))):
             continue
         if not names:
             names = _names(cells, where)
-        elif len(cells) < len(names) or any(it.strip() for it in cells[len(names) :]):
+        elif len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
             raise bad_data(where, f"the row has {len(cells)} cells, and the header has {len(names)}. {_QUOTING}")
         # Files that were joined end to end repeat their header.
-        elif any(cell.lstrip("\ufeff").strip() != it for it, cell in zip(names, cells, strict=False)):
-            yield where, {it: cell for it, cell in zip(names, cells, strict=False) if it}
+        elif any(without_mark(cell).strip() != column for column, cell in zip(names, cells, strict=False)):
+            yield where, {column: cell for column, cell in zip(names, cells, strict=False) if column}

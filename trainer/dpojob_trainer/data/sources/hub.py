@@ -20,18 +20,21 @@ def is_on_the_hub(spec: DataFile) -> bool:
 
 
 class HubDataset:
+    """Lists and downloads the files of an hf:// dataset."""
+
     def __init__(self, spec: DataFile) -> None:
         self._spec, self._id, self._api = spec, spec.source.removeprefix("hf://"), HfApi()
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
+        """Turns the Hub's errors into the job's."""
         try:
             yield
         except Exception as error:
             if diagnose(error).reason in (Reason.STORAGE_FULL, Reason.STORAGE_ERROR):
                 raise
-            responses = (getattr(it, "response", None) for it in (error, error.__cause__))
-            status = next((it.status_code for it in responses if it is not None), None)
+            responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+            status = next((response.status_code for response in responses if response is not None), None)
             if status in (400, 401, 403, 404):
                 raise bad_data(
                     self._spec.source,
@@ -45,13 +48,14 @@ class HubDataset:
             ) from None
 
     def commit(self) -> str:
+        """The commit that the spec's revision now stands for."""
         with self._asking():
             return str(self._api.dataset_info(self._id, revision=self._spec.revision, timeout=_TIMEOUT_SECONDS).sha)
 
     def names(self, commit: str) -> list[str]:
         with self._asking():
             files = self._api.dataset_info(self._id, revision=commit, timeout=_TIMEOUT_SECONDS).siblings
-        return sorted(it.rfilename for it in files or () if not is_hidden(it.rfilename))
+        return sorted(file.rfilename for file in files or () if not is_hidden(file.rfilename))
 
     def download(self, commit: str, name: str) -> Path:
         with self._asking():
