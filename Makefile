@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .tools/.installed
-PYTEST := $(BIN)/python -m pytest --ignore=tests/cluster --numprocesses=3 --dist=loadscope --no-loadscope-reorder
+PYTEST := $(BIN)/python -m pytest --ignore=tests/cluster --dist=loadscope --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-matrix test-simulated-gpu test-gpu test-cluster lint generate
+.PHONY: demo test test-unit test-slow test-matrix test-simulated-gpu test-gpu test-cluster lint generate
 .PHONY: bench bench-data bench-long bench-memory bench-online bench-operator bench-plan bench-recovery
 .PHONY: bench-export bench-simulated-gpu bench-threads
 
@@ -13,10 +13,14 @@ demo: $(INSTALLED)
 	$(BIN)/dpojob run examples/quickstart.yaml
 
 test: $(TOOLS)
-	$(PYTEST) -m "not matrix and not slow" $(ARGS)
+	$(PYTEST) --numprocesses=3 -m "not matrix and not slow" $(ARGS)
+
+# The part of `make test` that starts no ranks and no server.
+test-unit: $(INSTALLED)
+	$(PYTEST) --numprocesses=2 --unit -rfE -m "not matrix and not slow and not heavy" $(ARGS)
 
 test-slow: $(TOOLS)
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --numprocesses=3 -m slow $(ARGS)
 
 test-matrix: $(TOOLS)
 	$(BIN)/python -m pytest tests/trainer --numprocesses=2 --dist=loadscope -m matrix $(ARGS)
@@ -25,7 +29,7 @@ test-matrix: $(TOOLS)
 test-simulated-gpu: $(INSTALLED)
 	$(BIN)/python -m tests.support.simulated_gpu $(BIN)/python -m pytest tests/gpu --numprocesses=2 -m "not matrix" $(ARGS)
 
-# It installs nothing: a GPU machine often has its own build of torch, and no network.
+# This target installs nothing: a GPU machine often has its own build of torch, and no network.
 test-gpu:
 	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) -m tests.gpu $(ARGS)
 

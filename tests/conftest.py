@@ -9,16 +9,21 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import tiny  # noqa: E402
 
-# Its ranks need DeepSpeed on another accelerator, so it runs only where it is named.
+pytest_plugins = ["tests.support.unit_tier"]
+
+# The ranks of tests/gpu need DeepSpeed on another accelerator, so that folder runs only when it is named.
 collect_ignore = ["gpu"]
+
+# Folders and files. All of `cluster` is named so that its tests keep their order.
+_LONGEST = {"cli", "cluster", "training", "test_training.py", "test_resume.py", "test_precision.py"}
 
 # Set before torch or DeepSpeed loads, here or in a forked rank.
 os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-# Other libraries import these two, which would otherwise report to their makers.
+# Other libraries import MLflow and W&B, which would otherwise send telemetry.
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
-# A machine that runs only tests/gpu may lack it.
+# A machine that runs only tests/gpu may lack hypothesis.
 with contextlib.suppress(ModuleNotFoundError):
     from hypothesis import settings
 
@@ -40,13 +45,12 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that no worker is left alone with one at the end."""
-    longest = ("test_resume.py", "test_invariance.py", "test_training.py", "test_precision.py", "test_matches_trl.py")
-    items.sort(key=lambda it: it.path.parent.name not in ("cli", "cluster") and it.path.name not in longest)
+    """Puts the longest files first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda test: _LONGEST.isdisjoint(test.path.parts[-2:]))
 
 
 def pytest_configure(config):
-    """What jobs cache goes to a folder of the tests' own. Models stay in the user's Hub cache."""
+    """Gives jobs a temporary cache folder. Models stay in the user's Hub cache."""
     os.environ.setdefault(
         "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"))
     )
@@ -68,6 +72,7 @@ def work(tmp_path_factory):
 
 @pytest.fixture
 def hub(work):
+    """A stand-in for the Hugging Face Hub that serves the models in `work`."""
     # Imported here, because it loads DeepSpeed.
     from tests.support.hub_server import serving_hub
 

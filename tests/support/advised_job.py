@@ -1,4 +1,4 @@
-"""A job in the hands of a user who does what its messages say."""
+"""A job that a test launches, changes as its error messages advise, and launches again."""
 
 import os
 import re
@@ -10,6 +10,7 @@ import yaml
 from dpojob_api.status.failures import JobError
 from tests.support.manifests import overlay
 from tests.support.ranks import attempt
+from tests.support.unit_tier import skip_in_unit_tier
 
 SPEC = {
     "lora": {"rank": 2},
@@ -30,13 +31,14 @@ def follows(*reasons):
 
 
 def find(pattern, message):
-    """What the message names, in the pattern's groups."""
+    """Returns the pattern's groups in the message, or the whole match if it has none."""
     found = re.search(pattern, message)
     assert found, f"{pattern!r} is not in: {message}"
     return found.groups() if found.re.groups > 1 else found[found.re.groups]
 
 
 def nested(field, value):
+    """Turns `"a.b"` and a value into `{"a": {"b": value}}`."""
     return reduce(lambda inner, name: {name: inner}, reversed(field.split(".")), value)
 
 
@@ -47,9 +49,14 @@ def _in_the_rank(env, faults, rank):
 
 
 class Job:
-    """Every launch is held to the promise that it trains no step that a checkpoint already has."""
+    """A spec and its destination, over several attempts.
+
+    Every launch asserts that no step is trained again once a checkpoint has it.
+    """
 
     def __init__(self, work):
+        # Here, because the `job` fixture fails a test that stops before it has met its reasons.
+        skip_in_unit_tier()
         self.work, self.spec, self.ranks = work, SPEC, 1
         self.conditions = []
         """Tampers that last, such as a small memory, so that only the remedy gets the job past them."""
@@ -76,14 +83,14 @@ class Job:
         return reduce(dict.get, field.split("."), self.spec)
 
     def set(self, field, value):
-        """Text is read as it would be in the job's file."""
+        """Sets a dotted field. A string is parsed as YAML, as it would be in the job's file."""
         self.change(**nested(field, yaml.safe_load(value) if isinstance(value, str) else value))
 
     def scale(self, field, factor):
         self.set(field, type(value := self.get(field))(value * factor))
 
     def set_variable(self, name, value):
-        others = [it for it in self.spec.get("workers", {}).get("env", []) if it["name"] != name]
+        others = [variable for variable in self.spec.get("workers", {}).get("env", []) if variable["name"] != name]
         self.set("workers.env", [*others, {"name": name, "value": value}])
 
     def _move(self, message):
@@ -91,18 +98,21 @@ class Job:
         self.set(field, f"{self.get(field)}-next")
 
     def start_afresh(self, message):
+        """Moves to a new destination, as the message advises, and starts from step 0."""
         self._move(message)
         self.saved = 0
 
     def carry_on(self, message):
-        """In a new destination, from the checkpoint that the message names."""
+        """Moves to a new destination, and resumes from the checkpoint that the message names."""
         field, location = find(r"(training\.resumeFrom)(?:: (\S+[^\s.])| set to the newest checkpoint)", message)
         self.set(field, location or str(self.checkpoints[-1]))
         self._move(message)
 
     def launch(self, *faults):
-        """One attempt. Returns its failure, if it has one."""
-        env = {it["name"]: it.get("value", "") for it in self.spec.get("workers", {}).get("env") or ()}
+        """Runs one attempt, and returns its failure or None."""
+        env = {
+            variable["name"]: variable.get("value", "") for variable in self.spec.get("workers", {}).get("env") or ()
+        }
         tamper = partial(_in_the_rank, env, [*self.conditions, *faults])
         try:
             self.run = replace(
@@ -110,13 +120,16 @@ class Job:
             )
         except JobError as refusal:
             return refusal.failure
-        self.trained = [int(it) for it in re.findall(r"^step +(\d+)/", self.run.log(), re.MULTILINE)]
+        self.trained = [int(step) for step in re.findall(r"^step +(\d+)/", self.run.log(), re.MULTILINE)]
         assert self.trained == list(range(self.saved + 1, self.saved + 1 + len(self.trained)))
         self.saved = max([self.saved, *map(int, re.findall(r"^Saved \S+/step-(\d+)", self.run.log(), re.MULTILINE))])
         return next(filter(None, self.run.failures), None)
 
     def fails(self, reason, *faults, saved=None):
-        """Returns the message. `saved` says how far the job must have come, past the faults that it had before."""
+        """Runs an attempt that must fail for that reason, and returns the message.
+
+        `saved` is the step that its newest checkpoint must have, which shows that it got past earlier faults.
+        """
         failure = self.launch(*faults)
         assert failure and failure.reason == reason, failure
         assert saved in (None, self.saved)
@@ -128,6 +141,7 @@ class Job:
         return self.run.progress().warnings or []
 
     def succeeds(self, *faults):
+        """Runs an attempt that must train to the end and export a model."""
         assert self.launch(*faults) is None
         progress = self.run.progress()
         assert progress.step == progress.total_steps == self.saved

@@ -25,6 +25,7 @@ from dpojob_trainer.destination import outbox
 from dpojob_trainer.destination.guard import Guard
 from dpojob_trainer.runtime.workdir import Workdir
 from tests.support.manifests import manifest, overlay, read_metrics
+from tests.support.unit_tier import skip_in_unit_tier
 
 SHARD_EVERYTHING = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
 
@@ -132,6 +133,7 @@ class Run:
 
 def attempt(work, folder, ranks=2, tamper=None, **spec):
     """`tamper`, a function at the top of a module, runs in each rank before it starts. Call it again to resume."""
+    skip_in_unit_tier()
     out, ranks_in_pod = folder / "out", ranks // spec.get("workers", {}).get("replicas", 1)
     destination = spec.get("output", {}).get("destination", out)
     job = job_config(work, destination, **overlay(spec, {"workers": {"processesPerReplica": ranks_in_pod}}))

@@ -1,4 +1,4 @@
-"""As much of W&B's server as its client needs to make, resume and fill a run. It keeps every row, doubled or not."""
+"""As much of W&B's server as its client needs to create, resume and fill a run."""
 
 import gzip
 import json
@@ -19,7 +19,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _bucket(self, name):
         project = {"id": "p", "name": "dpojob", "entity": {"id": "e", "name": "me"}}
         rows = self.server.rows[name]
-        tail = json.dumps([json.dumps(it) for it in rows[-1:]])
+        tail = json.dumps([json.dumps(row) for row in rows[-1:]])
         counts = {"historyLineCount": len(rows), "logLineCount": 0, "eventsLineCount": 0}
         texts = {"config": "{}", "summaryMetrics": "{}", "eventsTail": "[]", "wandbConfig": '{"t": 1}'}
         return {"id": name, "name": name, "project": project, "historyTail": tail, **counts, **texts}
@@ -56,13 +56,15 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class WandbServer(ThreadingHTTPServer):
+    """Keeps every row of each run's history, duplicates included."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.rows = defaultdict(list)
         self.refusals = []
         """Status codes for the next uploads."""
         self.env = {"WANDB_BASE_URL": f"http://127.0.0.1:{self.server_port}", "WANDB_API_KEY": "k" * 40}
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
         self.shutdown()
