@@ -1,4 +1,4 @@
-"""Jobs whose files are in a bucket, and outages for them."""
+"""Jobs whose files are in a bucket, and faults for the relay in front of it."""
 
 import random
 
@@ -8,16 +8,19 @@ from tests.support.manifests import overlay
 from tests.support.s3_server import HangUp
 
 SPEC = overlay(METHODS["lora"], {"checkpoint": {"everySteps": 2}})
+# Content that is transferred in three pieces.
+LARGE = random.Random(0).randbytes(2 * PIECE_BYTES + 17)
 
 
 def in_the_bucket(prefix, spec=SPEC):
-    data = {it: {"source": f"s3://work/in/{it}.jsonl"} for it in ("train", "eval")}
+    """Returns the spec with its model and data in s3://work/in, and its output in s3://work/PREFIX."""
+    data = {split: {"source": f"s3://work/in/{split}.jsonl"} for split in ("train", "eval")}
     places = {"model": {"source": "s3://work/in/model"}, "data": data, "output": {"destination": f"s3://work/{prefix}"}}
     return overlay(spec, places)
 
 
 def outage_from(relay, key, until=lambda _: False):
-    """From the first upload of that key, every connection is dropped. Returns the requests that were."""
+    """Drops every connection from the first upload of that key on. Returns the list of dropped requests."""
     dropped = []
 
     def before(request):
@@ -29,13 +32,12 @@ def outage_from(relay, key, until=lambda _: False):
     return dropped
 
 
-LARGE = random.Random(0).randbytes(2 * PIECE_BYTES + 17)
-
-
 def once(fault, when):
+    """Returns a relay hook that calls `fault` on the first request for which `when` holds."""
     pending = [fault]
     return lambda request, *_: pending.pop()() if pending and when(request) else None
 
 
 def snapshot(store, prefix):
-    return {name: it for name, it in store.keys(prefix).items() if name != ".lock"}
+    """The ETag and time of each object at a destination, except the lease."""
+    return {name: version for name, version in store.keys(prefix).items() if name != ".lock"}

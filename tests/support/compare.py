@@ -13,14 +13,14 @@ from tests.support.trl_oracle import trl_run
 TOLERANCE = 1e-5
 # 22 pairs in steps of 7: the fourth step has one pair, so a rank runs only a filler, and the fifth starts an epoch.
 # The token budget gives several micro-batches, in a number that differs between steps.
-COMMON = {
+_COMMON = {
     "data": {"eval": {"source": "pvc://work/eval.jsonl"}},
     "training": {"globalBatchSize": 7, "maxSteps": 6, "microBatchTokens": 48, "weightDecay": 0.1},
     "zero": {"overrides": SHARD_EVERYTHING},
 }
 METHODS = {
-    "all-weights": overlay(COMMON, {"training": {"learningRate": 1e-4}}),
-    "lora": overlay(COMMON, {"training": {"learningRate": 2e-3}, "lora": {"rank": 4, "alpha": 8}}),
+    "all-weights": overlay(_COMMON, {"training": {"learningRate": 1e-4}}),
+    "lora": overlay(_COMMON, {"training": {"learningRate": 2e-3}, "lora": {"rank": 4, "alpha": 8}}),
 }
 SYNC = {"reference": {"sync": {"everySteps": 2, "alpha": 0.6}}}
 LISA = {"model": {"source": "pvc://work/deep"}, "lisa": {"activeLayers": 2, "everySteps": 2}}
@@ -32,36 +32,43 @@ METHODS |= {
 
 
 def assert_weights(ours, theirs, tolerance=TOLERANCE):
-    """Two weights of a model may be ten times as far off.
+    """Asserts that two state dicts agree within the tolerance, except for two weights that may be ten times as far.
 
     Adam and RMSprop divide a first gradient by its own size. Where that is near their epsilon of 1e-8, as happens to
     about one weight in 100,000, its rounding error becomes a part of a whole step.
     """
     torch.testing.assert_close(ours, theirs, atol=10 * tolerance, rtol=0)
-    off = {name: int(((it - theirs[name]).abs() > tolerance).sum()) for name, it in ours.items()}
-    assert sum(off.values()) <= 2, {name: it for name, it in off.items() if it}
+    off = {name: int(((weight - theirs[name]).abs() > tolerance).sum()) for name, weight in ours.items()}
+    assert sum(off.values()) <= 2, {name: count for name, count in off.items() if count}
 
 
 def assert_undisturbed(out, undisturbed, *, tolerance=0):
-    """The export and every line of the metrics, once. With no tolerance, bit for bit."""
+    """Asserts that `out` has the export and the metrics of a run with no faults, with each step logged once.
+
+    With no tolerance, they must agree bit for bit.
+    """
     run = Run(out, [], [])
     assert_weights(run.weights(), undisturbed.weights(), tolerance)
     for split in ("train", "eval"):
         ours, theirs = (
-            [line | {"tokensPerSecond": 0, "split": 0} for line in it.metrics(split)] for it in (run, undisturbed)
+            [line | {"tokensPerSecond": 0, "split": 0} for line in either.metrics(split)]
+            for either in (run, undisturbed)
         )
-        assert ours == [pytest.approx(it, abs=tolerance, rel=tolerance) for it in theirs]
+        assert ours == [pytest.approx(line, abs=tolerance, rel=tolerance) for line in theirs]
 
 
 def oracle(job, scratch):
-    """TRL, where it can do the job."""
+    """The expected result of a job: from TRL where it can run the job, and otherwise from the plain loop."""
     return plain_run(job) if job.spec.lisa or (job.spec.lora and job.spec.sync) else trl_run(job, scratch)
 
 
 def assert_same(run, expected, start, losses=True):
-    """Without `losses`, the oracle's include a term that the metrics leave out."""
+    """Asserts that a run has the oracle's metrics and weights, and has moved from the model in `start`.
+
+    Pass `losses=False` when the oracle's losses include a term that the metrics leave out.
+    """
     steps = run.metrics("train")
-    assert [it["step"] for it in steps] == [it["step"] for it in expected.steps]
+    assert [line["step"] for line in steps] == [line["step"] for line in expected.steps]
     names = {
         "loss": "loss",
         "gradNorm": "grad_norm",
@@ -69,8 +76,8 @@ def assert_same(run, expected, start, losses=True):
         "rewardMargin": "rewards/margins",
     }
     for ours, theirs in list(names.items())[not losses :]:
-        assert [it[ours] for it in steps] == pytest.approx(
-            [it[theirs] for it in expected.steps], abs=TOLERANCE, rel=TOLERANCE
+        assert [line[ours] for line in steps] == pytest.approx(
+            [line[theirs] for line in expected.steps], abs=TOLERANCE, rel=TOLERANCE
         ), ours
     last, evaluation = run.metrics("eval")[-1], expected.evaluation
     assert not losses or last["loss"] == pytest.approx(evaluation["eval_loss"], abs=TOLERANCE, rel=TOLERANCE)
@@ -78,10 +85,11 @@ def assert_same(run, expected, start, losses=True):
 
     model, report = AutoModelForCausalLM.from_pretrained(run.out / "model", output_loading_info=True)
     assert not any(report.values())
-    # A key's bias moves every score of a query alike, so its gradient is rounding noise, which Adam then amplifies.
+    # A key's bias shifts a query's attention logits alike, so its gradient is rounding noise, which Adam amplifies.
     noise = ("c_attn.bias", "query_key_value.bias")
     ours, theirs = (
-        {k: v for k, v in it.items() if not k.endswith(noise)} for it in (model.state_dict(), expected.model)
+        {name: weight for name, weight in weights.items() if not name.endswith(noise)}
+        for weights in (model.state_dict(), expected.model)
     )
     assert_weights(ours, theirs)
     before = AutoModelForCausalLM.from_pretrained(start)
@@ -93,6 +101,7 @@ def assert_same(run, expected, start, losses=True):
 
 
 def check(work, tmp_path, spec, ranks=2, tamper=None, losses=True):
+    """Trains a job on real ranks, and asserts that it matches its oracle."""
     job = job_config(work, tmp_path, **spec)
     run = train(work, tmp_path, ranks, tamper=tamper, **spec)
     assert_same(run, oracle(job, tmp_path / "trl"), job.path(job.spec.model.source), losses)

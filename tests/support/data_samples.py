@@ -1,4 +1,4 @@
-"""The same pairs in every layout, and writers for every file type."""
+"""The same three pairs in every dataset format, and a writer for every file type."""
 
 import csv
 import gzip
@@ -78,12 +78,12 @@ def as_table(rows, delimiter=",", nested=json.dumps):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
     writer.writerow(rows[0])
-    writer.writerows([nested(it) if isinstance(it, list | dict) else it for it in row.values()] for row in rows)
+    writer.writerows([nested(cell) if isinstance(cell, list | dict) else cell for cell in row.values()] for row in rows)
     return text.getvalue()
 
 
 def as_lines(rows):
-    return "".join(json.dumps(it, ensure_ascii=False) + "\n" for it in rows)
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def _saved(path, rows):

@@ -1,4 +1,4 @@
-"""Takes, compares and damages the files of a destination."""
+"""Ways to claim a destination, to see whether its files changed, and to damage them."""
 
 import threading
 
@@ -8,11 +8,15 @@ from dpojob_trainer.destination.guard import Guard
 
 
 def guard(job):
+    """Claims the job's destination, as a supervisor does."""
     return Guard(job, threading.Event())
 
 
 def snapshot(folder):
-    return {it: (it.stat().st_mtime_ns, it.is_file() and it.read_bytes()) for it in (folder, *folder.rglob("*"))}
+    """The modification time and content of everything in a folder."""
+    return {
+        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in (folder, *folder.rglob("*"))
+    }
 
 
 def next_attempt(job):

@@ -16,6 +16,8 @@ TOKEN, FIRST, SECOND = "hf_" + "g" * 30, "1" * 40, "2" * 40
 
 
 class HubHandler(BaseHTTPRequestHandler):
+    """Serves one gated repository, whose commits are folders."""
+
     def _answer(self):
         hub, parts = self.server, self.path.partition("?")[0].strip("/").split("/")
         if "gated" not in parts:
@@ -23,11 +25,16 @@ class HubHandler(BaseHTTPRequestHandler):
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         hub.served.append((self.command, self.path))
-        commit = next((it for it in parts if it in hub.commits), hub.main)
-        files = {it.name: it.read_bytes() for it in hub.commits[commit].iterdir()}
-        ids = {name: hashlib.sha1(b"blob %d\0%s" % (len(it), it)).hexdigest() for name, it in files.items()}
+        commit = next((part for part in parts if part in hub.commits), hub.main)
+        files = {file.name: file.read_bytes() for file in hub.commits[commit].iterdir()}
+        ids = {
+            name: hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest() for name, content in files.items()
+        }
         if "tree" in parts:
-            tree = [{"type": "file", "path": name, "size": len(it), "oid": ids[name]} for name, it in files.items()]
+            tree = [
+                {"type": "file", "path": name, "size": len(content), "oid": ids[name]}
+                for name, content in files.items()
+            ]
             return 200, {}, json.dumps(tree).encode()
         return 200, {"X-Repo-Commit": commit, "ETag": f'"{ids[parts[-1]]}"'}, files[parts[-1]]
 
@@ -44,6 +51,7 @@ class HubHandler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving_hub(work):
+    """Yields a Hub whose two commits are the two tiny models in `work`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as hub:
         hub.commits, hub.main, hub.served = {FIRST: work / "model", SECOND: work / "deep"}, FIRST, []
         threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
@@ -52,7 +60,10 @@ def serving_hub(work):
 
 
 def as_in_a_pod(port, home, token, kill_at, _rank):
-    """The library reads HF_ENDPOINT and HF_HOME as it loads, which here was before the fork."""
+    """A tamper that points a rank at this Hub, and kills it at step `kill_at` if that is set.
+
+    It sets the library's constants, because HF_ENDPOINT and HF_HOME were read before the rank was forked.
+    """
     constants.ENDPOINT = f"http://127.0.0.1:{port}"
     constants.HUGGINGFACE_CO_URL_TEMPLATE = constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
     constants.HF_HUB_CACHE, constants.HF_TOKEN_PATH = str(home / "hub"), str(home / "token")

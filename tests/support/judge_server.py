@@ -9,13 +9,16 @@ from types import SimpleNamespace
 
 
 def prefers_the_longer(request):
-    first, second = (len(it) for it in request.question["answers"].values())
+    first, second = (len(answer) for answer in request.question["answers"].values())
     return f"A close call.\n**Verdict:** {'tie' if first == second else 'A' if first > second else 'B'}"
 
 
 @contextmanager
 def judge_server(reply=prefers_the_longer):
-    """`reply` gives the judge's words, or a status, headers and a body. Yields the URL and the requests so far."""
+    """Serves a judge, and yields its URL and the list of requests so far.
+
+    `reply` takes a request, and returns the judge's text or a tuple of status, headers and body.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -24,7 +27,7 @@ def judge_server(reply=prefers_the_longer):
             text = body["messages"][-1]["content"]
             question, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
             seen = SimpleNamespace(path=self.path, headers=self.headers, body=body, question=question, at=time.time())
-            seen.earlier = [it for it in requests if it.body == body]
+            seen.earlier = [request for request in requests if request.body == body]
             requests.append(seen)
             if isinstance(said := reply(seen), str):
                 said = 200, {}, json.dumps({"choices": [{"message": {"role": "assistant", "content": said}}]})

@@ -7,7 +7,7 @@ from tests.support.waiting import eventually
 
 def await_pods(kube, name, count, attempt=1):
     eventually(lambda: len(kube.pods(name, attempt)) == count, what=lambda: f"pods; the status is {kube.status(name)}")
-    return [it["metadata"]["name"] for it in kube.pods(name, attempt)]
+    return [pod["metadata"]["name"] for pod in kube.pods(name, attempt)]
 
 
 def bind(kube, pod):
@@ -18,6 +18,7 @@ def bind(kube, pod):
 
 
 def report(kube, pod, phase, state, **more):
+    """Sets a pod's phase, and the state of its container."""
     container = {"name": "trainer", "image": "x", "imageID": "x", "ready": False, "restartCount": 0, "state": state}
     status = {"phase": phase, "containerStatuses": [container], **more}
     result = kube.patch(f"pod/{pod}", {"status": status}, "--subresource=status")
@@ -25,6 +26,7 @@ def report(kube, pod, phase, state, **more):
 
 
 def start_all(kube, name, count, attempt=1):
+    """Binds and starts an attempt's pods, waits until the job is Running, and returns their names."""
     pods = await_pods(kube, name, count, attempt)
     for pod in pods:
         bind(kube, pod)
@@ -39,15 +41,15 @@ def end(kube, pod, code, message="", reason="Error"):
 
 
 def keep_listed(kube, pod):
-    """So that the operator sees how it ended, even if it is being deleted."""
+    """Adds a finalizer, so that the operator sees how the pod ended even if it is being deleted."""
     kube.patch(f"pod/{pod}", {"metadata": {"finalizers": ["dpojob.dev/test", "batch.kubernetes.io/job-tracking"]}})
 
 
 def await_deletion(kube, *pods):
-    eventually(lambda: all("deletionTimestamp" in kube.get("pod", it)["metadata"] for it in pods))
+    eventually(lambda: all("deletionTimestamp" in kube.get("pod", pod)["metadata"] for pod in pods))
 
 
 def remove(kube, *pods):
-    """What the kubelet does once the containers of a deleted pod have stopped."""
+    """Removes deleted pods, as the kubelet does once their containers have stopped."""
     await_deletion(kube, *pods)
     kube("delete", "pod", *pods, "--force", "--grace-period=0")

@@ -19,7 +19,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         url, node = urlsplit(self.path), self.server
-        query, pod = {key: it[0] for key, it in parse_qs(url.query).items()}, url.path.split("/")[3]
+        query, pod = {key: values[0] for key, values in parse_qs(url.query).items()}, url.path.split("/")[3]
         since = datetime.fromisoformat(query.get("sinceTime", "2000-01-01T00:00:00Z"))
         self.send_response(500 if pod in node.lost else 200)
         self.send_header("Transfer-Encoding", "chunked")
@@ -27,8 +27,8 @@ class _Handler(BaseHTTPRequestHandler):
         sent = 0
         while pod not in node.lost:
             last = query.get("follow") != "true" or pod in node.ended
-            lines = (it for it in node.logs[pod] if datetime.fromisoformat(it[0]) >= since)
-            text = b"".join(f"{stamp} ".encode() * ("timestamps" in query) + it for stamp, it in lines)
+            lines = (entry for entry in node.logs[pod] if datetime.fromisoformat(entry[0]) >= since)
+            text = b"".join(f"{stamp} ".encode() * ("timestamps" in query) + line for stamp, line in lines)
             cut = node.cuts.pop(0) if node.cuts else None
             if chunk := text[sent:cut]:
                 self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
@@ -43,11 +43,13 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Node(ThreadingHTTPServer):
+    """Holds the log of each pod, and serves it as a kubelet does."""
+
     def __init__(self, kube):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.kube, self.logs, self.ended, self.lost = kube, defaultdict(list), set(), set()
         self.cuts = []
-        """The next answers end after this many bytes."""
+        """Each of the next responses is cut off after this many bytes."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
         self.socket = context.wrap_socket(self.socket, server_side=True)
@@ -62,6 +64,7 @@ class Node(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def serving(kube):
+    """Registers the Node with the API server, and yields it."""
     with Node(kube) as node:
         threading.Thread(target=node.serve_forever, daemon=True).start()
         status = {

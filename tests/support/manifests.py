@@ -5,6 +5,7 @@ import json
 
 
 def overlay(base, changes):
+    """Returns a copy of `base` with `changes` merged in, dict by dict."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return copy.deepcopy(changes)
     return copy.deepcopy(base) | {key: overlay(base.get(key), value) for key, value in changes.items()}

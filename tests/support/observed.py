@@ -18,6 +18,7 @@ def at(seconds):
 
 
 def pod(name, phase="Running", says=None, deleted=False, ended=0, **status):
+    """A pod in that phase. `says` is the reason in its termination message, and `ended` is in seconds after START."""
     report = json.dumps({"reason": says, "message": "So."}) if says else ""
     state = (
         {"terminated": {"exitCode": 1, "message": report, "finishedAt": at(ended).isoformat()}}

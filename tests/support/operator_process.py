@@ -20,9 +20,11 @@ class Operator:
     def start(self, image=None, **flags):
         deployment = self._plane.admin.get("deployment", "dpojob-operator", "--namespace=dpojob")
         arguments = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
-        # As the kubelet would.
-        arguments = [re.sub(r"\$(\$)|\$\(POD_NAME\)", lambda found: found[1] or self.name, it) for it in arguments]
-        self.health, self.metrics = (f"127.0.0.1:{it}" for it in free_ports(2))
+        # Expand $(POD_NAME) and $$, as the kubelet would.
+        arguments = [
+            re.sub(r"\$(\$)|\$\(POD_NAME\)", lambda found: found[1] or self.name, argument) for argument in arguments
+        ]
+        self.health, self.metrics = (f"127.0.0.1:{port}" for port in free_ports(2))
         flags |= {
             "liveness": f"http://{self.health}/healthz",
             "metrics": self.metrics,
@@ -36,7 +38,7 @@ class Operator:
         self._plane.stop(self.name)
 
     def fetch(self, address, headers=None):
-        """Empty until it listens, and if it refuses."""
+        """The body of a GET, which is empty until the operator listens and when it refuses the request."""
         request = urllib.request.Request(f"http://{address}", headers=headers or {})
         try:
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
@@ -46,8 +48,8 @@ class Operator:
 
     def samples(self):
         families = text_string_to_metric_families(self.fetch(f"{self.metrics}/metrics"))
-        return [it for family in families for it in family.samples]
+        return [sample for family in families for sample in family.samples]
 
     def metric(self, metric, /, **labels):
-        found = [it.value for it in self.samples() if it.name == metric and it.labels == labels]
+        found = [sample.value for sample in self.samples() if sample.name == metric and sample.labels == labels]
         return found[0] if found else None

@@ -22,6 +22,7 @@ def table(count, **columns):
 
 
 def huge_cells(count=64, empty_before=0):
+    """A column of `count` cells of 20 MB, after `empty_before` empty ones."""
     return pa.DictionaryArray.from_arrays([1] * empty_before + [0] * count, ["a" * 20_000_000, ""])
 
 
@@ -43,7 +44,7 @@ def saved_to_disk(folder, content):
 
 
 def gzipped(folder, name, start, filler):
-    """10 GB of the filler."""
+    """Writes a gzip file that unpacks to `start` and 10 GB of `filler`."""
     (folder / name).write_bytes(
         gzip.compress(start.encode()) + gzip.compress(filler.encode() * (10**7 // len(filler))) * 1000
     )
@@ -65,6 +66,7 @@ def one_list(values):
 
 
 def card_with_aliases(folder):
+    """Writes a dataset whose card has nested YAML aliases, which expand to 10**12 strings."""
     levels = "".join(f"a{level + 1}: &a{level + 1} [{f'*a{level},' * 10}]\n" for level in range(12))
     text(folder, "set/train.jsonl", LINE)
     text(folder, "set/README.md", f"---\na0: &a0 {'a' * 1000}\n{levels}configs: [{{config_name: *a12}}]\n---\n")

@@ -1,4 +1,4 @@
-"""DPO in plain PyTorch, one answer at a time: the oracle for LISA, and for TR-DPO with LoRA, which TRL lacks."""
+"""DPO in plain PyTorch, one completion at a time: the oracle for LISA, and for TR-DPO with LoRA, which TRL lacks."""
 
 import copy
 import json
@@ -12,9 +12,10 @@ from tests.support.trl_oracle import result, starting_model
 
 
 def read_pairs(job, source):
+    """Yields each pair as the prompt's length, and the tokens of the chosen and the rejected sequence."""
     tokenizer = AutoTokenizer.from_pretrained(job.path(job.spec.model.source))
     for row in map(json.loads, job.path(source).read_text().splitlines()):
-        answers = (tokenizer(row["prompt"] + row[it] + "</s>")["input_ids"] for it in ("chosen", "rejected"))
+        answers = (tokenizer(row["prompt"] + row[side] + "</s>")["input_ids"] for side in ("chosen", "rejected"))
         yield len(tokenizer(row["prompt"])["input_ids"]), *answers
 
 
@@ -23,7 +24,7 @@ def log_probabilities(model, pairs):
         logits = model(torch.tensor([ids])).logits[0, start - 1 : -1].float()
         return logits.log_softmax(-1).gather(1, torch.tensor(ids[start:])[:, None]).sum()
 
-    return torch.stack([torch.stack([one(start, it) for it in answers]) for start, *answers in pairs])
+    return torch.stack([torch.stack([one(start, ids) for ids in answers]) for start, *answers in pairs])
 
 
 def margins(model, reference, pairs, beta):
@@ -34,9 +35,9 @@ def margins(model, reference, pairs, beta):
 
 
 def draw_layers(model, optimizer, spec, step):
-    """A new set of layers starts with a fresh optimizer state."""
+    """Unfreezes LISA's layers for that step. A new set of layers starts with a fresh optimizer state."""
     layers = model.model.layers
-    now, before = (drawn_layers(spec.lisa, spec.training.seed, len(layers), it) for it in (step, max(1, step - 1)))
+    now, before = (drawn_layers(spec.lisa, spec.training.seed, len(layers), when) for when in (step, max(1, step - 1)))
     for number, layer in enumerate(layers):
         layer.requires_grad_(number in now)
     for parameter in layers.parameters() if now != before else ():
@@ -44,13 +45,16 @@ def draw_layers(model, optimizer, spec, step):
 
 
 def plain_run(job):
-    """Takes the job's settings, its order of pairs and its draws of layers."""
+    """Trains a job, and returns what the trainer must match.
+
+    It takes only the job's settings, its order of pairs and its draws of layers.
+    """
     spec, training = job.spec, job.spec.training
     pairs, model = list(read_pairs(job, spec.data.train.source)), starting_model(job)
     reference, schedule = copy.deepcopy(model), Schedule(len(pairs), training, job.resolved.epochs)
     groups = [
         {
-            "params": [it for it in model.parameters() if it.requires_grad and (it.ndim > 1) == big],
+            "params": [param for param in model.parameters() if param.requires_grad and (param.ndim > 1) == big],
             "weight_decay": decay,
         }
         for big, decay in ((True, training.weight_decay), (False, 0))
@@ -60,7 +64,7 @@ def plain_run(job):
     for step in range(1, schedule.steps + 1):
         if spec.lisa:
             draw_layers(model, optimizer, spec, step)
-        margin = margins(model, reference, [pairs[it] for it in schedule.rows(step)], spec.loss.beta)
+        margin = margins(model, reference, [pairs[row] for row in schedule.rows(step)], spec.loss.beta)
         loss = -margin.sigmoid().log().mean()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), training.max_grad_norm)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 
 def by_ids(completion_ids, salt, **_):
-    """Coarse, so that some pairs tie, and changed by any token or by a wrong column."""
-    return [(sum(ids) + it) % 4 for ids, it in zip(completion_ids, salt, strict=True)]
+    """A score that depends on every token and on the `salt` column. It is coarse, so that some pairs tie."""
+    return [(sum(ids) + offset) % 4 for ids, offset in zip(completion_ids, salt, strict=True)]
 
 
 def always_ties(completions, **_):
@@ -15,12 +15,14 @@ def always_ties(completions, **_):
 
 
 def picky(completion_ids, salt, **_):
+    """Like `by_ids`, but it raises for one prompt and gives no score for another."""
     if 3 in salt:
         raise KeyError("no marks for 3")
-    return [None if it == 5 else score for it, score in zip(salt, by_ids(completion_ids, salt), strict=True)]
+    return [None if offset == 5 else score for offset, score in zip(salt, by_ids(completion_ids, salt), strict=True)]
 
 
 def breaks_down(completion_ids, salt, trainer_state, **_):
+    """Like `by_ids`, but after two steps it raises while a file called `outage` is beside it."""
     if trainer_state.global_step >= 2 and Path(__file__).with_name("outage").exists():
         raise ConnectionError("the grader is away")
     return by_ids(completion_ids, salt)
@@ -37,7 +39,7 @@ def hangs(completion_ids, salt, trainer_state, **_):
 
 
 def with_a_model(completion_ids, **_):
-    """Only one rank's calls go through a model, which would hang if ZeRO-3 had taken it."""
+    """Runs a model on one rank only, which would hang if ZeRO-3 had sharded that model."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -45,4 +47,4 @@ def with_a_model(completion_ids, **_):
         AutoModelForCausalLM.from_pretrained(Path(__file__).with_name("model")).generate(
             torch.tensor([[5, 6]]), max_new_tokens=2
         )
-    return [sum(it) % 4 for it in completion_ids]
+    return [sum(ids) % 4 for ids in completion_ids]

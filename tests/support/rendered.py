@@ -11,9 +11,12 @@ from tests.support.manifests import manifest
 
 
 def render(defaults=None, **spec):
+    """The objects of a first attempt, by kind."""
     job = parse(manifest(**spec))
     history = begin_attempt(new_history(job.spec, now(), None, "trainer:test"), job.spec, now())
-    return {it["kind"]: it for it in render_objects(job, history, Defaults.model_validate(defaults or {}))}
+    return {
+        resource["kind"]: resource for resource in render_objects(job, history, Defaults.model_validate(defaults or {}))
+    }
 
 
 def pod_of(**spec):
@@ -21,9 +24,13 @@ def pod_of(**spec):
 
 
 def mounted(pod):
-    volumes = {it["name"]: {k: v for k, v in it.items() if k != "name"} for it in pod["volumes"]}
-    return {it["mountPath"]: volumes[it["name"]] for it in pod["containers"][0]["volumeMounts"]}
+    """The trainer container's volumes, by mount path."""
+    volumes = {
+        volume["name"]: {key: value for key, value in volume.items() if key != "name"} for volume in pod["volumes"]
+    }
+    return {mount["mountPath"]: volumes[mount["name"]] for mount in pod["containers"][0]["volumeMounts"]}
 
 
 def job_file(kube, attempt):
+    """The `job.json` in that attempt's ConfigMap."""
     return json.loads(kube.get("configmap", f"job-{attempt}")["data"]["job.json"])

@@ -1,4 +1,4 @@
-"""A real S3 server, seaweedfs, as a child process; and a relay before it, where tests count requests and break them."""
+"""A real S3 server, seaweedfs, as a child process, and a relay in front of it that records and breaks requests."""
 
 import contextlib
 import http.client
@@ -20,7 +20,7 @@ from tests.support.kube.tools import BIN
 from tests.support.ports import free_ports
 from tests.support.waiting import eventually
 
-# Nothing but the given endpoint and keys: no file of the user's, and no metadata service.
+# Clients use only the given endpoint and keys: no file of the user's, and no metadata service.
 ISOLATED = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
@@ -32,13 +32,16 @@ ISOLATED = {
 
 
 def isolate(patch):
-    for name in [it for it in os.environ if it.startswith("AWS_")]:
+    """Hides the user's AWS settings."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
         patch.delenv(name)
     for name, value in ISOLATED.items():
         patch.setenv(name, value)
 
 
 class Seaweed:
+    """The server, with one bucket called `work`, and a client that bypasses the relay."""
+
     def __init__(self, folder):
         self._folder, self.key, self.secret = folder, secrets.token_hex(10).upper(), secrets.token_hex(20)
 
@@ -48,8 +51,8 @@ class Seaweed:
         self.port, keys = options["s3.port"], [{"accessKey": self.key, "secretKey": self.secret}]
         user = {"name": "test", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
         (self._folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-        # It has no option for where these go.
-        self._sockets = [Path(f"/tmp/seaweedfs-{it.split('.')[0]}-grpc-{options[it]}.sock") for it in names[1::2]]
+        # seaweedfs leaves these sockets in /tmp, and has no option to put them elsewhere.
+        self._sockets = [Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{options[name]}.sock") for name in names[1::2]]
         options |= {
             "dir": ".",
             "ip": "127.0.0.1",
@@ -64,7 +67,13 @@ class Seaweed:
             "s3.port.iceberg": 0,
             "s3.config": "s3.json",
         }
-        command = [BIN / "weed", "-logtostderr", "server", "-s3", *(f"-{name}={it}" for name, it in options.items())]
+        command = [
+            BIN / "weed",
+            "-logtostderr",
+            "server",
+            "-s3",
+            *(f"-{name}={value}" for name, value in options.items()),
+        ]
         with (self._folder / "log").open("w") as log:
             env = {"HOME": str(self._folder), "TMPDIR": str(self._folder)}
             self.process = subprocess.Popen(command, cwd=self._folder, env=env, stdout=log, stderr=log)
@@ -108,14 +117,11 @@ class Seaweed:
     def get(self, key):
         return self.client.get_object(Bucket="work", Key=key)["Body"].read()
 
-    def delete(self, key):
-        self.client.delete_object(Bucket="work", Key=key)
-
     def keys(self, prefix):
         """Each object's ETag and time, by its name under that folder."""
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket="work", Prefix=f"{prefix}/")
-        found = [it for page in pages for it in page.get("Contents", ())]
-        return {it["Key"].removeprefix(f"{prefix}/"): (it["ETag"], it["LastModified"]) for it in found}
+        found = [entry for page in pages for entry in page.get("Contents", ())]
+        return {entry["Key"].removeprefix(f"{prefix}/"): (entry["ETag"], entry["LastModified"]) for entry in found}
 
     def upload(self, folder, prefix):
         for file in folder.rglob("*"):
@@ -131,6 +137,8 @@ class Seaweed:
 
 @dataclass
 class Request:
+    """A request as the relay received it."""
+
     method: str
     key: str
     query: str
@@ -153,7 +161,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _forward(self, body):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.store.port)) as upstream:
-            headers = {name: it for name, it in self.headers.items() if name != "Expect"}
+            headers = {name: value for name, value in self.headers.items() if name != "Expect"}
             upstream.request(self.command, self.path, body, headers)
             answer = upstream.getresponse()
             return answer.status, dict(answer.getheaders()), answer.read()
@@ -183,7 +191,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Relay(ThreadingHTTPServer):
-    """`before` may answer in the store's place with (status, code), and `after` may change the store's answer."""
+    """A proxy to the store, with hooks for tests.
+
+    `before` may answer in the store's place with (status, code), `after` may change the store's answer, and `pace` is
+    called for every 64 KiB.
+    """
 
     request_queue_size = 128
 
@@ -201,13 +213,14 @@ class Relay(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def mend(self):
+        """Removes the hooks."""
         self.before = self.after = self.pace = lambda *_: None
 
     def seen(self, method, ending):
-        return [it for it in self.requests if it.method == method and it.key.endswith(ending)]
+        return [request for request in self.requests if request.method == method and request.key.endswith(ending)]
 
     def handle_error(self, *_):
-        """HangUp, or a client that was killed."""
+        """Prints nothing, because a HangUp or a killed client is expected."""
 
     def __exit__(self, *_):
         self.shutdown()

@@ -6,16 +6,19 @@ SPEC = {"training": {"globalBatchSize": 22, "maxSteps": 1}, "zero": {"stage": 0}
 
 
 def with_memory(mebibytes, rank):
-    """What is left for tensors on the last rank. The others have plenty."""
+    """A tamper that leaves the last rank `mebibytes` for tensors, and prints the size of each micro-batch.
+
+    The other ranks have plenty.
+    """
     from dpojob_trainer.distributed.device import Device
     from dpojob_trainer.logprobs.packed import PackedPairs
 
-    score = PackedPairs.get_logprobs
+    get_logprobs = PackedPairs.get_logprobs
 
     def noting(computer, engine, pairs, **options):
         if engine._deepspeed:
             print(f"a pass of {computer.cost(pairs)} tokens", flush=True)
-        return score(computer, engine, pairs, **options)
+        return get_logprobs(computer, engine, pairs, **options)
 
     PackedPairs.get_logprobs = noting
     if rank == int(os.environ["WORLD_SIZE"]) - 1:

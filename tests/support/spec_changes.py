@@ -15,4 +15,6 @@ WHILE_SUSPENDED = {
     "output.dtype": "fp32",
     "output.mergeAdapter": False,
 }
-ONLINE, HELD_OUT = {"judge": {"similarity": {"column": "chosen"}}}, {"source": "pvc://work/eval.jsonl"}
+# Optional sections, which a spec must already have for the changes inside them.
+ONLINE = {"judge": {"similarity": {"column": "chosen"}}}
+HELD_OUT = {"source": "pvc://work/eval.jsonl"}

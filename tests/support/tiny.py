@@ -36,7 +36,7 @@ def make_tokenizer():
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False)
-    core.train_from_iterator([*WORDS, *(f" {it}" for it in WORDS), " please", " no", "user", "assistant"], trainer)
+    core.train_from_iterator([*WORDS, *(f" {word}" for word in WORDS), " please", " no", "user", "assistant"], trainer)
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE)
 
@@ -56,7 +56,7 @@ def save_model(folder, architecture="llama", seed=0, **changes):
 
 
 def save_adapter(folder, base, save_embedding_layers="auto", **settings):
-    """An adapter as PEFT saves one after training: every tensor of it has moved."""
+    """Saves an adapter as PEFT does after training, with every tensor moved from its first value."""
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM

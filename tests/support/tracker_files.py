@@ -1,4 +1,4 @@
-"""What each tracker holds, by its own reader, as {name: [(step, value), ...]}."""
+"""Reads each tracker's records with its own library, as {name: [(step, value), ...]}."""
 
 import os
 import subprocess
@@ -9,8 +9,8 @@ import pytest
 
 
 def isolate(patch, home, server):
-    """No setting of the user's, and no host but the test's own."""
-    for name in [it for it in os.environ if it.startswith(("WANDB_", "MLFLOW_"))]:
+    """Hides the user's W&B and MLflow settings, and points W&B at the test's own server."""
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
         patch.delenv(name)
     quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "no_proxy": "*"}
     for name, value in (quiet | server.env | {"HOME": str(home), "MLFLOW_ALLOW_FILE_STORE": "true"}).items():
@@ -19,6 +19,7 @@ def isolate(patch, home, server):
 
 
 def expected(lines):
+    """The series that a tracker should hold for these lines of metrics."""
     series = defaultdict(list)
     for line in lines:
         for name in line.keys() - {"step", "split", "tokensPerSecond"}:
@@ -28,8 +29,8 @@ def expected(lines):
 
 
 def _untimed(series):
-    """A step that is done twice takes another time."""
-    return {name: it for name, it in series.items() if name != "train/tokensPerSecond"}
+    """Leaves out the throughput, which differs when a step is repeated."""
+    return {name: points for name, points in series.items() if name != "train/tokensPerSecond"}
 
 
 def in_tensorboard(out):
@@ -37,7 +38,9 @@ def in_tensorboard(out):
 
     (run,) = (out / "tensorboard").iterdir()
     events = EventAccumulator(str(run), purge_orphaned_data=False).Reload()
-    return _untimed({name: [(it.step, it.value) for it in events.Scalars(name)] for name in events.Tags()["scalars"]})
+    return _untimed(
+        {name: [(event.step, event.value) for event in events.Scalars(name)] for name in events.Tags()["scalars"]}
+    )
 
 
 def in_mlflow(out):
@@ -46,19 +49,22 @@ def in_mlflow(out):
     client = MlflowClient((out / "mlflow").as_uri())
     (run,) = client.search_runs([client.get_experiment_by_name("dpojob").experiment_id])
     histories = {name: client.get_metric_history(run.info.run_id, name) for name in run.data.metrics}
-    return run, _untimed({name: [(it.step, it.value) for it in history] for name, history in histories.items()})
+    return run, _untimed(
+        {name: [(metric.step, metric.value) for metric in history] for name, history in histories.items()}
+    )
 
 
 def in_wandb(server):
     (rows,) = server.rows.values()
     series = defaultdict(list)
     for row in rows:
-        for name in filter(lambda it: "/" in it, row):
+        for name in filter(lambda key: "/" in key, row):
             series[name].append((row["step"], row[name]))
     return _untimed(series)
 
 
 def synced_to_wandb(out, server):
+    """Uploads an offline run with `wandb sync`, and returns what the server then holds."""
     (run,) = (out / "wandb").iterdir()
     subprocess.run([sys.executable, "-m", "wandb", "sync", "--yes", run], check=True, timeout=120)
     return in_wandb(server)

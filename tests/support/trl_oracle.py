@@ -15,6 +15,8 @@ from dpojob_trainer.data.schedule import Schedule
 
 @dataclass
 class Expected:
+    """The metrics and final weights of an oracle, with its counts of trained and total parameters."""
+
     steps: list[dict]
     evaluation: dict | None
     model: dict
@@ -28,7 +30,7 @@ def _dataset(path):
 
 
 def starting_model(job):
-    """As PEFT itself would make it."""
+    """The job's model before step 1, as transformers and PEFT themselves build it."""
     spec, lora = job.spec, job.spec.lora
     model = AutoModelForCausalLM.from_pretrained(job.path(spec.model.source))
     if spec.model.adapter:
@@ -49,6 +51,7 @@ def starting_model(job):
 
 
 def result(model, steps, evaluation):
+    """Gathers an `Expected` from a trained model."""
     adapted = isinstance(model, PeftModel)
     trained, total = model.num_parameters(only_trainable=True), model.num_parameters()
     adapter = get_peft_model_state_dict(model, save_embedding_layers=False) if adapted else None
@@ -57,7 +60,10 @@ def result(model, steps, evaluation):
 
 
 def trl_run(job, scratch):
-    """Takes the job's settings and its order of pairs, and nothing that the trainer computes."""
+    """Trains a job with TRL, and returns what the trainer must match.
+
+    It takes the job's settings and its order of pairs, and nothing that the trainer computes.
+    """
     spec, training, source = job.spec, job.spec.training, job.path(job.spec.model.source)
     pairs = _dataset(job.path(spec.data.train.source))
     held_out = spec.data.eval and _dataset(job.path(spec.data.eval.source))
@@ -107,5 +113,5 @@ def trl_run(job, scratch):
         processing_class=AutoTokenizer.from_pretrained(source),
     )
     trainer.train()
-    steps = [it for it in trainer.state.log_history if "loss" in it]
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     return result(model, steps, trainer.evaluate() if held_out else None)

@@ -7,6 +7,14 @@ from tests.support.faults import fault_env
 from tests.support.manifests import manifest, overlay
 from tests.support.waiting import eventually
 
+# A pod template that mounts a Secret which does not exist.
+NO_SUCH_SECRET = {
+    "spec": {
+        "volumes": [{"name": "keys", "secret": {"secretName": "absent"}}],
+        "containers": [{"name": "trainer", "volumeMounts": [{"name": "keys", "mountPath": "/keys"}]}],
+    }
+}
+
 
 class Troubled:
     """A two-pod job. Each fault waits, at its step, for the test to act from outside."""
@@ -25,13 +33,15 @@ class Troubled:
         return self.kube.attempt("logs", "-l", labels, "--tail=-1").stdout
 
     def next_fault(self, resumed_from=None):
-        """Returns the attempt's pods."""
+        """Waits for the next attempt to reach its fault, and returns the names of its pods."""
         self.attempt += 1
         eventually(lambda: "Fault at" in self.logs(), 300, what=lambda: f"{self.kube.status(self.name)} {self.logs()}")
         assert resumed_from is None or f"Resuming from step {resumed_from}," in self.logs()
-        return [it["metadata"]["name"] for it in self.kube.pods(self.name, self.attempt)]
+        return [pod["metadata"]["name"] for pod in self.kube.pods(self.name, self.attempt)]
 
     def ends(self, reason, restarts):
+        """Waits for the attempt to fail for that reason, and returns the failure."""
+
         def failure():
             history = json.loads(self.kube.get("dpojob", self.name)["metadata"]["annotations"]["dpojob.dev/history"])
             found = history["attempts"][self.attempt - 1].get("failure")
@@ -45,26 +55,18 @@ class Troubled:
         self.kube("exec", pod, "--", "python", "-c", "import os, signal; os.kill(-1, signal.SIGSTOP)")
 
     def assert_left_alone(self, pods):
-        """Once the operator has acted on the job again."""
+        """Makes the operator reconcile the job again, and asserts that the same pods still run."""
         before = self.kube.status(self.name)
         allowed = self.kube.get("dpojob", self.name)["spec"]["runPolicy"]["maxRestarts"]
         self.kube.change(self.name, runPolicy={"maxRestarts": allowed + 1})
         status = self.kube.await_status(
-            self.name, lambda it: it["observedGeneration"] > before["observedGeneration"], 180
+            self.name, lambda status: status["observedGeneration"] > before["observedGeneration"], 180
         )
         assert status["phase"] == "Running"
-        assert [(it["metadata"]["uid"], it["spec"]) for it in self.kube.pods(self.name, self.attempt)] == [
-            (it["metadata"]["uid"], it["spec"]) for it in pods
+        assert [(pod["metadata"]["uid"], pod["spec"]) for pod in self.kube.pods(self.name, self.attempt)] == [
+            (pod["metadata"]["uid"], pod["spec"]) for pod in pods
         ]
         for pod in self.kube.pods(self.name, self.attempt):
             assert "deletionTimestamp" not in pod["metadata"]
             assert pod["status"]["containerStatuses"][0]["state"].keys() == {"running"}
         return status
-
-
-NO_SUCH_SECRET = {
-    "spec": {
-        "volumes": [{"name": "keys", "secret": {"secretName": "absent"}}],
-        "containers": [{"name": "trainer", "volumeMounts": [{"name": "keys", "mountPath": "/keys"}]}],
-    }
-}

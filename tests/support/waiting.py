@@ -1,8 +1,10 @@
+"""Polling with a deadline."""
+
 import time
 
 
 def eventually(probe, seconds=60, what=None):
-    """The first true value that `probe` gives."""
+    """Calls `probe` until it returns a true value, and returns that. `what` describes the wait if it times out."""
     deadline = time.monotonic() + seconds
     while not (value := probe()):
         if time.monotonic() > deadline:

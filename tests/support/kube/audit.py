@@ -6,6 +6,8 @@ OPERATOR = "system:serviceaccount:dpojob:dpojob-operator"
 
 
 class Audit:
+    """The API server's audit log. A mark is an offset in it."""
+
     def __init__(self, folder):
         self._log, policy = folder / "audit.log", folder / "audit-policy.json"
         rule = {"level": "Metadata", "users": [OPERATOR], "omitStages": ["RequestReceived"]}
@@ -16,15 +18,15 @@ class Audit:
         return self._log.stat().st_size
 
     def read(self, mark):
-        """Requests about objects, but for watches, and the mark after them."""
+        """Returns the requests about objects since `mark`, except watches, and the mark after them."""
         with self._log.open("rb") as file:
             file.seek(mark)
-            lines = [it for it in file if it.endswith(b"\n")]
-        entries = [it for it in map(json.loads, lines) if "objectRef" in it and it["verb"] != "watch"]
+            lines = [line for line in file if line.endswith(b"\n")]
+        entries = [entry for entry in map(json.loads, lines) if "objectRef" in entry and entry["verb"] != "watch"]
         return entries, mark + sum(map(len, lines))
 
     def since(self, mark, namespace=None):
-        return [it for it in self.read(mark)[0] if namespace in (None, it["objectRef"].get("namespace"))]
+        return [entry for entry in self.read(mark)[0] if namespace in (None, entry["objectRef"].get("namespace"))]
 
 
 def resource(entry):

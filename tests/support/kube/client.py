@@ -15,6 +15,8 @@ OWNED_KINDS = "jobs,pods,configmaps,services,endpointslices,serviceaccounts,role
 
 @dataclass(frozen=True)
 class Kube:
+    """A client for one namespace. Call it to run a kubectl command that must succeed."""
+
     kubeconfig: Path
     scratch: Path
     namespace: str = "default"
@@ -24,6 +26,7 @@ class Kube:
         return [BIN / "kubectl", *options, *arguments]
 
     def attempt(self, *arguments, stdin=None):
+        """Runs a kubectl command that may fail, and returns the completed process."""
         return subprocess.run(self.command(*arguments), input=stdin, capture_output=True, text=True, timeout=900)
 
     def __call__(self, *arguments, stdin=None):
@@ -65,13 +68,13 @@ class Kube:
         )
 
     def await_phase(self, name, phase, seconds=60):
-        status = self.await_status(name, lambda it: it.get("phase") in (phase, "Succeeded", "Failed"), seconds)
+        status = self.await_status(name, lambda status: status.get("phase") in (phase, "Succeeded", "Failed"), seconds)
         assert status["phase"] == phase, status
         return status
 
     def pods(self, name, attempt=None):
         labels = f"dpojob.dev/name={name}" + (f",dpojob.dev/attempt={attempt}" if attempt else "")
-        return sorted(self.get("pods", "-l", labels)["items"], key=lambda it: it["metadata"]["name"])
+        return sorted(self.get("pods", "-l", labels)["items"], key=lambda pod: pod["metadata"]["name"])
 
     def change(self, name, **spec):
         result = self.patch(f"dpojob/{name}", {"spec": spec})
@@ -81,8 +84,10 @@ class Kube:
         about = f"involvedObject.kind=DPOJob,involvedObject.name={name}"
         found = self.get("events", f"--field-selector={about}")["items"]
         return [
-            (it["type"], it["reason"]) for it in sorted(found, key=lambda it: int(it["metadata"]["resourceVersion"]))
+            (event["type"], event["reason"])
+            for event in sorted(found, key=lambda event: int(event["metadata"]["resourceVersion"]))
         ]
 
     def objects(self):
+        """The names of all objects of the kinds that the operator creates."""
         return set(self("get", OWNED_KINDS, "-o", "name").split())

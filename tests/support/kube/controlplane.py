@@ -16,6 +16,8 @@ SERVICE_RANGE = "10.96.0.0/24"
 
 
 class ControlPlane:
+    """Runs the three programs while it is entered. `admin` is a client with every permission."""
+
     def __init__(self, folder, address="127.0.0.1"):
         self.folder, self.address, self.audit = folder, address, Audit(folder)
         self._processes = {}
@@ -31,6 +33,7 @@ class ControlPlane:
         self.admin = self.client("admin", token)
 
     def client(self, name, token, namespace="default"):
+        """Writes a kubeconfig for that token, and returns a client that uses it."""
         server = {"server": f"https://{self.address}:{self.port}", "certificate-authority": str(self.ca)}
         config = {
             "apiVersion": "v1",
@@ -108,14 +111,17 @@ class ControlPlane:
         )
 
     def end_outage(self):
-        """Kubernetes' own controllers start afresh, or each outage would lengthen their wait to reconnect."""
+        """Starts the API server again.
+
+        Kubernetes' own controllers restart too, or each outage would lengthen their wait to reconnect.
+        """
         self.stop("kube-controller-manager")
         self.start_apiserver()
         self._start_controllers()
 
     def __enter__(self):
         try:
-            clients, peers = (f"http://127.0.0.1:{it}" for it in (self._etcd_port, self._peer_port))
+            clients, peers = (f"http://127.0.0.1:{port}" for port in (self._etcd_port, self._peer_port))
             self.spawn(
                 "etcd",
                 data_dir=self.folder / "etcd",

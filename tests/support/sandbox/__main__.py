@@ -47,12 +47,14 @@ def _remove_cgroup(group):
 
 @contextlib.contextmanager
 def child_cgroups():
-    """One below this process's own in each hierarchy. Inside the sandbox, they are the roots."""
+    """Yields a new cgroup below this process's own in each hierarchy. Inside the sandbox, they are the roots."""
     own = {}
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, names, path = line.split(":", 2)
         own |= dict.fromkeys(names.removeprefix("name=").split(","), path.lstrip("/"))
-    groups = {(CGROUPS / it / own[it] / f"dpojob-{os.getpid()}").resolve() for it in CONTROLLERS}
+    groups = {
+        (CGROUPS / controller / own[controller] / f"dpojob-{os.getpid()}").resolve() for controller in CONTROLLERS
+    }
     try:
         for group in groups:
             group.mkdir()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "dpojob-tests"
-BASE, PAUSE, OPERATOR, TRAINER = (f"localhost/dpojob-{it}:test" for it in ("base", "pause", "operator", "trainer"))
+BASE, PAUSE, OPERATOR, TRAINER = (f"localhost/dpojob-{name}:test" for name in ("base", "pause", "operator", "trainer"))
 
 
 def _buildah(*arguments, check=True):
@@ -42,11 +42,11 @@ def _pip_mounts(folder):
                 value = f"/run/pip-{key}"
             settings.append(f"{key} = {value}")
     (folder / "pip.conf").write_text("\n".join(settings) + "\n")
-    return [f"--volume={it}:ro" for it in mounts]
+    return [f"--volume={mount}:ro" for mount in mounts]
 
 
 def build_images(archives):
-    """Leaves one archive for each image in the folder `archives`."""
+    """Builds the images, and leaves one archive for each in the folder `archives`."""
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as temporary:
         folder = Path(temporary)

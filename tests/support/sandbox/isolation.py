@@ -1,4 +1,4 @@
-"""Furnishes the sandbox's fresh namespaces, so that a kubelet can run there and touch nothing outside."""
+"""Sets up the sandbox's fresh namespaces, so that a kubelet can run there and touch nothing outside."""
 
 import os
 import socket
@@ -33,7 +33,7 @@ def _cover(state, target, text):
 
 
 def _mount_kernel_views(state):
-    hierarchies = {it: (CGROUPS / it).resolve().name for it in CONTROLLERS}
+    hierarchies = {controller: (CGROUPS / controller).resolve().name for controller in CONTROLLERS}
     _run("umount", "--recursive", "/sys")
     _run("mount", "--types=sysfs", "--read-only", "sysfs", "/sys")
     _run("mount", "--types=tmpfs", "tmpfs", CGROUPS)

@@ -86,7 +86,7 @@ def _start_node(plane, state):
         conntrack_tcp_timeout_close_wait=0,
     )
     eventually(
-        lambda: any(not it["spec"].get("taints") for it in plane.admin.get("nodes")["items"]),
+        lambda: any(not node["spec"].get("taints") for node in plane.admin.get("nodes")["items"]),
         120,
         what=lambda: f"the node:\n{plane.log('kubelet')[-3000:]}",
     )

@@ -17,7 +17,7 @@ _TRITON = "3.7.1"
 
 
 def _cached(name, make):
-    """`make` writes to the path that it is given. Of several processes, one runs it and the others wait."""
+    """Returns the path of `name`, which `make` writes if it is missing. One process runs it, and the others wait."""
     path, draft = CACHE / name, CACHE / f"{name}.draft"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -32,6 +32,7 @@ def _cached(name, make):
 
 
 def library():
+    """The path of the compiled device."""
     torch, version = Path(importlib.util.find_spec("torch").origin).parent, importlib.metadata.version("torch")
     if (torch / "lib" / "libtorch_cuda.so").exists():
         sys.exit(
@@ -50,6 +51,8 @@ def library():
 
 
 def triton():
+    """The folder that Triton is installed in."""
+
     def install_to(path):
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
         subprocess.run([*pip, "--target", path, f"triton=={_TRITON}"], check=True)

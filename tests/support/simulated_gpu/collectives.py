@@ -1,4 +1,4 @@
-"""NCCL's rules, on gloo. When only counting, on torch's fake process group, which needs no other rank.
+"""Collectives with NCCL's rules, run on gloo or, when only counting, on torch's fake process group of one rank.
 
 Every function of `torch.distributed` ends in a method of `ProcessGroup`, so those are what is replaced.
 """

@@ -15,6 +15,8 @@ waits, collectives, bytes_by_collective, kernels = Counter(), Counter(), Counter
 
 @dataclass(frozen=True)
 class Counts:
+    """A copy of the counters at one moment."""
+
     device_bytes: int
     peak_bytes: int
     """Of tensors, each rounded up to 512 bytes. A GPU also holds CUDA's context, workspaces and cached blocks."""
@@ -52,7 +54,7 @@ def read():
 
 
 def reset():
-    """The peaks start again from what is held now."""
+    """Zeroes the counters. The peaks start again from what is held now."""
     totals.peak_bytes, totals.peak_pinned_bytes = totals.device_bytes, totals.pinned_bytes
     totals.operations = totals.matmul_flops = totals.bytes_to_device = totals.bytes_to_host = 0
     for counter in (waits, collectives, bytes_by_collective, kernels):

@@ -12,7 +12,7 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def access(tensor, operation, writes=False):
-    """A host tensor on the same memory. The current stream is noted as using it."""
+    """Returns a host tensor on the same memory, and notes that the current stream uses it."""
     torch._check(
         tensor.is_cuda, lambda: f"Expected all tensors to be on the same device, but {operation} got a cpu one"
     )
@@ -188,8 +188,8 @@ def _wide_addmm(added, left, right, dtype, *, beta=1, alpha=1, out=None):
 
 @_kernel("histc")
 def _histogram(given, bins=100, min=0, max=0):
-    """CUDA's also takes integers."""
-    return _compute("histc", lambda it: [it.float().histc(bins, min, max)], [given], [given.new_empty(bins)])[0]
+    """Unlike the CPU kernel, CUDA's also takes integers."""
+    return _compute("histc", lambda values: [values.float().histc(bins, min, max)], [given], [given.new_empty(bins)])[0]
 
 
 def install():

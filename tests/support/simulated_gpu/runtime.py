@@ -62,7 +62,7 @@ def _set_device(device):
 
 
 def _properties(device=None):
-    """An H100's, but for the name and the memory."""
+    """The properties of an H100, except for the name and the memory."""
     return SimpleNamespace(
         name=NAME,
         total_memory=settings.capacity,
@@ -77,7 +77,7 @@ def _properties(device=None):
 
 
 def _memory_stats(device=None):
-    """The device caches no blocks, so what is reserved is what is allocated."""
+    """`torch.cuda.memory_stats`. The device caches no blocks, so what is reserved is what is allocated."""
     sizes = {"current": totals.device_bytes, "peak": totals.peak_bytes}
     kinds = ("allocated", "reserved", "active", "requested")
     return {f"{kind}_bytes.all.{when}": size for kind in kinds for when, size in sizes.items()}
@@ -102,7 +102,7 @@ def _cudart():
 
 
 def _returning(value):
-    """A new function each time: Dynamo refuses one object under two names."""
+    """Returns a constant function. It is a new one each time: Dynamo refuses one object under two names."""
     return lambda *arguments, **options: value
 
 

@@ -5,7 +5,7 @@ import importlib.machinery
 import os
 import sys
 
-# For each library's module, ours to import before it, and ours to `install` after it.
+# For each library's module: which of our modules to import before it, and which to `install` after it.
 _HOOKS = {
     "torch": (["native"], ["runtime", "kernels", "collectives"]),
     "triton.runtime.interpreter": ([], ["triton_bridge"]),

@@ -1,4 +1,4 @@
-"""Runs Triton kernels on device tensors in Triton's interpreter, and mends where that differs from a GPU."""
+"""Runs Triton kernels on device tensors in Triton's interpreter, and corrects it where it differs from a GPU."""
 
 from types import SimpleNamespace
 
@@ -43,7 +43,7 @@ def _launch(interpret):
 
 
 def _bits(tensor):
-    """As integers, because NaN differs from itself."""
+    """The tensor's bits as integers, because NaN differs from itself."""
     return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
 
 

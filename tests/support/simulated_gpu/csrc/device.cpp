@@ -50,21 +50,21 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
 
   // The device is always as far behind as it may be: work has finished only once the host has waited for it.
   bool queryEvent(void* handle) const override { return !handle || host_has_seen(event(handle).clock); }
-  bool queryStream(const Stream& it) const override { return host_has_seen(stream_clocks[it.id()]); }
+  bool queryStream(const Stream& stream) const override { return host_has_seen(stream_clocks[stream.id()]); }
 
   void synchronizeEvent(void* handle) const override {
     if (handle) host_waits_for(event(handle).clock, "Event.synchronize");
   }
-  void synchronizeStream(const Stream& it) const override {
-    host_waits_for(stream_clocks[it.id()], "Stream.synchronize");
+  void synchronizeStream(const Stream& stream) const override {
+    host_waits_for(stream_clocks[stream.id()], "Stream.synchronize");
   }
   void synchronizeDevice(DeviceIndex) const override {
     Clock all{};
     for (const Clock& clock : stream_clocks) advance(all, clock);
     host_waits_for(all, "synchronize");
   }
-  void recordDataPtrOnStream(const c10::DataPtr& data, const Stream& it) const override {
-    record_stream(data.get(), it.id());
+  void recordDataPtrOnStream(const c10::DataPtr& data, const Stream& stream) const override {
+    record_stream(data.get(), stream.id());
   }
 };
 
@@ -79,7 +79,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("empty_strided", empty_strided);
   library.impl("resize_", resize);
   library.impl("copy_", copy);
-  library.impl("record_stream", [](Tensor& tensor, Stream it) { record_stream(tensor.storage().data(), it.id()); });
+  library.impl("record_stream",
+               [](Tensor& tensor, Stream stream) { record_stream(tensor.storage().data(), stream.id()); });
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
   library.impl("unfold", at::native::unfold);

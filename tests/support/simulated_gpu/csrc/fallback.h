@@ -86,7 +86,7 @@ class Call {
   // The CPU kernel's results. Without values it is the meta kernel's, which give only shapes.
   torch::jit::Stack call_kernel() const {
     const auto& returns = op.schema().returns();
-    bool in_place = std::all_of(returns.begin(), returns.end(), [](auto& it) { return it.alias_info(); });
+    bool in_place = std::all_of(returns.begin(), returns.end(), [](auto& out) { return out.alias_info(); });
     if (!computes && in_place && outputs_have_shapes) return {};
     // These two have no meta kernel. The second gets the largest result that it could have.
     if (!computes && name == "aten::equal") return {true};

@@ -55,7 +55,7 @@ static void note_access(const void* address, size_t size, bool writes, const std
     Access now{begin, begin + size, writes, operation, current_stream, tick};
     for (const Access& earlier : block->accesses)
       if (earlier.races_with(now)) race = now.describe() + " while " + earlier.describe();
-    std::erase_if(block->accesses, [&](const Access& it) { return it.has_finished() || it.is_covered_by(now); });
+    std::erase_if(block->accesses, [&](const Access& old) { return old.has_finished() || old.is_covered_by(now); });
     block->accesses.push_back(now);
   }
   if (!race.empty()) settings.on_race(race.c_str());
@@ -105,9 +105,9 @@ struct DeviceAllocator : HostBacked {
     char* memory = take(size);
     Block& block = device_blocks[memory] = {size, current_stream};
     // On a GPU this could be any block that the stream has freed, so it inherits what may still be running there.
-    std::erase_if(leftovers[current_stream], [](const Access& it) { return it.comes_before(current_stream); });
+    std::erase_if(leftovers[current_stream], [](const Access& old) { return old.comes_before(current_stream); });
     block.accesses = leftovers[current_stream];
-    for (Access& it : block.accesses) it.begin = memory, it.end = memory + size, it.inherited = true;
+    for (Access& old : block.accesses) old.begin = memory, old.end = memory + size, old.inherited = true;
     totals.peak_bytes = std::max(totals.peak_bytes, totals.device_bytes += size);
     return {memory, memory, &release, this_device()};
   }
@@ -116,9 +116,9 @@ struct DeviceAllocator : HostBacked {
     if (!memory) return;
     Lock lock(mutex);
     Block& block = device_blocks.at(static_cast<char*>(memory));
-    for (const Access& it : block.accesses)
-      if (!it.inherited && !block.recorded.count(it.stream) && !it.comes_before(block.stream))
-        leftovers[block.stream].push_back(it);
+    for (const Access& access : block.accesses)
+      if (!access.inherited && !block.recorded.count(access.stream) && !access.comes_before(block.stream))
+        leftovers[block.stream].push_back(access);
     totals.device_bytes -= give_back(device_blocks, memory);
   }
 

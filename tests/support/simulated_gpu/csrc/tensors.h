@@ -42,7 +42,8 @@ static Tensor on_host(const Tensor& tensor) {
   if (!tensor.is_cuda()) return tensor;
   if (!tensor.numel()) return at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type());
   auto* owner = new c10::Storage(tensor.storage());
-  c10::DataPtr data(owner->mutable_data(), owner, [](void* it) { delete static_cast<c10::Storage*>(it); }, c10::kCPU);
+  c10::DeleterFnPtr release = [](void* held) { delete static_cast<c10::Storage*>(held); };
+  c10::DataPtr data(owner->mutable_data(), owner, release, c10::kCPU);
   c10::Storage storage(c10::Storage::use_byte_size_t(), owner->nbytes(), std::move(data), c10::GetCPUAllocator(), true);
   Tensor view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
                                                          c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());

@@ -20,7 +20,7 @@ struct Transfer {
   char* memory() const { return const_cast<char*>(access.begin); }
 
   bool is_untouched() const {
-    if (access.writes) return std::all_of(access.begin, access.end, [](char it) { return it == kUnwritten; });
+    if (access.writes) return std::all_of(access.begin, access.end, [](char byte) { return byte == kUnwritten; });
     return std::equal(access.begin, access.end, values.begin());
   }
 };
@@ -41,25 +41,26 @@ static void finish_transfers_if(Condition condition) {
   std::list<Transfer> finished;
   {
     Lock lock(mutex);
-    for (auto it = transfers.begin(); it != transfers.end();)
-      if (condition(it->access)) finished.splice(finished.end(), transfers, it++);
-      else ++it;
+    for (auto next = transfers.begin(); next != transfers.end();)
+      if (condition(next->access)) finished.splice(finished.end(), transfers, next++);
+      else ++next;
   }
-  for (const Transfer& it : finished) {
-    if (!is_pinned(it.memory())) continue;
-    if (!it.is_untouched()) settings.on_race(("the host wrote to pinned memory while " + it.access.describe()).c_str());
-    memcpy(it.memory(), it.values.data(), it.values.size());
+  for (const Transfer& copy : finished) {
+    if (!is_pinned(copy.memory())) continue;
+    if (!copy.is_untouched())
+      settings.on_race(("the host wrote to pinned memory while " + copy.access.describe()).c_str());
+    memcpy(copy.memory(), copy.values.data(), copy.values.size());
   }
 }
 
 // Before another copy uses this memory. `note_access` checks the order of the two.
 static void finish_transfers_at(const char* memory, size_t size) {
-  finish_transfers_if([&](const Access& it) { return it.begin < memory + size && memory < it.end; });
+  finish_transfers_if([&](const Access& access) { return access.begin < memory + size && memory < access.end; });
 }
 
 static void host_waits_for(const Clock& clock, const std::string& operation) {
   advance(host_clock, clock);
-  finish_transfers_if([](const Access& it) { return it.has_finished(); });
+  finish_transfers_if([](const Access& access) { return access.has_finished(); });
   settings.on_wait(operation.c_str());
 }
 
