@@ -19,7 +19,7 @@ spec:
   workers:
     gpusPerReplica: 1
     resources:
-      requests: {cpu: 4, memory: 96Gi} # Resting layers keep their fp32 weights here: up to 30 GB.
+      requests: {cpu: 4, memory: 96Gi} # Inactive layers keep their fp32 weights here: up to 30 GB.
   timeouts:
     shutdownSeconds: 300 # A checkpoint grows to 43 GB, once every layer has been drawn.
   output:

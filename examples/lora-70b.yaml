@@ -12,7 +12,7 @@ spec:
     train: {source: hf://HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}
     eval: {source: hf://HuggingFaceH4/ultrafeedback_binarized, split: test_prefs}
     maxLength: 2048
-  lora: {rank: 16, alpha: 32} # The reference needs no second model: its scores are taken before step 1.
+  lora: {rank: 16, alpha: 32} # No reference model stays in memory: its log-probabilities are precomputed.
   training:
     globalBatchSize: 64 # The trainer chooses the micro-batch, and here recomputes activations: see `dpojob plan`.
     learningRate: 5e-6

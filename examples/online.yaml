@@ -1,4 +1,4 @@
-# Online DPO: the model writes two answers to each question, and learns from the one that is closer to `groundtruth`.
+# Online DPO: the model generates two answers to each question, and learns from the one closer to `groundtruth`.
 # On one machine, with two CPU ranks: dpojob run examples/online.yaml
 # On a cluster, put the data and the destination on a claim, as in cluster.yaml.
 apiVersion: dpojob.dev/v1alpha1

@@ -1,4 +1,4 @@
-# Goes on from a LoRA adapter of supervised fine-tuning, on one GPU. The reference is the model with that adapter.
+# Continues from a LoRA adapter of supervised fine-tuning, on one GPU. The reference is the model with that adapter.
 # It needs a claim named "work" with the adapter, your pairs and 20 GB free.
 apiVersion: dpojob.dev/v1alpha1
 kind: DPOJob
@@ -14,7 +14,7 @@ spec:
   # Trains that adapter, in its own rank and modules. Without this line it is merged in, and all the weights train.
   lora: {}
   loss:
-    sftWeight: 0.2 # Holds up the likelihood of the chosen answers, which DPO alone can lower.
+    sftWeight: 0.2 # Keeps the chosen answers likely. DPO alone can lower their likelihood.
   training:
     globalBatchSize: 32
     learningRate: 5e-6

@@ -9,7 +9,7 @@ spec:
     source: Qwen/Qwen2.5-1.5B-Instruct
   reference:
     # reference = alpha * policy + (1 - alpha) * reference. With alpha: 1 it is a copy. It works with lora too.
-    # Rewards are against the reference of the moment, so the margin falls at each sync. Watch likelihoodAccuracy.
+    # Rewards are relative to the current reference, so the margin falls at each sync. Watch likelihoodAccuracy.
     sync: {everySteps: 64, alpha: 0.6}
   data:
     train: {source: hf://HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}
