@@ -4,7 +4,7 @@ import pytest
 
 from dpojob_api.status.failures import Reason
 from tests.support.advised_job import find, follows
-from tests.support.online_jobs import save_writer
+from tests.support.online_jobs import save_policy
 
 JUDGE = """
 from pathlib import Path
@@ -18,7 +18,7 @@ def score(completion_ids, trainer_state, **_):
 
 @pytest.fixture
 def write_judge(job):
-    save_writer(job.work / "model")
+    save_policy(job.work / "model")
     online = {"maxNewTokens": 4, "judge": {"python": {"function": "pvc://work/judge.py:score"}}}
     job.change(online=online, training={"globalBatchSize": 22})
     return lambda fault="": (job.work / "judge.py").write_text(JUDGE.format(fault=fault))

@@ -34,7 +34,7 @@ def change_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-def save_writer(folder, architecture="llama", **settings):
+def save_policy(folder, architecture="llama", **settings):
     """Saves a tiny model that generates short completions.
 
     Its tokenizer has no padding token, and returns no attention mask.
@@ -47,9 +47,9 @@ def save_writer(folder, architecture="llama", **settings):
 
 def fill(folder):
     """Writes the models, prompts and judges of the online tests to a folder."""
-    save_writer(folder / "model")
-    save_writer(folder / "deep", num_hidden_layers=4)
-    save_writer(folder / "other", seed=1)
+    save_policy(folder / "model")
+    save_policy(folder / "deep", num_hidden_layers=4)
+    save_policy(folder / "other", seed=1)
     for name, count, seed in (("train", 9, 0), ("eval", 5, 1)):
         rows = tiny.text_rows(count, seed)
         prompts = [{"prompt": row["prompt"], "groundtruth": row["chosen"], "salt": n} for n, row in enumerate(rows)]

@@ -13,7 +13,7 @@ from dpojob_trainer.algorithms.online import sampling
 from dpojob_trainer.distributed.device import Device
 from tests.support import tiny
 from tests.support.compare import LISA, SYNC, assert_weights
-from tests.support.online_jobs import LORA, by_ids, completions, online, save_writer
+from tests.support.online_jobs import LORA, by_ids, completions, online, save_policy
 from tests.support.online_oracle import assert_matches, plain_online_run
 from tests.support.ranks import attempt, job_config, train
 from tests.support.rope_models import MODELS as SCALED
@@ -93,14 +93,14 @@ def test_each_way_to_train_matches_the_plain_loop(work, tmp_path, case):
 )
 def test_padded_rows_and_the_cache_are_right_for_other_architectures(work, tmp_path, architecture, gather):
     flags = {"output_router_logits": True} if architecture == "mixtral" else {}
-    model = {"source": str(save_writer(tmp_path / "start", architecture, **flags))}
+    model = {"source": str(save_policy(tmp_path / "start", architecture, **flags))}
     short = {"online": {"gatherWeights": gather, "maxNewTokens": 7}, "training": {"maxSteps": 1, "learningRate": 5e-4}}
     check(work, tmp_path, online(LORA, {"model": model}, short))
 
 
 def test_answers_that_pass_longropes_limit_on_different_ranks_match_the_plain_loop(work, tmp_path):
     architecture, settings = SCALED["longrope"]
-    model = {"source": str(save_writer(tmp_path / "start", architecture, **copy.deepcopy(settings)))}
+    model = {"source": str(save_policy(tmp_path / "start", architecture, **copy.deepcopy(settings)))}
     short = {"online": {"maxNewTokens": 7}, "training": {"maxSteps": 1, "learningRate": 5e-4}}
     check(work, tmp_path, online(LORA, SHARDED, {"model": model}, short))
 
@@ -111,7 +111,7 @@ def test_reference_includes_the_adapter_that_the_run_starts_from(work, tmp_path)
 
 
 def test_bf16_gives_the_same_answers_gathered_and_sharded(work, tmp_path):
-    model = {"source": str(save_writer(tmp_path / "start", "glm4_moe"))}
+    model = {"source": str(save_policy(tmp_path / "start", "glm4_moe"))}
     spec = {"model": model, "training": {"precision": "bf16", "maxSteps": 2}, "online": {"maxNewTokens": 4}}
     spec["data"] = {"eval": None}
     gathered, sharded = (

@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.cache_utils import DynamicLayer
 from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from dpojob_trainer.model import transformers_patches as patches
 from tests.support import tiny
@@ -44,3 +45,19 @@ def test_experts_convert_to_the_tensors_of_save_pretrained_and_back(tmp_path):
     assert in_memory.keys() != on_disk.keys()
     torch.testing.assert_close(patches.as_on_disk(skeleton, dict(in_memory)), on_disk, atol=0, rtol=0)
     torch.testing.assert_close(dict(patches.as_in_memory(skeleton, on_disk)), in_memory, atol=0, rtol=0)
+
+
+def test_copy_of_llamas_norm_is_recognised_and_another_norm_is_not(tmp_path):
+    for family, is_a_copy in (("qwen3", True), ("gemma2", False)):
+        model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / family, family))
+        assert patches.computes_like(model.model.norm, LlamaRMSNorm) == is_a_copy
+
+
+def test_attention_calls_the_rotary_function_that_was_swapped_in_and_only_inside(tmp_path):
+    model, calls = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path)), []
+    layer, ids = model.model.layers[0].self_attn, torch.arange(3)[None]
+    theirs = patches.rotary_function(layer)
+    with patches.replacing_rotary_function(layer, lambda *inputs: calls.append("ours") or theirs(*inputs)):
+        model(ids)
+    model(ids)
+    assert calls == ["ours"] * len(model.model.layers)

@@ -147,8 +147,8 @@ class Reader:
                     raise DroppedRow(Drop.OVER_MAX_SAMPLES)
                 size += measure(value)
                 batch.append(Entry(where, row, self._example(row)))
-                tally.layouts[batch[-1].example.layout.value] += 1
-                first.setdefault(batch[-1].example.layout, where)
+                tally.layouts[batch[-1].example.format.value] += 1
+                first.setdefault(batch[-1].example.format, where)
             except DroppedRow as drop:
                 tally.dropped[drop.reason.value] += 1
             except RowError as error:

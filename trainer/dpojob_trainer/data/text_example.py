@@ -39,7 +39,7 @@ class DatasetFormat(StrEnum):
 class TextExample:
     """A prompt and two answers, all as text or all as lists of messages. Online training has no answers."""
 
-    layout: DatasetFormat
+    format: DatasetFormat
     prompt: Any
     chosen: Any = None
     rejected: Any = None

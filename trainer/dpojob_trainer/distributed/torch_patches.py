@@ -7,6 +7,23 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+
+# Operators with no public function. Flash attention's also return the log-sum-exp, which lets parts be merged.
+cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+softmax_backward_into = torch.ops.aten._softmax_backward_data.out
+grouped_mm = torch.ops.aten._grouped_mm.default
+
+
+def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`F.linear` through oneDNN, with no copy into its own format. Only a build of torch with oneDNN has it."""
+    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+    return output
 
 
 def collectives_entered() -> int:
@@ -30,6 +47,11 @@ def set_allocator_settings(settings: str) -> None:
 def parameter_dict(module: torch.nn.Module) -> Any:
     """The dictionary in which a module holds its own parameters. ZeRO-3 replaces it with a class of its own."""
     return module._parameters
+
+
+def buffer_dict(module: torch.nn.Module) -> Any:
+    """The dictionary in which a module holds its own buffers."""
+    return module._buffers
 
 
 @contextlib.contextmanager

@@ -1,20 +1,18 @@
 """A frozen output head, which takes its gradient in the forward pass and so computes each logit once.
 
 TRL's fused head computes the logits again in the backward pass. It still serves a head that trains, one with a bias or
-a soft cap, and 16 bits on CPUs. `test_head.py` fails when TRL's private name for it moves.
+a soft cap, and 16 bits on CPUs.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import SimpleNamespace
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from trl.kernels import ChunkedLogProbFunction
-from trl.trainer import utils
 
 from dpojob_trainer.kernels.onednn import linear
+from dpojob_trainer.model.trl_patches import replacing_head_kernel
 
 # A tile that stays in a CPU's cache.
 _TOKENS, _WORDS = 1024, 1024
@@ -92,11 +90,6 @@ def log_probabilities(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.
     return _apply(hidden, weight, None, labels, 1.0, _WORDS, None, 1.0, ("log_probs",), None, None)[0]
 
 
-@contextmanager
-def in_place_of_trls() -> Iterator[None]:
+def in_place_of_trls() -> AbstractContextManager[None]:
     """Makes TRL's fused head call this kernel, within the block."""
-    utils._ChunkedLogProbFunction = SimpleNamespace(apply=_apply)
-    try:
-        yield
-    finally:
-        utils._ChunkedLogProbFunction = ChunkedLogProbFunction
+    return replacing_head_kernel(_apply)

@@ -1,10 +1,11 @@
 """Matmuls through oneDNN where that is quicker than torch's own choice.
 
-On x86 torch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors. Only a private operator
-reaches oneDNN without copies. `test_onednn.py` fails when it moves.
+On x86 torch gives fp32 matmuls to MKL, which leaves AVX-512 unused on AMD's processors.
 """
 
 import torch
+
+from dpojob_trainer.distributed.torch_patches import onednn_linear
 
 _ON_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and torch.backends.mkldnn.is_available()
 # oneDNN compiles a kernel for each new shape, which a smaller matmul does not repay.
@@ -27,7 +28,6 @@ def _suits(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """As `F.linear` for two matrices, but with no gradient."""
     if _suits(rows, weight, bias):
-        output: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
-        return output
+        return onednn_linear(rows, weight, bias)
     # ZeRO-3 replaces `F.linear` with a function whose overhead on the host is longer than a thin matmul on a GPU.
     return rows @ weight.T if bias is None else torch.addmm(bias, rows, weight.T)

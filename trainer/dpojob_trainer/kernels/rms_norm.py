@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from dpojob_trainer.kernels.bytecode import computes_like
+from dpojob_trainer.model.transformers_patches import computes_like
 
 
 class _Norm(torch.autograd.Function):

@@ -1,13 +1,12 @@
 """Llama's rotary embedding as one operation, without the copy that swaps the halves of each head."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-_NAME = "apply_rotary_pos_emb"
+from dpojob_trainer.model.transformers_patches import replacing_rotary_function, rotary_function
 
 
 def _turned(given: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *, backward: bool) -> torch.Tensor:
@@ -61,23 +60,14 @@ def _is_llamas(theirs: Callable[..., Any]) -> bool:
 
 
 def forward(layer: Any, *inputs: Any, **options: Any) -> Any:
-    """Runs an attention layer with the fused rotation.
-
-    transformers has no hook for it, so the family's function is swapped, and only for this call: other models of the
-    family keep their own.
-    """
-    family = sys.modules[type(layer).__module__]
-    theirs = getattr(family, _NAME)
-    setattr(family, _NAME, functools.partial(_rotate_if_plain, theirs))
-    try:
+    """Runs an attention layer with the fused rotation. Other models of its family keep their own."""
+    with replacing_rotary_function(layer, functools.partial(_rotate_if_plain, rotary_function(layer))):
         return type(layer).forward(layer, *inputs, **options)
-    finally:
-        setattr(family, _NAME, theirs)
 
 
 def suits(layer: Any) -> bool:
     kind = type(layer)
     if not (kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("Attention")):
         return False
-    theirs = getattr(sys.modules[kind.__module__], _NAME, None)
+    theirs = rotary_function(layer)
     return theirs is not None and _is_llamas(theirs)

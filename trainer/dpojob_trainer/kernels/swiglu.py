@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from dpojob_trainer.kernels.bytecode import computes_like
+from dpojob_trainer.model.transformers_patches import computes_like
 
 
 class _Gating(torch.autograd.Function):

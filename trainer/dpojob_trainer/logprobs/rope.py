@@ -14,8 +14,9 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_map
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from dpojob_trainer.distributed.torch_patches import tree_map
 
 
 @dataclass(frozen=True)

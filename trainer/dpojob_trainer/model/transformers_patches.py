@@ -1,7 +1,8 @@
 """Where the trainer reaches past transformers' public API. `test_transformers_patches.py` fails when a name moves."""
 
 import copy
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +26,35 @@ def unsharded() -> Iterator[None]:
 def attention_implementation(model: Any) -> Any:
     """The name of the attention that the model uses now. transformers has a public setter, but no getter."""
     return model.config._attn_implementation
+
+
+def _instructions(function: Any) -> Any:
+    code = getattr(function, "__code__", None)
+    return code and (code.co_code, code.co_names, code.co_consts)
+
+
+def computes_like(layer: Any, original: Any) -> bool:
+    """Whether the layer's `forward` is, instruction for instruction, that of the class `original`.
+
+    Each model family has classes of its own, and most are copies of Llama's.
+    """
+    return bool(_instructions(type(layer).forward) == _instructions(original.forward))
+
+
+def rotary_function(layer: Any) -> Any:
+    """The function through which an attention layer's family applies its rotary embedding, or None."""
+    return getattr(sys.modules[type(layer).__module__], "apply_rotary_pos_emb", None)
+
+
+@contextmanager
+def replacing_rotary_function(layer: Any, function: Callable[..., Any]) -> Iterator[None]:
+    """Swaps that function in the family's module, since transformers has no hook for it."""
+    family, theirs = vars(sys.modules[type(layer).__module__]), rotary_function(layer)
+    family["apply_rotary_pos_emb"] = function
+    try:
+        yield
+    finally:
+        family["apply_rotary_pos_emb"] = theirs
 
 
 def recast_cache_layers(cache: Any, subclass: type) -> None:

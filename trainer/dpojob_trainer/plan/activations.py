@@ -21,6 +21,7 @@ from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.logprobs.padded import PlainRows
 from dpojob_trainer.logprobs.rope import RopeScaling
 from dpojob_trainer.model.lisa import find_layers
+from dpojob_trainer.model.transformers_patches import attention_implementation
 from dpojob_trainer.plan.gpu_branches import gpu_branches
 from dpojob_trainer.plan.memory import Pass
 from dpojob_trainer.plan.rough import Rough
@@ -62,7 +63,7 @@ class Activations:
         ]
         alike = [kinds.index(kind) for kind in kinds]
         self._left_out = alike[max(alike, default=0) + 1 :]
-        self._attention = model.config._attn_implementation
+        self._attention = attention_implementation(model)
         self._packs = job.spec.training.packing and known_obstacle(model) is None
         self.is_rough = False
         """Whether the model could not be traced, because its shapes depend on its values."""

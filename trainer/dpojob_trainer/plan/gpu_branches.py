@@ -15,10 +15,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from trl.kernels import chunked_logprob
 
 from dpojob_trainer import kernels
+from dpojob_trainer.distributed.torch_patches import FakeTensor
 
 # Ampere, the first with bf16. It stands for a GPU that is not in this machine.
 _USUAL_CAPABILITY = (8, 0)

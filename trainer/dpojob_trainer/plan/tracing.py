@@ -1,4 +1,4 @@
-"""Counts the bytes of tensors that have no storage. torch keeps its fake tensors private, so only this uses them."""
+"""Counts the bytes of tensors that have no storage."""
 
 import functools
 import weakref
@@ -7,9 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from dpojob_trainer.distributed.torch_patches import (
+    FakeTensorMode,
+    TorchDispatchMode,
+    buffer_dict,
+    grouped_mm,
+    parameter_dict,
+    tree_leaves,
+)
 
 
 def _everything(index: torch.Tensor | None) -> list[torch.Tensor | None]:
@@ -35,7 +41,7 @@ class Tally(TorchDispatchMode):
         if func is torch.ops.aten.index.Tensor:
             # What a mask selects depends on its values, so it counts as selecting everything.
             args = args[0], [index for given in args[1] for index in _everything(given)]
-        if func is torch.ops.aten._grouped_mm.default:
+        if func is grouped_mm:
             # The experts' matmul. Its fake takes only bf16, unlike the real one.
             result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(args[0].dtype)
         else:
@@ -62,7 +68,7 @@ class Tracer:
         self._mode = _shared_mode()
         fakes: dict[torch.Tensor, torch.Tensor] = {}
         for module in model.modules():
-            tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+            tables: list[dict[str, Any]] = [parameter_dict(module), buffer_dict(module), vars(module)]
             for table in tables:
                 for name, value in table.items():
                     if isinstance(value, torch.Tensor):

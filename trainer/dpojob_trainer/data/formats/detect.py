@@ -46,7 +46,7 @@ def _split_conversations(dataset_format: DatasetFormat, chosen: Messages, reject
 
 def _without_repeat(start: TextExample, chosen: Messages, rejected: Messages) -> TextExample:
     """Adds the answers to the prompt in `start`. Whole conversations lose the turns that repeat the prompt."""
-    prompt, whole = start.prompt, _split_conversations(start.layout, chosen, rejected)
+    prompt, whole = start.prompt, _split_conversations(start.format, chosen, rejected)
     shared = whole.prompt
     if any(shared[at : at + len(prompt)] == prompt for at in range(len(shared))):
         return replace(whole, prompt_columns=start.prompt_columns)
@@ -208,22 +208,22 @@ class FormatDetector:
                 "If they are turns, write each as a list of messages, with a role and content."
             )
         if by_label:
-            example = replace(example, layout=DatasetFormat.LABELLED)
+            example = replace(example, format=DatasetFormat.LABELLED)
         if _is_empty(example.chosen) or _is_empty(example.rejected):
-            if not example.layout.is_trls:
+            if not example.format.is_trls:
                 raise DroppedRow(Drop.EMPTY_ANSWER)
-            if example.layout != DatasetFormat.IMPLICIT_TEXT:
+            if example.format != DatasetFormat.IMPLICIT_TEXT:
                 self._warn(
                     "Some answers are empty, and train as an answer that ends at once. To leave out empty text, "
                     f"add {{column: {names[0]}}} and {{column: {names[1]}}} to data.filters."
                 )
-        if example.layout == DatasetFormat.TEXT and not example.prompt:
+        if example.format == DatasetFormat.TEXT and not example.prompt:
             self._warn("Some prompts are empty. To leave out those rows, name the prompt's column in data.filters.")
         return self._finished(row, example)
 
     def _prompt_alone(self, row: Row, name: str) -> TextExample:
         example = self._parts.joined(row, name, as_messages=False)
-        if isinstance(example.prompt, list) and not example.layout.is_trls:
+        if isinstance(example.prompt, list) and not example.format.is_trls:
             # A conversation for supervised training ends with the answer, which the model is now to generate.
             while example.prompt and example.prompt[-1]["role"] == "assistant":
                 example.prompt.pop()

@@ -4,18 +4,12 @@ Only torch's private operators give that number. `test_attention.py` fails when 
 """
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from dpojob_trainer.distributed.torch_patches import cpu_flash_attention, cpu_flash_attention_backward
 from dpojob_trainer.kernels.attention.layout import PackedLayout
-
-_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-# The kernel skips little of a causal square, so above this size two smaller squares and a rectangle are less work.
-_SMALL = 192
-Parts = Iterator[tuple[slice, slice]]
 
 
 def _causal(start: int, end: int) -> Parts:
@@ -47,7 +41,7 @@ class _Attention(torch.autograd.Function):
         output, sums = row.transpose(1, 2), query.new_empty(query.shape[:3], dtype=torch.float32)
         for asking, seen in _parts(layout):
             inputs = query[:, :, asking], key[:, :, seen], value[:, :, seen]
-            part, its_sums = _FORWARD(*inputs, 0.0, asking == seen, scale=scale)
+            part, its_sums = cpu_flash_attention(*inputs, 0.0, asking == seen, scale=scale)
             if asking == seen:
                 output[:, :, asking], sums[:, :, asking] = part, its_sums
             else:
@@ -65,7 +59,9 @@ class _Attention(torch.autograd.Function):
         incoming, output = gradients[0].contiguous().transpose(1, 2), row.transpose(1, 2)
         for asking, seen in _parts(ctx.layout):
             inputs = incoming[:, :, asking], query[:, :, asking], key[:, :, seen], value[:, :, seen]
-            parts = _BACKWARD(*inputs, output[:, :, asking], sums[:, :, asking], 0.0, asking == seen, scale=ctx.scale)
+            parts = cpu_flash_attention_backward(
+                *inputs, output[:, :, asking], sums[:, :, asking], 0.0, asking == seen, scale=ctx.scale
+            )
             for total, tokens, part in zip(totals, (asking, seen, seen), parts, strict=True):
                 total[:, :, tokens].add_(part)
         return *totals, None, None

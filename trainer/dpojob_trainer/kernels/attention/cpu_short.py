@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dpojob_api.lifecycle.job_config import JobConfig
+from dpojob_trainer.distributed.torch_patches import softmax_backward_into
 from dpojob_trainer.kernels.attention.blocks import Arrangement, Blocks
 
 _LONGEST = 1024
@@ -57,7 +58,7 @@ class _Attention(torch.autograd.Function):
         for block, weights in zip(plan.blocks, kept, strict=True):
             own = _batch(incoming[block.queries], plan)
             of_scores = torch.bmm(own, values[:, block.keys].mT)
-            torch.ops.aten._softmax_backward_data.out(of_scores, weights, -1, weights.dtype, grad_input=of_scores)
+            softmax_backward_into(of_scores, weights, -1, weights.dtype, grad_input=of_scores)
             # Only now, when the weights are back in the cache.
             of_values[:, block.keys].add_(torch.bmm(weights.mT, own))
             of_keys[:, block.keys].add_(torch.bmm(of_scores.mT, _batch(queries[block.queries], plan)))
