@@ -56,9 +56,9 @@ def _wait(replicas: list[_Replica], console: Console, grace: int, should_stop: C
     """As in a Job, one's failure stops the rest. Returns those that did not have to be killed, as they ended."""
     ended: list[_Replica] = []
     kill_at: float | None = None
-    while running := [it for it in replicas if it not in ended]:
+    while running := [replica for replica in replicas if replica not in ended]:
         console.show(replicas[0].workdir.progress())
-        if kill_at is None and (should_stop() or any(it.process.returncode for it in ended)):
+        if kill_at is None and (should_stop() or any(replica.process.returncode for replica in ended)):
             kill_at = time.monotonic() + grace
             for replica in running:
                 replica.process.terminate()
@@ -69,7 +69,7 @@ def _wait(replicas: list[_Replica], console: Console, grace: int, should_stop: C
                 replica.process.wait()
             break
         time.sleep(0.1)
-        ended += [it for it in running if it.process.poll() is not None]
+        ended += [replica for replica in running if replica.process.poll() is not None]
     console.show(replicas[0].workdir.progress())
     return ended
 
@@ -81,9 +81,9 @@ def run_attempt(
     with tempfile.TemporaryDirectory(prefix="dpojob-", ignore_cleanup_errors=True) as folder:
         for name, text in job.files().items():
             Path(folder, name).write_text(text)
-        replicas = [_Replica(workers, Path(folder), it, console.input) for it in range(workers.replicas)]
+        replicas = [_Replica(workers, Path(folder), index, console.input) for index in range(workers.replicas)]
         ended = _wait(replicas, console, job.spec.timeouts.grace_seconds, should_stop)
-        failures = [it.failure() for it in ended]
+        failures = [replica.failure() for replica in ended]
         if len(ended) < len(replicas):
             failures.append(Failure(reason=Reason.PREEMPTED, message="A supervisor did not stop, and was killed."))
         return root_cause(filter(None, failures)), replicas[0].workdir.progress()

@@ -29,7 +29,7 @@ def _lengths(report: Json) -> Iterator[str]:
     what = "a prompt and its longer answer" if "chosen" in report["sample"] else "a prompt"
     spread = f"median {lengths['median']:,}, 95% within {lengths['p95']:,}, most {lengths['longest']:,}"
     yield f"\nTokens in {what}: {spread}"
-    tallest = max(it["rows"] for it in lengths["histogram"])
+    tallest = max(band["rows"] for band in lengths["histogram"])
     for band in lengths["histogram"]:
         bar, over = "#" * -(-_BAR * band["rows"] // tallest), "cut" if band["from"] > cut["limit"] else ""
         yield f"{band['from']:>9,} to {band['to']:<9,}{band['rows']:>9,} {over:3} {bar}".rstrip()

@@ -19,9 +19,13 @@ _MODELS = ("model.source", "model.adapter", "reference.source", "online.judge.re
 
 
 def plan(job: DPOJob, file: Path, volumes: dict[str, str], gpu_memory: int | None, *, as_json: bool) -> int:
-    claims = {claim for field, it in job.spec.locations().items() if field in _MODELS and (claim := claim_of(it))}
+    claims = {
+        claim for field, location in job.spec.locations().items() if field in _MODELS and (claim := claim_of(location))
+    }
     if missing := sorted(claims - volumes.keys()):
-        raise ManifestError("\n".join(f"pvc://{it} needs a folder here: add --volume {it}=DIR" for it in missing))
+        raise ManifestError(
+            "\n".join(f"pvc://{claim} needs a folder here: add --volume {claim}=DIR" for claim in missing)
+        )
     if gpu_memory and not job.spec.workers.gpus_per_replica:
         raise ManifestError("--gpu-memory does not apply, because spec.workers.gpusPerReplica is 0.")
     if not has_trainer_extra():

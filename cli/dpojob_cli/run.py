@@ -28,7 +28,7 @@ from dpojob_trainer.runtime.output import guarded
 def cluster_only(spec: Spec) -> list[str]:
     fields = ("gpuResource", "image", "resources", "envFrom", "serviceAccountName", "scratch", "podTemplate")
     given = spec.workers.model_dump(by_alias=True, exclude_defaults=True)
-    references = [f"the valueFrom of {it.name}" for it in spec.workers.env or () if it.value_from]
+    references = [f"the valueFrom of {variable.name}" for variable in spec.workers.env or () if variable.value_from]
     interfaces = [name for name in spec.workers.literal_env() if name in INTERFACE_VARIABLES]
     expiry = ["runPolicy.ttlSecondsAfterFinished"] * (spec.run_policy.ttl_seconds_after_finished is not None)
     return [f"workers.{name}" for name in fields if name in given] + references + interfaces + expiry
@@ -41,7 +41,7 @@ def has_trainer_extra() -> bool:
 def adopt_store_settings(spec: Spec) -> None:
     """This process reaches the object store too, and must take the same way there as the pods."""
     wanted = re.compile(r"AWS_.*|FSSPEC_.*|SSL_CERT_.*|.*_PROXY", re.IGNORECASE)
-    os.environ.update({name: it for name, it in spec.workers.literal_env().items() if wanted.fullmatch(name)})
+    os.environ.update({name: value for name, value in spec.workers.literal_env().items() if wanted.fullmatch(name)})
 
 
 class _Attempts:
@@ -77,10 +77,10 @@ class _Attempts:
         )
         failure, progress = run_attempt(job, console, self._should_stop)
 
-        def record(it: History) -> None:
+        def record(history: History) -> None:
             """The first supervisor keeps status.json too, and may have seen only the effect of another's failure."""
-            self._history = it
-            status = it.status().model_copy(update={"training": progress})
+            self._history = history
+            status = history.status().model_copy(update={"training": progress})
             if_storage_allows(job, lambda: write_status(job, status), in_a_hurry=failure is not None)
 
         ran = self._history.noting(running_time=self._history.attempt.start_time)
@@ -105,7 +105,9 @@ class _Attempts:
 def run(job: DPOJob, base: Path, volumes: dict[str, str]) -> int:
     spec = job.spec
     if missing := [claim for claim in spec.claims() if claim not in volumes]:
-        raise ManifestError("\n".join(f"pvc://{it} needs a folder here: add --volume {it}=DIR" for it in missing))
+        raise ManifestError(
+            "\n".join(f"pvc://{claim} needs a folder here: add --volume {claim}=DIR" for claim in missing)
+        )
     if spec.run_policy.suspend:
         raise ManifestError("spec.runPolicy.suspend: nothing could resume the job here. Remove it, and use Ctrl-C.")
     if not has_trainer_extra():

@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 
 
 def headline(status: Json) -> tuple[Any, Any]:
-    return status.get("phase"), next((it["reason"] for it in status.get("conditions", ())), None)
+    return status.get("phase"), next((condition["reason"] for condition in status.get("conditions", ())), None)
 
 
 async def announce(client: Client, job: DPOJob, status: Json) -> None:

@@ -75,11 +75,11 @@ def ending(spec: Spec, attempt: Attempt, observed: Observed, now: datetime) -> E
         return Ending(Failure(reason=Reason.JOB_DELETED, message=message), abandoned=True) if attempt.job_uid else None
     if pods.condition(job, "Complete"):
         return Ending(None)
-    failed = [(pod, it) for pod in sorted(observed.pods, key=pods.ending_order) if (it := pods.failure(pod))]
+    failed = [(pod, found) for pod in sorted(observed.pods, key=pods.ending_order) if (found := pods.failure(pod))]
     for pod, failure in failed:
         if not failure.is_echo or pods.was_taken(pod):
             return Ending(failure, abandoned=failure.is_echo)
-    cause = root_cause(it for _, it in failed)
+    cause = root_cause(cause for _, cause in failed)
     if job["spec"].get("suspend") and (attempt.queued is False or observed.pods):
         return Ending(_preempted("The Job was suspended from outside, as Kueue does to preempt it."), abandoned=True)
     if all(pods.is_deleted(pod) for pod, _ in failed):
@@ -104,8 +104,8 @@ def waiting(spec: Spec, observed: Observed) -> Waiting | None:
     if observed.job and observed.job["spec"].get("suspend"):
         return Waiting(phase=Phase.QUEUED, reason="Queued", message="Waiting for Kueue to admit the Job.")
     if obstacles := list(filter(None, [*map(pods.obstacle, observed.pods), observed.obstacle])):
-        return min(obstacles, key=lambda it: it.phase != Phase.PENDING)
-    if sum(bool(it["spec"].get("nodeName")) for it in observed.pods) < replicas:
+        return min(obstacles, key=lambda obstacle: obstacle.phase != Phase.PENDING)
+    if sum(bool(pod["spec"].get("nodeName")) for pod in observed.pods) < replicas:
         return Waiting(phase=Phase.PENDING, reason="Scheduling", message="Waiting for every pod to get a node.")
     if sum(map(pods.has_started, observed.pods)) < replicas:
         return Waiting(phase=Phase.STARTING, reason="Starting", message="Waiting for every trainer to start.")

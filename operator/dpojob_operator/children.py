@@ -30,11 +30,11 @@ class Children:
         self._config_maps = collection("v1", "ConfigMap", self._namespace)
 
     def _is_ours(self, resource: Json) -> bool:
-        return any(it["uid"] == self._job.metadata.uid for it in resource["metadata"].get("ownerReferences", ()))
+        return any(owner["uid"] == self._job.metadata.uid for owner in resource["metadata"].get("ownerReferences", ()))
 
     async def _labelled(self, path: str, more: dict[str, str] | None = None) -> list[Json]:
         labels = selector(self._job) | (more or {})
-        return await self._client.items(path, labelSelector=",".join(f"{key}={it}" for key, it in labels.items()))
+        return await self._client.items(path, labelSelector=",".join(f"{key}={value}" for key, value in labels.items()))
 
     async def _ensure(self, resource: Json) -> Json | None:
         """The object, if it is new."""
@@ -92,7 +92,7 @@ class Children:
         if len(its_pods) < self._job.spec.workers.replicas:
             text = await self._warning_event(job, afresh=afresh)
             return _refused(f"The API server refused a pod: {text.removeprefix('Error creating: ')}") if text else None
-        pod = next((it for it in its_pods if it["spec"].get("nodeName") and not pods.has_started(it)), None)
+        pod = next((pod for pod in its_pods if pod["spec"].get("nodeName") and not pods.has_started(pod)), None)
         if pod and "not found" in (text := await self._warning_event(pod, afresh=afresh)):
             return pods.blocked(Phase.STARTING, Reason.MISSING_VOLUME, f"Pod {pod['metadata']['name']}: {text}")
         return None
@@ -129,7 +129,7 @@ class Children:
 
     async def remove_all_but(self, attempts: set[int]) -> None:
         """Deleting a Job sends its pods SIGTERM."""
-        kept = {attempt_name(self._job, it) for it in attempts}
+        kept = {attempt_name(self._job, number) for number in attempts}
         for job in filter(self._is_ours, await self._labelled(self._jobs)):
             if (name := job["metadata"]["name"]) not in kept and "deletionTimestamp" not in job["metadata"]:
                 path = f"{self._config_maps}/{name}"

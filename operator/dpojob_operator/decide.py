@@ -23,7 +23,7 @@ class Decision:
 
 
 def _soonest(*seconds: float | None) -> float | None:
-    return min((it for it in seconds if it is not None), default=None)
+    return min((wait for wait in seconds if wait is not None), default=None)
 
 
 def _finished(spec: Spec, history: History, end: datetime, now: datetime) -> Decision:
@@ -43,7 +43,7 @@ def _stopping(history: History) -> Waiting | None:
 def _between_attempts(spec: Spec, history: History, observed: Observed, now: datetime) -> Decision:
     ended = history.attempt.end_time if history.attempts else None
     since = (now - ended).total_seconds() if ended else 0
-    gone = all(pods.has_ended(it) or pods.is_given_up(it, now) for it in observed.pods)
+    gone = all(pods.has_ended(pod) or pods.is_given_up(pod, now) for pod in observed.pods)
     if not gone and ended and since < spec.timeouts.dead_node_seconds:
         return Decision(history, _stopping(history), spec.timeouts.dead_node_seconds - since)
     if history.suspended != spec.run_policy.suspend:
@@ -108,5 +108,5 @@ def decide(spec: Spec, history: History, observed: Observed, now: datetime) -> D
 
 def attempts_to_keep(history: History) -> set[int]:
     """Those whose Jobs stay: the last, and the last that failed, whose pod has the logs."""
-    failed = [it for it in history.attempts if it.failure and it.failure.reason != Reason.PREEMPTED]
-    return {it.number for it in (*failed[-1:], *history.attempts[-1:]) if not it.abandoned}
+    failed = [past for past in history.attempts if past.failure and past.failure.reason != Reason.PREEMPTED]
+    return {past.number for past in (*failed[-1:], *history.attempts[-1:]) if not past.abandoned}

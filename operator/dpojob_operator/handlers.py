@@ -42,7 +42,9 @@ def register(
         key, pod = note_child(event), event["object"]
         # A pod that the scheduler has yet to see changes nothing, unless pods were being refused.
         unseen = event["type"] == "ADDED" and not pod["spec"].get("nodeName") and not pod["status"].get("conditions")
-        if not unseen or any(warning_events.about(it["uid"]) for it in pod["metadata"].get("ownerReferences", ())):
+        if not unseen or any(
+            warning_events.about(owner["uid"]) for owner in pod["metadata"].get("ownerReferences", ())
+        ):
             queue.wake(key)
 
     async def on_job(event: Any, memo: Any, **_: Any) -> None:

@@ -26,7 +26,7 @@ def progress_of(resource: Json) -> dict[str, float]:
     training = resource.get("status", {}).get("training", {})
     last = training.get("metrics", {})
     values = training.get("step"), training.get("totalSteps"), last.get("loss"), last.get("tokensPerSecond")
-    return {name: float(it) for name, it in zip(_PROGRESS, values, strict=True) if isinstance(it, int | float)}
+    return {name: float(value) for name, value in zip(_PROGRESS, values, strict=True) if isinstance(value, int | float)}
 
 
 class Metrics(Collector):
@@ -48,7 +48,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("dpojob_leader", "Whether this replica leads.", leads)
         if not leads:
             return
-        jobs = [(key, it, phase) for key, it in self._cache.copy().items() if (phase := it.phase)]
+        jobs = [(key, entry, phase) for key, entry in self._cache.copy().items() if (phase := entry.phase)]
         counts = collections.Counter(phase for _, _, phase in jobs)
         totals = GaugeMetricFamily("dpojob_jobs", "DPOJobs in each phase.", labels=["phase"])
         for phase in Phase:

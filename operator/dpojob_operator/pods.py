@@ -37,7 +37,7 @@ def blocked(phase: Phase, reason: Reason, message: str) -> Waiting:
 
 def condition(resource: Json, kind: str, status: str = "True") -> Json | None:
     conditions: list[Json] = resource.get("status", {}).get("conditions", [])
-    return next((it for it in conditions if (it["type"], it["status"]) == (kind, status)), None)
+    return next((entry for entry in conditions if (entry["type"], entry["status"]) == (kind, status)), None)
 
 
 def _containers(pod: Json) -> list[Json]:
@@ -46,7 +46,10 @@ def _containers(pod: Json) -> list[Json]:
 
 
 def has_started(pod: Json) -> bool:
-    return any(it["name"] == CONTAINER and it["state"].keys() & {"running", "terminated"} for it in _containers(pod))
+    return any(
+        container["name"] == CONTAINER and container["state"].keys() & {"running", "terminated"}
+        for container in _containers(pod)
+    )
 
 
 def has_ended(pod: Json) -> bool:
@@ -64,7 +67,7 @@ def was_taken(pod: Json) -> bool:
 
 def ending_order(pod: Json) -> tuple[str, bool]:
     """Times are in whole seconds. Within one, what the cluster did comes first."""
-    times = [it["state"].get("terminated", {}).get("finishedAt") for it in _containers(pod)]
+    times = [container["state"].get("terminated", {}).get("finishedAt") for container in _containers(pod)]
     return min(filter(None, times), default=""), not was_taken(pod)
 
 
@@ -82,12 +85,12 @@ def deletion_order(pod: Json) -> tuple[bool, str]:
 def silent_since(pod: Json) -> tuple[datetime, bool] | None:
     """Since when a running trainer, or its node, has not answered, and whether it ever did."""
     unready, containers = condition(pod, "Ready", "False"), _containers(pod)
-    trainer = next((it for it in containers if it["name"] == CONTAINER), None)
+    trainer = next((container for container in containers if container["name"] == CONTAINER), None)
     if not (unready and trainer and (running := trainer["state"].get("running"))):
         return None
-    if trainer["ready"] and not all(it["ready"] for it in containers):
+    if trainer["ready"] and not all(container["ready"] for container in containers):
         return None  # Only a sidecar.
-    since, started = (datetime.fromisoformat(it) for it in (unready["lastTransitionTime"], running["startedAt"]))
+    since, started = (datetime.fromisoformat(time) for time in (unready["lastTransitionTime"], running["startedAt"]))
     return max(since, started), since > started
 
 
@@ -123,7 +126,7 @@ def _reported(text: Any) -> Failure | None:
         failure = Failure.model_validate_json(text or "")
     except ValidationError:
         return None
-    sane = all(0 <= (it or 0) < 2**31 for it in (failure.rank, failure.tokens))
+    sane = all(0 <= (number or 0) < 2**31 for number in (failure.rank, failure.tokens))
     return failure if sane and failure.reason in set(Reason) else None
 
 

@@ -11,9 +11,9 @@ from dpojob_operator.announce import announce, headline
 from dpojob_operator.children import Children
 from dpojob_operator.client import Client, Refused
 from dpojob_operator.decide import attempts_to_keep, decide
+from dpojob_operator.history_store import HistoryStore, path_of
 from dpojob_operator.metrics import Metrics
 from dpojob_operator.reconcile_cache import ReconcileCache
-from dpojob_operator.record import HistoryStore, path_of
 from dpojob_operator.render.defaults import Defaults
 from dpojob_operator.warning_events import WarningEvents
 from dpojob_operator.work_queue import GiveWay
@@ -47,9 +47,9 @@ class Reconciler:
         finally:
             self.metrics.reconciles.observe(monotonic() - start)
 
-    async def _note(self, record: HistoryStore, before: History | None, after: History) -> None:
+    async def _note(self, store: HistoryStore, before: History | None, after: History) -> None:
         if after != before:
-            await record.write_history(after)
+            await store.write_history(after)
             if before and before.is_attempting and not after.end_time and (failure := after.attempt.failure):
                 self.metrics.restarts.labels(failure.reason).inc()
 
@@ -65,23 +65,23 @@ class Reconciler:
             self.cache.pop((namespace, name), None)
             return None
         entry = self.cache[namespace, name]
-        record = HistoryStore(self.client, resource, entry)
-        await record.make_room()
+        store = HistoryStore(self.client, resource, entry)
+        await store.make_room()
         try:
             job = parse(resource | {"status": None})
         except ManifestError as error:
             message = f"The operator cannot read this DPOJob, and may be older than the CRD: {error}"
-            await record.write_status(record.status | {"message": message})
+            await store.write_status(store.status | {"message": message})
             return None
 
-        stored = record.history()
+        stored = store.history()
         history = stored or new_history(job.spec, now(), job.metadata.uid, self.default_image)
         children = Children(self.client, job, self.defaults, self.warning_events)
         outdated = history.is_attempting and await children.is_outdated(history.attempt)
         may_launch = not outdated and not job.spec.run_policy.suspend
         observed = await children.observe(history, may_launch=may_launch, is_first=entry.phase is None)
         observed = replace(
-            observed, heartbeat=record.heartbeat(now()), is_outdated=outdated, default_image=self.default_image
+            observed, heartbeat=store.heartbeat(now()), is_outdated=outdated, default_image=self.default_image
         )
         decision = decide(job.spec, history, observed, now())
         if decision.expired:
@@ -89,18 +89,18 @@ class Reconciler:
             return None
 
         # A decision is on record before anything is done about it.
-        await self._note(record, stored, after := decision.history)
+        await self._note(store, stored, after := decision.history)
         if after.is_attempting and not history.is_attempting:
             decision = decide(job.spec, after, await children.launch(after), now())
             # In a burst, starting the other jobs comes before reporting on this one.
             await give_way()
-            await self._note(record, after, after := decision.history)
+            await self._note(store, after, after := decision.history)
         last = after.attempt if after.attempts else None
         if last and (last.abandoned or (last.number > 1 and not last.running_time)):
             await children.remove_all_but(attempts_to_keep(after))
-        status, shown = after.status(decision.waiting, resource["metadata"]["generation"]), headline(record.status)
+        status, shown = after.status(decision.waiting, resource["metadata"]["generation"]), headline(store.status)
         entry.phase, entry.restarts = status.phase, after.restarts
-        await record.write_status(status.to_json())
-        if headline(record.status) != shown:
-            await announce(self.client, job, record.status)
+        await store.write_status(status.to_json())
+        if headline(store.status) != shown:
+            await announce(self.client, job, store.status)
         return decision.requeue_after

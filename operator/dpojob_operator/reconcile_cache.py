@@ -25,7 +25,7 @@ def state_of(resource: Json) -> State:
 def _frozen(value: object) -> object:
     """Not JSON text: the API server returns 0.0 as 0."""
     if isinstance(value, dict):
-        return frozenset((key, _frozen(it)) for key, it in value.items())
+        return frozenset((key, _frozen(item)) for key, item in value.items())
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 

@@ -14,7 +14,7 @@ from tests.support.rank_faults import at
 
 @follows(Reason.BAD_DATA, Reason.NON_FINITE_LOSS, Reason.DESTINATION_IN_USE, Reason.BAD_CHECKPOINT, Reason.BAD_SPEC)
 def test_work_is_carried_past_a_rate_that_is_too_high_and_past_the_last_step(job):
-    rows = [{"prompt": it["prompt"], "chosen": it["chosen"], "worse": it["rejected"]} for it in tiny.text_rows(22)]
+    rows = [{"prompt": row["prompt"], "chosen": row["chosen"], "worse": row["rejected"]} for row in tiny.text_rows(22)]
     tiny.write_rows(job.work / "train.jsonl", rows)
     column, field = find(r"Found: .*, (\w+)\. Set (\S+) to one of them", job.fails(Reason.BAD_DATA))
     job.set(field, column)
@@ -49,7 +49,9 @@ def test_run_whose_steps_changed_no_weight_has_none_to_keep(job):
 
 def edit_weights(model, edit):
     weights = load_file(model / "model.safetensors")
-    save_file({name: edit(name, it) for name, it in weights.items()}, model / "model.safetensors", {"format": "pt"})
+    save_file(
+        {name: edit(name, tensor) for name, tensor in weights.items()}, model / "model.safetensors", {"format": "pt"}
+    )
 
 
 @follows(Reason.BAD_EXPORT)

@@ -39,7 +39,7 @@ def after(*failures, ran=True, **changes):
 
 
 @pytest.mark.parametrize("reason", Reason)
-def test_only_what_may_pass_is_tried_again_and_a_preemption_is_free(reason):
+def test_only_a_retryable_failure_restarts_and_a_preemption_is_free(reason):
     status = after(reason, ran=False).status()
     assert status.phase == ("Restarting" if reason in {*RETRIED, "Preempted"} else "Failed")
     assert (status.restarts, status.last_failure.reason) == (reason in RETRIED, reason)
@@ -47,7 +47,7 @@ def test_only_what_may_pass_is_tried_again_and_a_preemption_is_free(reason):
 
 def test_restarts_back_off_and_run_out_however_many_preemptions_come_between():
     many = {"runPolicy": {"maxRestarts": 50}}
-    assert [restart.backoff_seconds(after(*["Crashed"] * it, **many)) for it in (1, 2, 3, 40)] == [5, 10, 20, 300]
+    assert [restart.backoff_seconds(after(*["Crashed"] * count, **many)) for count in (1, 2, 3, 40)] == [5, 10, 20, 300]
     history = after("Crashed", *["Preempted"] * 500, "Stalled", "Evicted", "Preempted")
     assert (history.restarts, restart.backoff_seconds(history), history.attempt.number) == (3, 0, 504)
     assert len(history.model_dump_json()) < 10_000 and history.seconds_active == 504 * 60
@@ -55,7 +55,12 @@ def test_restarts_back_off_and_run_out_however_many_preemptions_come_between():
 
 
 def test_preemptions_back_off_only_if_no_pod_gets_to_run():
-    assert [restart.backoff_seconds(after(*["Preempted"] * it, ran=False)) for it in (1, 2, 3, 50)] == [0, 5, 10, 300]
+    assert [restart.backoff_seconds(after(*["Preempted"] * count, ran=False)) for count in (1, 2, 3, 50)] == [
+        0,
+        5,
+        10,
+        300,
+    ]
 
 
 def test_nodes_that_were_there_once_are_waited_for_again():
@@ -72,11 +77,11 @@ def test_out_of_memory_halves_what_was_really_used_unless_that_was_one_pair(toke
 
 def test_budget_that_cannot_be_halved_gets_one_more_attempt_for_the_trainers_other_savings():
     shortage, spec = Failure(reason="OutOfMemory", message="Full.", tokens=300), {"training": {"microBatchTokens": 1}}
-    assert [after(*[shortage] * it, **spec).failed for it in (1, 2)] == [False, True]
+    assert [after(*[shortage] * count, **spec).failed for count in (1, 2)] == [False, True]
 
 
 def test_shortage_is_remembered_through_many_preemptions_until_the_workers_change():
-    spec, larger = (parse(manifest(workers={"gpusPerReplica": it})).spec for it in (1, 2))
+    spec, larger = (parse(manifest(workers={"gpusPerReplica": gpus})).spec for gpus in (1, 2))
     for failures, expected in ((["Crashed"], False), (["OutOfMemory", *["Preempted"] * 20], True)):
         history = after(*failures, workers={"gpusPerReplica": 1})
         assert restart.has_run_short(restart.begin_attempt(history, spec, START), spec) == expected

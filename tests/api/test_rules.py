@@ -56,7 +56,7 @@ def test_each_timer_fires_after_the_one_that_it_backs_up(stall, shutdown):
 
 def test_torch_reads_every_nccl_variable_that_is_set():
     folder = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d"
-    headers = "".join((folder / it).read_text() for it in ("ProcessGroupNCCL.hpp", "FlightRecorder.hpp"))
+    headers = "".join((folder / header).read_text() for header in ("ProcessGroupNCCL.hpp", "FlightRecorder.hpp"))
     assert [name for name in Timeouts().nccl_env() if f'"{name}"' not in headers] == []
 
 
@@ -70,7 +70,7 @@ def test_locations(location, path):
 
 def test_a_cause_outranks_its_echoes():
     stopped, lost, data, crash = (
-        Failure(reason=it, message="") for it in ("Preempted", "PeerLost", "BadData", "Crashed")
+        Failure(reason=reason, message="") for reason in ("Preempted", "PeerLost", "BadData", "Crashed")
     )
     assert root_cause([stopped, lost, data, crash]) is data
     assert root_cause([stopped, lost]) is lost

@@ -148,7 +148,7 @@ BROKEN_RULES = [
 ]
 
 
-@pytest.mark.parametrize(("field", "spec"), BROKEN_RULES, ids=[it[0] for it in BROKEN_RULES])
+@pytest.mark.parametrize(("field", "spec"), BROKEN_RULES, ids=[case[0] for case in BROKEN_RULES])
 def test_both_refuse_a_broken_rule_and_name_its_field(plane, tmp_path, field, spec):
     for complaint in verdicts(plane, tmp_path, json.dumps(manifest(**spec))):
         assert isinstance(complaint, str) and field in complaint
@@ -159,22 +159,22 @@ def mutations(schema):
     yield from (1, 0.5, True, "text", "", [], {"surprise": 1})
     for bound in ("minimum", "maximum"):
         if bound in schema:
-            yield from (schema[bound] + it for it in (-1, 0, 1))
+            yield from (schema[bound] + offset for offset in (-1, 0, 1))
     if 0 < schema.get("maxLength", 0) < 2000:
-        yield from ("a" * (schema["maxLength"] + it) for it in (0, 1))
+        yield from ("a" * (schema["maxLength"] + offset) for offset in (0, 1))
     yield from schema.get("enum", ())
     for name, field in schema.get("properties", {}).items():
-        required = {it: "a" for it in schema.get("required", ()) if it in ("name", "key")}
-        yield from (required | {name: it} for it in mutations(field))
+        required = {key: "a" for key in schema.get("required", ()) if key in ("name", "key")}
+        yield from (required | {name: value} for value in mutations(field))
     if "items" in schema:
-        yield from ([it] for it in mutations(schema["items"]))
+        yield from ([value] for value in mutations(schema["items"]))
     if "additionalProperties" in schema:
-        yield from ({"cpu": it} for it in mutations(schema["additionalProperties"]))
+        yield from ({"cpu": value} for value in mutations(schema["additionalProperties"]))
 
 
 def test_both_agree_on_every_field_with_every_kind_of_value(plane):
-    jobs = [overlay(manifest(f"m{n}"), {"spec": it}) for n, it in enumerate(mutations(spec_schema()))]
-    documents = "".join(f"---\n{json.dumps(it)}\n" for it in jobs)
+    jobs = [overlay(manifest(f"m{n}"), {"spec": spec}) for n, spec in enumerate(mutations(spec_schema()))]
+    documents = "".join(f"---\n{json.dumps(job)}\n" for job in jobs)
     result = plane.admin.attempt("apply", "--dry-run=server", "-o", "name", "-f", "-", stdin=documents)
     accepted = set(re.findall(r"dpojob.dev/(m\d+)", result.stdout))
 

@@ -57,7 +57,11 @@ def test_three_healthy_pods_pass_and_leave_the_run_at_the_destination_as_it_was(
     for rank in report["ranks"]:
         assert (rank["stage"], rank["node"], rank["transport"]["backend"]) == ("done", socket.gethostname(), "gloo")
         assert rank["kernels"] and all(kernel["error"] < 1e-4 for kernel in rank["kernels"])
-        assert [it["name"] for it in rank["collectives"]] == ["all-gather", "reduce-scatter", "all-reduce"]
+        assert [collective["name"] for collective in rank["collectives"]] == [
+            "all-gather",
+            "reduce-scatter",
+            "all-reduce",
+        ]
         assert rank["sharedMemory"]["freeBytes"] == pytest.approx(psutil.disk_usage("/dev/shm").free, rel=0.5)
         assert min(rank["matmul"]["tflops"], rank["destination"]["writeMegabytesPerSecond"]) > 0
 

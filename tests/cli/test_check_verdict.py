@@ -5,9 +5,9 @@ import re
 import pytest
 
 from dpojob_api.spec.manifest import parse
+from dpojob_cli.check.monitor import CheckMonitor
 from dpojob_cli.check.text import describe
 from dpojob_cli.check.verdict import judge
-from dpojob_cli.check.watch import Watch
 from dpojob_trainer.preflight import host, nccl_log, reporter
 from dpojob_trainer.preflight.report import line_of
 from tests.support.manifests import manifest
@@ -50,18 +50,18 @@ class Check:
     def __init__(self, ranks, gpus=1, **workers):
         workers |= {"replicas": ranks // max(1, gpus), "gpusPerReplica": gpus}
         self.spec, self.now = parse(manifest(workers=workers, timeouts={"stallSeconds": 60})).spec, 0
-        self.watch = Watch(self.spec, lambda: self.now)
-        self.watch.is_over()
+        self.monitor = CheckMonitor(self.spec, lambda: self.now)
+        self.monitor.is_over()
         for rank in range(ranks):
             self.hear(rank, node=f"n{rank}", step=1)
 
     def hear(self, *ranks, **changes):
         for rank in ranks:
-            assert self.watch.hear(line_of(rank, **changes))
+            assert self.monitor.hear(line_of(rank, **changes))
         return self
 
     def report(self):
-        return judge(self.spec, self.watch.reports, self.watch.findings(), seconds=self.now)
+        return judge(self.spec, self.monitor.reports, self.monitor.findings(), seconds=self.now)
 
     def problems(self):
         return [(problem.check, problem.ranks, problem.nodes) for problem in self.report().problems]
@@ -175,7 +175,10 @@ def test_kernel_image_shared_memory_and_destination_problems_name_their_ranks():
         ("versions", [3]),
         ("sharedMemory", [0]),
     ]
-    assert [(it.check, it.ranks) for it in check.report().warnings] == [("versions", [3]), ("destination", [0])]
+    assert [(warning.check, warning.ranks) for warning in check.report().warnings] == [
+        ("versions", [3]),
+        ("destination", [0]),
+    ]
     assert check.report().to_json()["ranks"][1]["kernels"][0]["error"] is None
 
 
@@ -204,9 +207,9 @@ def test_hang_is_put_down_to_the_rank_that_is_silent_or_behind(steps, beating, n
     for rank, (stage, step) in enumerate(steps):
         check.hear(rank, stage=stage, step=step)
     check.now = 59
-    assert not check.hear(*beating, beat=30).watch.is_over()
+    assert not check.hear(*beating, beat=30).monitor.is_over()
     check.now = 61
-    assert check.watch.is_over()
+    assert check.monitor.is_over()
 
     (problem,) = check.report().problems
     assert (problem.ranks, problem.nodes) == (named, [f"n{rank}" for rank in named]) and words in problem.message
@@ -214,20 +217,20 @@ def test_hang_is_put_down_to_the_rank_that_is_silent_or_behind(steps, beating, n
 
 def test_rank_that_only_lost_a_peer_is_named_only_if_nothing_explains_it():
     check = Check(2).hear(0, 1, stage="collectives").hear(0, failure="Connection closed.", lost_a_peer=True)
-    assert not check.watch.is_over()
-    assert check.hear(1, failure="CUDA error.").watch.is_over()
+    assert not check.monitor.is_over()
+    assert check.hear(1, failure="CUDA error.").monitor.is_over()
     assert check.problems() == [("collectives", [1], ["n1"])]
     assert check.hear(1, lost_a_peer=True, failure="Connection closed.").problems()[0][1] == [0, 1]
 
 
 def test_lines_that_are_not_reports_change_nothing():
     check = Check(1)
-    before = list(check.watch.reports)
+    before = list(check.monitor.reports)
     for text in ("{", "[]", "{}", '{"rank": 1}', '{"rank": -1, "step": 9}', '{"rank": 0, "stage": "other"}'):
-        check.watch.hear(f"dpojob-check: {text}")
-    assert check.watch.reports == before
-    check.watch.hear(f"Loading... {line_of(0, stage='done')}")
-    assert check.watch.is_over()
+        check.monitor.hear(f"dpojob-check: {text}")
+    assert check.monitor.reports == before
+    check.monitor.hear(f"Loading... {line_of(0, stage='done')}")
+    assert check.monitor.is_over()
 
 
 def test_secret_in_a_crash_is_hidden_before_json_can_escape_it(monkeypatch):

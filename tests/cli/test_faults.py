@@ -33,7 +33,7 @@ def test_stuck_and_stopped_ranks_are_named_with_their_stacks(job, work, tmp_path
     stuck, stopped = causes(result.stdout)
     assert re.match(r"Stalled: No progress for 12 s. Rank 1 is behind.* Training step 3, in a backward pass", stuck)
     assert re.match(r"Stalled: .* Rank 0 has no heartbeat", stopped)
-    for text in (result.stdout, "".join(it.read_text() for it in job.out.glob("logs/attempt-1-*-stacks.txt"))):
+    for text in (result.stdout, "".join(file.read_text() for file in job.out.glob("logs/attempt-1-*-stacks.txt"))):
         assert "Stack of rank 0:" in text and re.search(r'sitecustomize.py", line \d+ in hang', text)
     assert (result.returncode, job.status()["phase"], job.status()["restarts"]) == (0, "Succeeded", 2)
     assert_undisturbed(job.out, train(work, tmp_path / "calm", **METHODS[method]))
@@ -47,7 +47,7 @@ def test_out_of_memory_halves_the_budget_and_sigterm_to_one_pod_loses_no_step(jo
     with log.open("w") as file, subprocess.Popen(job.command(), stdout=file, stderr=file) as process:
         try:
             eventually(lambda: ": hold" in log.read_text(), 240, what=log.read_text)
-            (second,) = (it for it in psutil.Process(process.pid).children() if "--index=1" in it.cmdline())
+            (second,) = (child for child in psutil.Process(process.pid).children() if "--index=1" in child.cmdline())
             second.terminate()
             assert process.wait(240) == 0, log.read_text()
         finally:

@@ -38,5 +38,5 @@ def test_quickstart_teaches_a_real_model_from_the_hub_what_a_bf16_export_keeps(t
     file, narrow = examples / "quickstart.yaml", tmp_path / "bf16"
     file.write_text(file.read_text() + "    dtype: bf16\n")
     subprocess.check_call([DPOJOB, "export", file, "--to", narrow])
-    learned, kept, by_peft = (it.mean() for it in margins_of(adapter["base_model_name_or_path"], narrow))
+    learned, kept, by_peft = (margins.mean() for margins in margins_of(adapter["base_model_name_or_path"], narrow))
     assert by_peft / learned < KEPT[0] <= kept / learned <= KEPT[1]

@@ -25,7 +25,7 @@ TWO_PODS = {"replicas": 2}
 
 
 def true_conditions(status):
-    return {it["type"] for it in status["conditions"] if it["status"] == "True"}
+    return {condition["type"] for condition in status["conditions"] if condition["status"] == "True"}
 
 
 def test_two_replicas_train_log_each_line_once_and_guard_the_result(job):
@@ -34,7 +34,7 @@ def test_two_replicas_train_log_each_line_once_and_guard_the_result(job):
     assert (result.returncode, result.stderr) == (0, "")
     starts = ["Loading", "Read", "Planned", "Chose", "Chose", "Training", "eval", *["step"] * 3, "Saved", "eval"]
     starts += ["Checked"]
-    assert [it.split()[0] for it in result.stdout.splitlines()] == [*starts, "Held-out", "Held-out", "The", "The"]
+    assert [line.split()[0] for line in result.stdout.splitlines()] == [*starts, "Held-out", "Held-out", "The", "The"]
     assert re.search(r"^step 1/3  loss 0.6931  accuracy .* ETA \d+s$", result.stdout, re.MULTILINE)
     assert "on 2 ranks" in result.stdout and f"The model is in {job.out}/model\n" in result.stdout
     status = job.status()
@@ -43,10 +43,10 @@ def test_two_replicas_train_log_each_line_once_and_guard_the_result(job):
     assert (training["activity"], training["step"], training["totalSteps"]) == ("Done", 3, 3)
     assert training["evalMetrics"]["loss"] == read_metrics(job.out, "eval")[-1]["loss"]
 
-    before = {it: it.read_bytes() for it in job.out.rglob("*") if it.is_file()}
+    before = {file: file.read_bytes() for file in job.out.rglob("*") if file.is_file()}
     another = job.write(workers=TWO_PODS).run()
     assert another.returncode == 1 and "of another run" in another.stderr
-    assert {it: it.read_bytes() for it in job.out.rglob("*") if it.is_file()} == before
+    assert {file: file.read_bytes() for file in job.out.rglob("*") if file.is_file()} == before
 
 
 def test_terminal_shows_a_progress_bar_below_the_lines(job):
@@ -143,7 +143,7 @@ def test_stopped_run_saves_its_last_step_ends_its_ranks_and_does_not_look_finish
 @pytest.mark.slow
 def test_killed_rank_of_the_second_replica_is_named(job):
     with training(job, **TWO_PODS) as (process, family):
-        (rank,) = (it for it in family if it.environ().get("RANK") == "1")
+        (rank,) = (member for member in family if member.environ().get("RANK") == "1")
         rank.kill()
     failure = job.status()["lastFailure"]
     assert (process.returncode, failure["reason"], failure["rank"]) == (1, "Crashed", 1)
@@ -171,7 +171,7 @@ def test_someone_elses_files_are_left_alone_and_cluster_settings_are_called_out(
     result = job.write(workers={"image": "mine"}).run()
     assert result.returncode == 1 and "already holds metrics.jsonl" in result.stderr
     assert "only on a cluster: workers.image" in result.stderr
-    assert [(it.name, it.read_text()) for it in job.out.iterdir()] == [("metrics.jsonl", "mine")]
+    assert [(file.name, file.read_text()) for file in job.out.iterdir()] == [("metrics.jsonl", "mine")]
 
 
 def test_rendered_objects_are_valid_on_a_real_api_server(job, plane):

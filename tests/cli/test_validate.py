@@ -39,7 +39,7 @@ def test_report_shows_the_layout_the_counts_the_cut_and_a_pair(validate, tmp_pat
     assert (code, report["layouts"], report["checked"]) == (0, {"Orca": 3}, ["spec", "tokenizer", "data"])
     assert report["data"] == {"rows": 3, "train": 2, "eval": 0, "truncated": 1, "dropped": {"identical": 1}}
     assert report["cut"] == {"limit": 40, "prompts": 1, "answers": 0, "tokens": long - 40}
-    assert [it["rows"] for it in report["lengths"]["histogram"] if it["from"] <= long <= it["to"]] == [1]
+    assert [band["rows"] for band in report["lengths"]["histogram"] if band["from"] <= long <= band["to"]] == [1]
     _, text = validate(data={"maxLength": 40})
     assert "<s>[user]\nwhy the sun</s>[assistant]\n" in text and "[[please runs</s>]]" in text
     assert "\x1b" not in text and not (tmp_path / "out").exists()

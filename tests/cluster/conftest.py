@@ -13,7 +13,7 @@ from tests.support.kube.client import CHART, Kube
 
 @pytest.fixture(scope="session")
 def images(request):
-    found = {it: request.config.getoption(f"--{it}-image") for it in ("operator", "trainer")}
+    found = {role: request.config.getoption(f"--{role}-image") for role in ("operator", "trainer")}
     if not (request.config.getoption("--kubeconfig") and all(found.values())):
         pytest.fail("Run these with make test-cluster. With CLUSTER, also give OPERATOR_IMAGE and TRAINER_IMAGE.")
     return found
@@ -88,7 +88,7 @@ def volume(kube, images, work):
         "containers": containers,
         "volumes": [
             {"name": "work", "persistentVolumeClaim": {"claimName": "work"}},
-            *({"name": it["name"], "emptyDir": {}} for it in mounts),
+            *({"name": mount["name"], "emptyDir": {}} for mount in mounts),
         ],
     }
     kube.apply(

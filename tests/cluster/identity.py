@@ -4,7 +4,7 @@ import json
 
 # As OpenShift would assign: a uid that the image has never heard of, in the root group.
 STRANGER = {"runAsUser": 1000660000, "runAsGroup": 0}
-_LOOK = """
+_PROBE = """
 import importlib.util, json, os
 sealed = bool(os.statvfs("/").f_flag & os.ST_RDONLY)
 print(json.dumps({"uid": os.getuid(), "readOnlyRoot": sealed, "torch": bool(importlib.util.find_spec("torch"))}))
@@ -12,4 +12,4 @@ print(json.dumps({"uid": os.getuid(), "readOnlyRoot": sealed, "torch": bool(impo
 
 
 def identity(kube, *container):
-    return json.loads(kube("exec", *container, "--", "python", "-c", _LOOK))
+    return json.loads(kube("exec", *container, "--", "python", "-c", _PROBE))

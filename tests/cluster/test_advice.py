@@ -26,7 +26,7 @@ def fails(kube, reason):
 
 
 def waits_with(kube, reason):
-    return kube.await_status(NAME, lambda it: it["conditions"][0]["reason"] == reason, 180)["message"]
+    return kube.await_status(NAME, lambda status: status["conditions"][0]["reason"] == reason, 180)["message"]
 
 
 def change_workers(kube, **workers):

@@ -30,7 +30,7 @@ def test_bad_input_fails_a_two_pod_job_with_its_cause_and_no_restart(kube, volum
     assert status["lastFailure"]["pod"].startswith("bad-1-")
 
     def states():
-        return {(it["status"]["phase"], "deletionTimestamp" in it["metadata"]) for it in kube.pods("bad")}
+        return {(pod["status"]["phase"], "deletionTimestamp" in pod["metadata"]) for pod in kube.pods("bad")}
 
     eventually(lambda: states() == {("Failed", False)}, what=states)
     assert kube.status("bad")["restarts"] == 0
@@ -64,6 +64,6 @@ def test_pods_that_cannot_start_say_why(kube, volume):
     """All at once, because each only waits for the scheduler or the kubelet."""
     kube.apply(*(manifest(name, **spec) for name, (spec, _, _) in OBSTACLES.items()))
     for name, (_, reason, words) in OBSTACLES.items():
-        status = kube.await_status(name, lambda it, reason=reason: it["conditions"][0]["reason"] == reason, 120)
+        status = kube.await_status(name, lambda status, reason=reason: status["conditions"][0]["reason"] == reason, 120)
         assert words in status["message"]
         assert status["phase"] in ("Pending", "Starting")

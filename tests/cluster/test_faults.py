@@ -54,7 +54,7 @@ def test_deleted_drained_and_frozen_pods_of_any_uid_as_the_plugin_shows_them(
         delete_drain_and_freeze(job, system)
         assert kube.await_phase(name, "Succeeded", 300)["training"]["attempt"] == 5
 
-    first, second = ((tmp_path / f"rank-{it}").read_text() for it in (0, 1))
+    first, second = ((tmp_path / f"rank-{rank}").read_text() for rank in (0, 1))
     # The frozen attempt could not save its step 5.
     assert re.findall(r"^step (\d)/6 ", first, re.MULTILINE) == list("1234556")
     assert re.findall(r"Resuming from step (\d)", first) == list("2344")

@@ -19,7 +19,7 @@ KEYS = {"envFrom": [{"secretRef": {"name": "s3"}}]}
 
 @pytest.fixture(scope="module")
 def relay(kube, work, tmp_path_factory):
-    if [it["metadata"]["name"] for it in kube.get("nodes")["items"]] != [NODE]:
+    if [node["metadata"]["name"] for node in kube.get("nodes")["items"]] != [NODE]:
         pytest.skip("The S3 server runs beside pytest, where only the private cluster's pods can reach it")
     with pytest.MonkeyPatch.context() as patch:
         isolate(patch)
@@ -50,7 +50,7 @@ def test_two_pods_with_no_shared_volume_survive_a_killed_pod_and_two_outages(kub
     job.attempt += 1
     eventually(lambda: kube.pods(job.name, job.attempt), 120)
     assert "the object store has failed for 10 s" in job.ends("StorageError", restarts=2)["message"]
-    dropped = outage_from(relay, "step-00000006/rank-00000", until=lambda it: len(it) > 3)
+    dropped = outage_from(relay, "step-00000006/rank-00000", until=lambda found: len(found) > 3)
 
     job.attempt += 1
     status = kube.await_phase(job.name, "Succeeded", 300)
@@ -58,7 +58,7 @@ def test_two_pods_with_no_shared_volume_survive_a_killed_pod_and_two_outages(kub
     assert "Resuming from step 2," in job.logs()
     assert_undisturbed(relay.store.download("out", tmp_path / "out"), train(work, tmp_path / "calm", **SPEC))
     seen += job.logs() + kube("get", "dpojobs,configmaps,jobs,pods,events", "-o", "json")
-    assert relay.store.secret.encode() not in seen.encode() + b"".join(it.body for it in relay.requests)
+    assert relay.store.secret.encode() not in seen.encode() + b"".join(request.body for request in relay.requests)
 
 
 def test_pods_and_jobs_that_share_a_scratch_volume_download_once(kube, relay):

@@ -9,7 +9,7 @@ def test_two_pod_online_job_takes_its_judge_from_a_config_map(kube, volume, tmp_
     volume.upload(tmp_path, "online/model", "online/train.jsonl", "online/eval.jsonl")
     places = {
         "model": {"source": "pvc://work/online/model"},
-        "data": {it: {"source": f"pvc://work/online/{it}.jsonl"} for it in ("train", "eval")},
+        "data": {split: {"source": f"pvc://work/online/{split}.jsonl"} for split in ("train", "eval")},
         "workers": {"replicas": 2},
     }
     judge = {"python": {"function": "judges.py:by_ids", "configMap": "judges"}}

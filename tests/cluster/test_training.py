@@ -52,7 +52,7 @@ def test_two_pod_zero3_job_trains_from_apply_to_a_model_and_leaves_nothing_behin
     assert steps == sorted(steps) and len(set(steps) - {0}) >= 2
     assert logged_while_running
     lines = log.read_text().splitlines()
-    assert [int(it[1]) for line in lines if (it := re.match(r"step +(\d+)/.* loss .* ETA ", line))] == list(
+    assert [int(match[1]) for line in lines if (match := re.match(r"step +(\d+)/.* loss .* ETA ", line))] == list(
         range(1, STEPS + 1)
     )
     others = [line for line in lines if not line.startswith(("step ", "eval "))]
@@ -68,15 +68,17 @@ def test_two_pod_zero3_job_trains_from_apply_to_a_model_and_leaves_nothing_behin
     out = volume.download("out/tune", tmp_path)
     assert json.loads((out / "status.json").read_text())["phase"] == "Succeeded"
     tokenizer = AutoTokenizer.from_pretrained(out / "model")
-    start, merged = (AutoModelForCausalLM.from_pretrained(it / "model") for it in (work, out))
+    start, merged = (AutoModelForCausalLM.from_pretrained(folder / "model") for folder in (work, out))
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(work / "model"), out / "adapter")
 
     @torch.no_grad()
     def preference(model, row):
         ids = [
-            tokenizer(row["prompt"] + row[it] + "</s>", return_tensors="pt").input_ids for it in row if it != "prompt"
+            tokenizer(row["prompt"] + row[answer] + "</s>", return_tensors="pt").input_ids
+            for answer in row
+            if answer != "prompt"
         ]
-        chosen, rejected = (-model(it, labels=it).loss.item() * (it.shape[1] - 1) for it in ids)
+        chosen, rejected = (-model(tokens, labels=tokens).loss.item() * (tokens.shape[1] - 1) for tokens in ids)
         return chosen - rejected
 
     rows, reported = tiny.text_rows(7, seed=1), read_metrics(out, "eval")[-1]["rewardMargin"]
@@ -102,14 +104,14 @@ def test_images_are_not_root_and_the_operators_has_no_torch(system, kube, volume
 
 
 def test_both_namespaces_refuse_a_pod_that_is_not_restricted(system, kube, images):
-    for it in (system, kube):
-        refusal = it.attempt("run", "plain", f"--image={images['trainer']}", "--dry-run=server").stderr
+    for client in (system, kube):
+        refusal = client.attempt("run", "plain", f"--image={images['trainer']}", "--dry-run=server").stderr
         assert 'violates PodSecurity "restricted' in refusal
 
 
 def test_trainer_image_has_the_library_that_nccl_opens_for_infiniband(kube, volume):
-    look = "import ctypes; print(bool(ctypes.CDLL('libibverbs.so.1').ibv_reg_mr), bool(ctypes.CDLL('libmlx5.so.1')))"
-    assert kube("exec", "files", "-c", "files", "--", "python", "-c", look) == "True True\n"
+    probe = "import ctypes; print(bool(ctypes.CDLL('libibverbs.so.1').ibv_reg_mr), bool(ctypes.CDLL('libmlx5.so.1')))"
+    assert kube("exec", "files", "-c", "files", "--", "python", "-c", probe) == "True True\n"
 
 
 def test_any_uid_can_build_deepspeeds_offload_optimizer_on_a_read_only_root(kube, volume):

@@ -55,7 +55,7 @@ def test_pod_on_a_dead_node_that_was_waited_for_once_is_not_waited_for_again():
 def test_pod_that_does_not_answer_is_taken_for_frozen(unready_since, heartbeat, verdict_at):
     unready = [{"type": "Ready", "status": "False", "lastTransitionTime": at(unready_since).isoformat()}]
     observed = Observed(JOB, [pod("a"), pod("b", conditions=unready)], heartbeat=heartbeat and at(heartbeat))
-    early, late = (decide(SPEC, RUNNING, observed, at(verdict_at + it)) for it in (-5, 0))
+    early, late = (decide(SPEC, RUNNING, observed, at(verdict_at + offset)) for offset in (-5, 0))
     assert (early.history, early.requeue_after) == (RUNNING, 5)
     assert (late.history.last_failure.reason, late.history.last_failure.pod, late.history.attempt.abandoned) == (
         "Stalled",

@@ -12,7 +12,7 @@ TWO = {"replicas": 2}
 
 
 def true_conditions(status):
-    return {it["type"] for it in status["conditions"] if it["status"] == "True"}
+    return {condition["type"] for condition in status["conditions"] if condition["status"] == "True"}
 
 
 def test_phase_conditions_and_events_follow_the_pods_to_success(kube):
@@ -35,7 +35,7 @@ def test_phase_conditions_and_events_follow_the_pods_to_success(kube):
     assert true_conditions(status) == {"Succeeded", "Finished"}
     assert (status["restarts"], status["observedGeneration"], status["resolved"]["image"]) == (0, 1, "trainer:test")
     assert status["startTime"] <= status["completionTime"]
-    expected = [("Normal", it) for it in ("Scheduling", "Starting", "Running", "Succeeded")]
+    expected = [("Normal", reason) for reason in ("Scheduling", "Starting", "Running", "Succeeded")]
     eventually(lambda: kube.events("job") == expected, what=lambda: kube.events("job"))
     assert kube("get", "dpojob").split()[:7] == ["NAME", "PHASE", "STEP", "LOSS", "ACCURACY", "RESTARTS", "AGE"]
 
@@ -86,7 +86,7 @@ def test_finished_job_is_not_run_again_when_its_job_is_deleted_or_its_status_is_
     forged = {"phase": "Pending", "conditions": [], "restarts": 7, "lastFailure": {"reason": "A", "message": "b"}}
     assert kube.patch("dpojob/job", {"status": forged}, "--subresource=status").returncode == 0
 
-    kube.await_status("job", lambda it: it == finished)
+    kube.await_status("job", lambda status: status == finished)
     assert kube.get("jobs")["items"] == []
 
 
@@ -130,4 +130,4 @@ def test_operator_that_was_away_catches_up_and_keeps_the_pinned_image(kube, oper
 def test_longest_name_gives_valid_pods(kube):
     kube.apply(manifest("a" * 52, workers={"replicas": 11}))
     kubelet.await_pods(kube, "a" * 52, 11)
-    assert f"{'a' * 52}-1-10" in {it["spec"]["hostname"] for it in kube.pods("a" * 52)}
+    assert f"{'a' * 52}-1-10" in {pod["spec"]["hostname"] for pod in kube.pods("a" * 52)}

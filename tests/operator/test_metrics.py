@@ -19,8 +19,8 @@ def report_progress(kube, operator, step, **more):
 
 def test_metrics_follow_a_job_until_it_is_deleted_and_include_all_that_the_chart_names(kube, operator):
     def of_the_job():
-        mine = [it for it in operator.samples() if it.labels.get("namespace") == kube.namespace]
-        return {it.name.removeprefix("dpojob_job_"): it.labels.get("phase", it.value) for it in mine}
+        mine = [sample for sample in operator.samples() if sample.labels.get("namespace") == kube.namespace]
+        return {sample.name.removeprefix("dpojob_job_"): sample.labels.get("phase", sample.value) for sample in mine}
 
     kube.apply(manifest())
     (pod,) = kubelet.start_all(kube, "job", 1)
@@ -32,12 +32,12 @@ def test_metrics_follow_a_job_until_it_is_deleted_and_include_all_that_the_chart
     dashboard = json.loads((CHART / "files/dashboard.json").read_text())
     manual = (CHART.parents[1] / "docs/monitoring.md").read_text()
     named = set(re.findall(r"\bdpojob_\w+", json.dumps([alerts, dashboard])))
-    assert len(named) > 10 and named <= {it.name for it in operator.samples()}
-    assert all(f"`{it['alert']}`" in manual for it in alerts)
+    assert len(named) > 10 and named <= {sample.name for sample in operator.samples()}
+    assert all(f"`{alert['alert']}`" in manual for alert in alerts)
 
     before = operator.metric("dpojob_restarts_total", reason="OutOfMemory")
     kubelet.end(kube, pod, 137, reason="OOMKilled")
-    kube.await_status("job", lambda it: it["restarts"] == 1)
+    kube.await_status("job", lambda status: status["restarts"] == 1)
     kube.change("job", runPolicy={"suspend": True})
     kube.await_phase("job", "Suspended")
     assert of_the_job() == progress | {"phase": "Suspended", "restarts": 1}
@@ -59,9 +59,9 @@ def test_progress_makes_the_operator_ask_nothing_of_the_api_server(kube, plane, 
         mark = plane.audit.mark()
         for step in (1, 2, 3):
             report_progress(kube, operator, step)
-        return [resource(it) for it in plane.audit.since(mark, kube.namespace)]
+        return [resource(request) for request in plane.audit.since(mark, kube.namespace)]
 
-    # The pod's start may still be bringing a look.
+    # The pod's start may still be causing a reconcile.
     eventually(lambda: not requests_for_three_steps(), what=requests_for_three_steps)
 
 

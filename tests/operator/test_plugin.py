@@ -34,7 +34,7 @@ def failure(reason, message, **more):
 def test_status_shows_progress_and_curves_and_then_the_failure_with_its_remedy(kube, dpo):
     kube.apply(manifest(runPolicy={"maxRestarts": 0}))
     (pod,) = kubelet.start_all(kube, "job", 1)
-    curve = [{"step": it * 10, "loss": 0.7 - it / 10, "rewardAccuracy": it / 4} for it in range(1, 5)]
+    curve = [{"step": point * 10, "loss": 0.7 - point / 10, "rewardAccuracy": point / 4} for point in range(1, 5)]
     metrics = {"loss": 0.3, "rewardAccuracy": 1, "rewardMargin": 0.5}
     progress = {"step": 40, "totalSteps": 160, "etaSeconds": 3725, "metrics": metrics, "curve": curve}
     write_status(kube, training={"attempt": 1, "activity": "Training", **progress})
@@ -67,7 +67,7 @@ def test_every_reason_has_a_remedy():
 def test_garbage_in_the_status_neither_steers_the_terminal_nor_ends_the_job(kube, dpo):
     kube.apply(manifest())
     kube.await_phase("job", "Pending")
-    curve = [{"step": step, "loss": it} for step, it in ((9, 1e308), (-1, 0), (5, -1e308), (2**62, 1), (3, 2))]
+    curve = [{"step": step, "loss": loss} for step, loss in ((9, 1e308), (-1, 0), (5, -1e308), (2**62, 1), (3, 2))]
     training = {"attempt": 1, "step": 2**62, "totalSteps": 3, "etaSeconds": -5, "curve": curve, "activity": "Loading"}
     text = "\x1b]0;title\x07\x9b2J\u202e\nPhase: Succeeded"
     training |= {"heartbeatTime": "0000-01-01T00:00:00Z", "checkpoint": text, "warnings": [text * 99] * 12}
@@ -75,9 +75,9 @@ def test_garbage_in_the_status_neither_steers_the_terminal_nor_ends_the_job(kube
 
     code, out, _ = dpo("status", "job")
     assert code == 0
-    assert all(it.isprintable() for it in out.split("\n"))
+    assert all(line.isprintable() for line in out.split("\n"))
     assert r"\x1b]0;title\x07" in out
-    assert [it.split()[1] for it in out.split("\n") if it.startswith("Phase")] != ["Succeeded:"]
+    assert [line.split()[1] for line in out.split("\n") if line.startswith("Phase")] != ["Succeeded:"]
     assert dpo("suspend", "job") == (0, "dpojob/job suspended\n", "")
 
 
@@ -91,8 +91,8 @@ def test_watch_and_follow_go_through_broken_connections_and_a_suspension_to_the_
         running(kube, tmp_path, "status", "-w", "job") as (watcher, frames, _),
     ):
         (pod,) = kubelet.await_pods(kube, "job", 1)
-        for it in first:
-            node.write(pod, *it)
+        for entry in first:
+            node.write(pod, *entry)
         node.cuts = [80, 70]
         kubelet.start_all(kube, "job", 1)
         eventually(lambda: out.read_text().count("\n") == 5)
@@ -140,7 +140,7 @@ def test_rank_picks_its_pod_and_a_lost_log_does_not_hold_the_follower(kube, dpo)
         pods = kubelet.start_all(kube, "job", 2)
         for index, pod in enumerate(pods):
             node.write(pod, 1, b"pod %d\n" % index)
-        assert [dpo("logs", "job", "--rank", it)[1] for it in "12"] == ["pod 0\n", "pod 1\n"]
+        assert [dpo("logs", "job", "--rank", rank)[1] for rank in "12"] == ["pod 0\n", "pod 1\n"]
         assert dpo("logs", "job", "--rank=4")[::2] == (1, 'error: The DPOJob "job" has no rank 4. Its last is 3.\n')
 
         node.lost.add(pods[0])

@@ -25,7 +25,7 @@ def user_with(role, kube, plane):
 
 def await_check(kube):
     def names():
-        return [it["metadata"]["name"] for it in kube.get("dpojobs")["items"] if "-check-" in it["metadata"]["name"]]
+        return [job["metadata"]["name"] for job in kube.get("dpojobs")["items"] if "-check-" in job["metadata"]["name"]]
 
     return eventually(names)[0]
 

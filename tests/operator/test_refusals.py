@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 
 
 def await_message(kube, words):
-    return kube.await_status("job", lambda it: words in it["message"])
+    return kube.await_status("job", lambda status: words in status["message"])
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_destination_that_would_vanish_fails_before_any_object_is_made(kube):
     kube.apply(manifest(output={"destination": "/tmp/out"}))
     failure = kube.await_phase("job", "Failed")["lastFailure"]
     assert failure["reason"] == "BadSpec" and "would vanish" in failure["message"]
-    assert not [it for it in kube.objects() if "/job" in it]
+    assert not [name for name in kube.objects() if "/job" in name]
 
 
 @pytest.mark.parametrize(("resource", "kind"), [("count/jobs.batch", "the Job"), ("pods", "a pod")])

@@ -15,7 +15,7 @@ def test_gpu_pod_gets_its_gpus_shared_memory_a_home_and_its_timeouts():
     workers = {"gpusPerReplica": 8, "resources": {"limits": {"memory": "1Ti"}}}
     pod = pod_of(workers=workers, timeouts={"stallSeconds": 600, "shutdownSeconds": 45})
     (container,) = pod["containers"]
-    env = {it["name"]: it.get("value") for it in container["env"]}
+    env = {variable["name"]: variable.get("value") for variable in container["env"]}
 
     assert container["resources"] == {"limits": {"memory": "1Ti", "nvidia.com/gpu": 8}}
     assert mounted(pod)["/dev/shm"] == {"emptyDir": {"medium": "Memory"}}
@@ -25,7 +25,7 @@ def test_gpu_pod_gets_its_gpus_shared_memory_a_home_and_its_timeouts():
 
 def test_each_claim_is_mounted_once_and_only_the_destinations_is_writable():
     volumes = mounted(pod_of(output={"destination": "pvc://results/a"}))
-    assert {path: it for path, it in volumes.items() if path.startswith("/mnt")} == {
+    assert {path: volume for path, volume in volumes.items() if path.startswith("/mnt")} == {
         "/mnt/pvc/results": {"persistentVolumeClaim": {"claimName": "results"}},
         "/mnt/pvc/work": {"persistentVolumeClaim": {"claimName": "work", "readOnly": True}},
     }
@@ -54,17 +54,17 @@ def test_job_with_only_s3_locations_mounts_no_claim_and_its_keys_stay_in_their_s
 def test_scratch_holds_the_caches_and_a_claim_that_is_also_read_stays_one_volume(scratch):
     pod = pod_of(workers={"scratch": scratch}, output={"destination": "s3://b/out"})
     (container,) = pod["containers"]
-    env = {it["name"]: it.get("value") for it in container["env"]}
+    env = {variable["name"]: variable.get("value") for variable in container["env"]}
     assert mounted(pod)["/mnt/scratch"] == scratch and json.dumps(pod["volumes"]).count('"work"') == 1
-    assert all(env[it].startswith("/mnt/scratch/") for it in ("DPOJOB_CACHE", "HF_HUB_CACHE"))
-    modes = {it["mountPath"]: it.get("readOnly", False) for it in container["volumeMounts"]}
+    assert all(env[name].startswith("/mnt/scratch/") for name in ("DPOJOB_CACHE", "HF_HUB_CACHE"))
+    modes = {mount["mountPath"]: mount.get("readOnly", False) for mount in container["volumeMounts"]}
     assert (modes["/mnt/pvc/work"], modes["/mnt/scratch"]) == (True, False)
 
 
 def test_users_variables_win_stay_literal_and_keep_out_of_the_config_map():
     objects = render(workers={"env": [{"name": "USER", "value": "hunter$(HOME)"}]})
     env = objects["Job"]["spec"]["template"]["spec"]["containers"][0]["env"]
-    assert [it["value"] for it in env if it["name"] == "USER"] == ["hunter$$(HOME)"]
+    assert [variable["value"] for variable in env if variable["name"] == "USER"] == ["hunter$$(HOME)"]
     assert "hunter" not in json.dumps(objects["ConfigMap"])
 
 
@@ -112,7 +112,7 @@ def test_destination_off_a_lasting_volume_is_refused(destination):
         {"metadata": {"labels": {"dpojob.dev/name": "other"}}},
     ],
 )
-def test_pod_template_that_would_break_the_gang_is_refused(template):
+def test_pod_template_that_would_break_the_job_is_refused(template):
     with pytest.raises(JobError, match=r"workers\.podTemplate"):
         render(workers={"podTemplate": template})
 
@@ -159,7 +159,7 @@ def test_users_text_reaches_neither_a_command_nor_an_expansion():
 
 def test_clusters_defaults_fill_in_and_the_jobs_own_settings_win():
     def variables(**values):
-        return [{"name": name, "value": it} for name, it in values.items()]
+        return [{"name": name, "value": value} for name, value in values.items()]
 
     defaults = {
         "env": variables(NCCL_DEBUG="WARN", NCCL_IB_HCA="$(A)", TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC="1"),
@@ -173,7 +173,9 @@ def test_clusters_defaults_fill_in_and_the_jobs_own_settings_win():
     workers = {"gpusPerReplica": 1, "env": variables(NCCL_DEBUG="INFO"), "podTemplate": {"spec": own}}
     pod = pod_of(defaults=defaults, workers=workers)
     expected = variables(NCCL_DEBUG="INFO", NCCL_IB_HCA="$$(A)", TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC="360")
-    assert [it for it in pod["containers"][0]["env"] if it["name"] in json.dumps(expected)] == expected
+    assert [
+        variable for variable in pod["containers"][0]["env"] if variable["name"] in json.dumps(expected)
+    ] == expected
     assert (pod["tolerations"], pod["nodeSelector"]) == ([{"key": "spot"}], {"pool": "spot", "zone": "a"})
     assert pod["imagePullSecrets"] == [{"name": "shared"}, {"name": "mine"}]
 

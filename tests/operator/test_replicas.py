@@ -7,9 +7,9 @@ import pytest
 from kubernetes.aio import client, config
 
 from dpojob_operator.client import Client, NotLeading, Refused
+from dpojob_operator.history_store import HistoryStore, path_of
 from dpojob_operator.lease import Lease
 from dpojob_operator.reconcile_cache import Entry
-from dpojob_operator.record import HistoryStore, path_of
 from tests.support import kubelet
 from tests.support.kube.audit import is_write, resource
 from tests.support.manifests import manifest
@@ -20,7 +20,7 @@ from tests.support.waiting import eventually
 def writers(entries):
     """The tokens that wrote, each of which must have been the last to take or renew the Lease."""
     holder, found = None, set()
-    for entry in sorted(filter(is_write, entries), key=lambda it: it["requestReceivedTimestamp"]):
+    for entry in sorted(filter(is_write, entries), key=lambda request: request["requestReceivedTimestamp"]):
         (token,) = entry["user"]["extra"]["authentication.kubernetes.io/credential-id"]
         if resource(entry) != "leases":
             assert token == holder, entry
@@ -45,8 +45,8 @@ def test_standby_takes_over_from_a_frozen_and_from_a_killed_leader(kube, plane, 
         served("calm")
         # A request that has passed the lease's check would still go out on waking.
         eventually(lambda: kube.events("calm"))
-        eventually(lambda: all(it.metric("dpojob_leader") is not None for it in replicas))
-        frozen = eventually(lambda: next((it for it in replicas if it.metric("dpojob_leader")), None))
+        eventually(lambda: all(replica.metric("dpojob_leader") is not None for replica in replicas))
+        frozen = eventually(lambda: next((replica for replica in replicas if replica.metric("dpojob_leader")), None))
         (other,) = set(replicas) - {frozen}
 
         frozen.process.send_signal(signal.SIGSTOP)
@@ -58,14 +58,16 @@ def test_standby_takes_over_from_a_frozen_and_from_a_killed_leader(kube, plane, 
         other.process.send_signal(signal.SIGCONT)
         kube.await_phase("contested", "Pending", 120)
         eventually(
-            lambda: sorted(it.metric("dpojob_jobs", phase="Pending") is None for it in replicas) == [False, True]
+            lambda: (
+                sorted(replica.metric("dpojob_jobs", phase="Pending") is None for replica in replicas) == [False, True]
+            )
         )
 
         other.process.kill()
         served("last")
         assert len(writers(plane.audit.since(mark))) == 2
-        assert [it["metadata"]["name"] for it in kube.get("jobs")["items"]] == [
-            f"{it}-1" for it in ("calm", "contested", "last", "unseen")
+        assert [job["metadata"]["name"] for job in kube.get("jobs")["items"]] == [
+            f"{name}-1" for name in ("calm", "contested", "last", "unseen")
         ]
     finally:
         for replica in replicas:
@@ -86,7 +88,7 @@ def connected(kube, work):
 
 def test_deleted_lease_stays_its_holders_and_a_released_one_is_free_at_once(kube):
     async def work(api):
-        first, second = (Lease(Client(api), kube.namespace, "lease", it, 3600) for it in "ab")
+        first, second = (Lease(Client(api), kube.namespace, "lease", identity, 3600) for identity in "ab")
 
         async def holders(*contenders):
             for lease in contenders:

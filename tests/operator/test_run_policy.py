@@ -13,10 +13,10 @@ IN_A_QUEUE = {"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "team", "kueu
 
 
 def jobs(kube):
-    return [it["metadata"]["name"] for it in kube.get("jobs")["items"]]
+    return [job["metadata"]["name"] for job in kube.get("jobs")["items"]]
 
 
-def test_gang_restarts_whole_once_its_pods_are_gone_until_the_restarts_run_out(kube, operator):
+def test_all_pods_restart_together_once_the_old_ones_are_gone_until_the_restarts_run_out(kube, operator):
     kube.apply(manifest(workers=TWO, runPolicy={"maxRestarts": 1}))
     first, second = kubelet.start_all(kube, "job", 2)
     kubelet.end(kube, second, 137, reason="OOMKilled")
@@ -27,7 +27,7 @@ def test_gang_restarts_whole_once_its_pods_are_gone_until_the_restarts_run_out(k
     operator.kill()
     kube.patch("dpojob/job", {"status": {"restarts": 0, "phase": "Pending"}}, "--subresource=status")
     operator.start()
-    kube.await_status("job", lambda it: it == status)
+    kube.await_status("job", lambda current: current == status)
     assert jobs(kube) == ["job-1"]
     kubelet.remove(kube, first)
 
@@ -62,7 +62,7 @@ def test_suspended_job_lets_its_pods_go_and_resumes_with_other_workers(kube):
 
     kube.change("job", runPolicy={"suspend": True})
     kubelet.await_deletion(kube, *pods)
-    assert kube.await_status("job", lambda it: "checkpoint and stop" in it["message"])["phase"] == "Running"
+    assert kube.await_status("job", lambda status: "checkpoint and stop" in status["message"])["phase"] == "Running"
     kubelet.remove(kube, *pods)
     kube.await_phase("job", "Suspended")
     kube("create", "serviceaccount", "cloud")

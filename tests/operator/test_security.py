@@ -28,12 +28,12 @@ def test_pods_pass_the_restricted_level_with_a_read_only_root_and_any_uid(kube):
         stdin=json.dumps(pod | {"spec": operator | {"serviceAccountName": "default"}}),
     )
 
-    assert all(it["containers"][0]["securityContext"]["readOnlyRootFilesystem"] for it in (trainer, operator))
+    assert all(pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"] for pod in (trainer, operator))
     assert "runAsUser" not in json.dumps(operator)
     (container,) = trainer["containers"]
-    empty = {it["name"] for it in trainer["volumes"] if "emptyDir" in it}
-    home = next(it["value"] for it in container["env"] if it["name"] == "HOME")
-    writable = {it["mountPath"] for it in container["volumeMounts"] if it["name"] in empty}
+    empty = {volume["name"] for volume in trainer["volumes"] if "emptyDir" in volume}
+    home = next(variable["value"] for variable in container["env"] if variable["name"] == "HOME")
+    writable = {mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] in empty}
     assert writable == {home, container["workingDir"], "/tmp", "/var/tmp", "/dev/shm"}
 
 
@@ -44,8 +44,8 @@ def test_network_policy_selects_the_jobs_own_pods_and_opens_only_the_probes_port
     policy = kube.get("networkpolicy", "job-trainer")["spec"]
 
     def selected(selector):
-        labels = ",".join(f"{key}={it}" for key, it in selector["matchLabels"].items())
-        return [it["metadata"]["name"] for it in kube.get("pods", "-l", labels)["items"]]
+        labels = ",".join(f"{key}={value}" for key, value in selector["matchLabels"].items())
+        return [pod["metadata"]["name"] for pod in kube.get("pods", "-l", labels)["items"]]
 
     inside, outside = policy["ingress"]
     (peer,) = inside.pop("from")
@@ -70,7 +70,7 @@ def test_object_of_someone_else_is_neither_changed_nor_used_even_with_the_jobs_l
     before = kube.get(kind, "job-trainer")
     kube.apply(manifest())
     kube.await_status(
-        "job", lambda it: f"refused the {kind}:" in it["message"] and "not this DPOJob's" in it["message"]
+        "job", lambda status: f"refused the {kind}:" in status["message"] and "not this DPOJob's" in status["message"]
     )
     assert (kube.get(kind, "job-trainer"), kube.get("jobs")["items"]) == (before, [])
     kube("delete", "dpojob", "job")
@@ -86,7 +86,7 @@ def test_operator_is_refused_secrets_and_the_inside_of_pods(kube, operator):
 def test_view_and_edit_roles_take_in_dpojobs_and_neither_may_write_a_status(kube):
     def rights(role):
         actions = ("list dpojobs", "create dpojobs", "patch dpojobs --subresource=status")
-        return [kube.attempt("auth", "can-i", *it.split(), f"--as={role}").stdout.strip() for it in actions]
+        return [kube.attempt("auth", "can-i", *action.split(), f"--as={role}").stdout.strip() for action in actions]
 
     for role in ("view", "edit"):
         kube("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}")

@@ -25,8 +25,8 @@ def test_template_becomes_pods_that_the_restricted_level_admits(kube, path):
     pod = kube.pods(name)[0]["spec"]
     (trainer,) = pod["containers"]
     limits = {"nvidia.com/gpu": workers["gpusPerReplica"]} | workers.get("resources", {}).get("limits", {})
-    assert trainer["resources"].get("limits", {}) == {key: str(it) for key, it in limits.items() if it}
-    assert all(it in trainer["env"] for it in workers.get("env", ()))
+    assert trainer["resources"].get("limits", {}) == {key: str(amount) for key, amount in limits.items() if amount}
+    assert all(variable in trainer["env"] for variable in workers.get("env", ()))
     # The API server drops a misspelt field without a word.
     for key, wanted in workers.get("podTemplate", {}).get("spec", {}).items():
         assert pod[key][: len(wanted)] == wanted if isinstance(wanted, list) else pod[key] == wanted
@@ -35,4 +35,4 @@ def test_template_becomes_pods_that_the_restricted_level_admits(kube, path):
 
 def test_readme_lists_every_template():
     listed = re.findall(r"^\| \[`(.*?)`\]\(\1\)", (EXAMPLES / "README.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted(it.name for it in EXAMPLES.glob("*.yaml"))
+    assert sorted(listed) == sorted(file.name for file in EXAMPLES.glob("*.yaml"))

@@ -69,7 +69,7 @@ def test_garbage_in_its_status_neither_stops_the_operator_nor_buys_a_restart(kub
         {"phase": "Succeeded", "training": wild | {"heartbeatTime": "9999-12-31T23:59:59Z"}},
     ):
         assert send(trainer, "job/status", {"status": garbage}) == 200
-        kube.await_status("job", lambda it: it | {"training": None} == true | {"training": None})
+        kube.await_status("job", lambda status: status | {"training": None} == true | {"training": None})
     assert send(trainer, "job/status", {"status": {"training": {"step": "many"}}}) == 422
     labels = {"namespace": kube.namespace, "name": "job"}
     eventually(lambda: operator.metric("dpojob_job_loss", **labels) == 1e308)
@@ -102,7 +102,7 @@ def test_api_outage_does_not_disturb_training_and_progress_reaches_the_status_af
     (tmp_path / "token").write_text(kube("create", "token", "job-trainer"))
     shutil.copy(plane.ca, tmp_path / "ca.crt")
     server = {"KUBERNETES_SERVICE_HOST": plane.address, "KUBERNETES_SERVICE_PORT": str(plane.port)}
-    faults = {it["name"]: it["value"] for it in fault_env(["hold", 3, 0])}
+    faults = {variable["name"]: variable["value"] for variable in fault_env(["hold", 3, 0])}
     options = [tmp_path, f"--service-account={tmp_path}", f"--termination-log={tmp_path / 'end'}"]
     log = tmp_path / "log"
 

@@ -17,7 +17,7 @@ def test_upgrade_writes_nothing_to_idle_running_or_finished_jobs_and_new_ones_ge
 ):
     release = Kube(kube.kubeconfig, kube.scratch, "dpojob")
     policies = {"paused": {"suspend": True}, "failed": {"maxRestarts": 0}}
-    kube.apply(*(manifest(it, runPolicy=policies.get(it, {})) for it in PHASES))
+    kube.apply(*(manifest(name, runPolicy=policies.get(name, {})) for name in PHASES))
     kubelet.await_pods(kube, "waiting", 1)
     kubelet.start_all(kube, "running", 1)
     kubelet.end(kube, *kubelet.start_all(kube, "done", 1), 0)
@@ -33,7 +33,11 @@ def test_upgrade_writes_nothing_to_idle_running_or_finished_jobs_and_new_ones_ge
     values.write_text(json.dumps({"operator": {"namespaces": [kube.namespace]}, "trainer": trainer}))
 
     def phases():
-        return {it.labels["name"]: it.labels["phase"] for it in operator.samples() if it.name == "dpojob_job_phase"}
+        return {
+            sample.labels["name"]: sample.labels["phase"]
+            for sample in operator.samples()
+            if sample.name == "dpojob_job_phase"
+        }
 
     operator.kill()
     try:

@@ -11,7 +11,7 @@ import yaml
 from dpojob_operator.render.defaults import Defaults
 from tests.support.kube.client import CHART, Kube
 
-PROMETHEUS = [f"--api-versions=monitoring.coreos.com/v1/{it}" for it in ("ServiceMonitor", "PrometheusRule")]
+PROMETHEUS = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("ServiceMonitor", "PrometheusRule")]
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def render(tmp_path):
         images = "--set=operator.image=operator,trainer.image=trainer"
         text = Kube(Path("/dev/null"), tmp_path).helm("template", "dpojob", chart, images, *options)
         found = yaml.load_all(text, yaml.CSafeLoader)
-        return {f"{it['kind']}/{it['metadata']['name']}": it for it in found if it}
+        return {f"{resource['kind']}/{resource['metadata']['name']}": resource for resource in found if resource}
 
     return objects
 
@@ -80,7 +80,7 @@ def test_monitoring_objects_lead_to_the_operators_metrics_port(render):
     )
     objects = render(wanted, *PROMETHEUS)
     added = {name: objects[name] for name in objects.keys() - render("--set=monitoring.metrics=true").keys()}
-    assert [it["metadata"]["labels"]["release"] for it in added.values()] == ["mine"] * 3
+    assert [resource["metadata"]["labels"]["release"] for resource in added.values()] == ["mine"] * 3
 
     monitor, service = added["ServiceMonitor/dpojob-operator"]["spec"], objects["Service/dpojob-metrics"]
     pod, (port,) = objects["Deployment/dpojob-operator"]["spec"]["template"], service["spec"]["ports"]

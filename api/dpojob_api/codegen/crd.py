@@ -29,7 +29,7 @@ def _structural(node: Json, definitions: Json) -> Json:
     """Rewrites JSON Schema in the dialect of Kubernetes: no references, no null, and boolean exclusive bounds."""
     node = {key: value for key, value in node.items() if key != "title" and value is not None}
     if "anyOf" in node:
-        (only,) = (it for it in node.pop("anyOf") if it != {"type": "null"})
+        (only,) = (option for option in node.pop("anyOf") if option != {"type": "null"})
         return _structural(only | node, definitions)
     if "$ref" in node:
         target = definitions[node.pop("$ref").rpartition("/")[2]]
@@ -45,7 +45,7 @@ def _structural(node: Json, definitions: Json) -> Json:
         node["description"] = " ".join(node["description"].split())
     if "properties" in node:
         node.pop("additionalProperties", None)
-        node["properties"] = {name: _structural(it, definitions) for name, it in node["properties"].items()}
+        node["properties"] = {name: _structural(field, definitions) for name, field in node["properties"].items()}
     for key in ("items", "additionalProperties"):
         if key in node:
             node[key] = _structural(node[key], definitions)

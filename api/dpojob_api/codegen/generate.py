@@ -22,7 +22,7 @@ letters, digits and dashes, and starts with a letter.
 
 def _rows(schema: Json, prefix: str) -> Iterator[str]:
     for name, field in schema["properties"].items():
-        kind = " or ".join(f"`{it}`" for it in field.get("enum", ())) or field.get("type", "quantity")
+        kind = " or ".join(f"`{value}`" for value in field.get("enum", ())) or field.get("type", "quantity")
         default = f"`{json.dumps(field['default'])}`".replace('"', "") if field.get("default", {}) != {} else ""
         if name in schema.get("required", ()) and prefix.startswith("spec"):
             default = "required"

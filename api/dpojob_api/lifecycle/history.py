@@ -68,7 +68,11 @@ class History(Record):
 
     @property
     def shortages(self) -> list[Failure]:
-        return [it.failure for it in self.attempts if it.failure and it.failure.reason == Reason.OUT_OF_MEMORY]
+        return [
+            attempt.failure
+            for attempt in self.attempts
+            if attempt.failure and attempt.failure.reason == Reason.OUT_OF_MEMORY
+        ]
 
     def with_(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -110,7 +114,7 @@ class History(Record):
 
         ends = {"Succeeded": phase == Phase.SUCCEEDED, "Failed": phase == Phase.FAILED}
         ends["Finished"] = any(ends.values())
-        ran = next((it for it in reversed(self.attempts) if it.running_time), None)
+        ran = next((attempt for attempt in reversed(self.attempts) if attempt.running_time), None)
         running = bool(ran and not ran.end_time)
         return Status(
             phase=phase,

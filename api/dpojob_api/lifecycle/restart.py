@@ -55,13 +55,15 @@ def _smaller_budget(history: History, failure: Failure) -> int:
 
 def _shortages(history: History) -> list[Failure]:
     """Since the last change to what decides the need for memory."""
-    alike = takewhile(lambda it: need_the_same_memory(it.shape, history.attempt.shape), reversed(history.attempts))
-    return [it.failure for it in alike if it.failure and it.failure.reason == Reason.OUT_OF_MEMORY]
+    alike = takewhile(
+        lambda attempt: need_the_same_memory(attempt.shape, history.attempt.shape), reversed(history.attempts)
+    )
+    return [attempt.failure for attempt in alike if attempt.failure and attempt.failure.reason == Reason.OUT_OF_MEMORY]
 
 
 def unmeasured_shortages(history: History) -> int:
     """How often these workers ran out of memory without a word of how large the micro-batch was."""
-    return sum(it.tokens is None for it in _shortages(history))
+    return sum(failure.tokens is None for failure in _shortages(history))
 
 
 def has_run_short(history: History, spec: Spec) -> bool:
@@ -76,7 +78,7 @@ def should_restart(failure: Failure, history: History, policy: RunPolicy) -> boo
     if failure.reason == Reason.OUT_OF_MEMORY and not _smaller_budget(history, failure):
         return False
     # Nodes that were there for an earlier attempt may come back.
-    ran = history.last_failure is not None or any(it.running_time for it in history.attempts)
+    ran = history.last_failure is not None or any(attempt.running_time for attempt in history.attempts)
     retryable = failure.reason in _RETRYABLE or (failure.reason == Reason.UNSCHEDULABLE and ran)
     return retryable and history.restarts < policy.max_restarts
 
@@ -118,7 +120,14 @@ def backoff_seconds(history: History) -> int:
     count = history.restarts
     if failure.reason == Reason.PREEMPTED:
         # Something that takes away every pod before it runs must not set the operator spinning.
-        count = len(list(takewhile(lambda it: it.failure and not it.running_time, reversed(history.attempts)))) - 1
+        count = (
+            len(
+                list(
+                    takewhile(lambda attempt: attempt.failure and not attempt.running_time, reversed(history.attempts))
+                )
+            )
+            - 1
+        )
     return min(_FIRST_BACKOFF << (count - 1), _LONGEST_BACKOFF) if count > 0 else 0
 
 

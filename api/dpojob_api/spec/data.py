@@ -28,7 +28,7 @@ class DataFile(Section):
             "revision",
             "applies only to a dataset on the Hub, given as hf://OWNER/NAME",
             "!has(self.revision) || self.source.startsWith('hf://')",
-            lambda it: it.revision is None or it.source.startswith("hf://"),
+            lambda file: file.revision is None or file.source.startswith("hf://"),
         ),
     )
 
@@ -58,19 +58,23 @@ class Columns(Section):
             "neither it, label nor labelValues can be set together with chosen or rejected",
             "!(has(self.chosen) || has(self.rejected))"
             " || !(has(self.answers) || has(self.label) || has(self.labelValues))",
-            lambda it: not ((it.chosen or it.rejected) and (it.answers or it.label or it.label_values)),
+            lambda columns: (
+                not (
+                    (columns.chosen or columns.rejected) and (columns.answers or columns.label or columns.label_values)
+                )
+            ),
         ),
         Rule(
             "rejected",
             "must differ from chosen",
             "!has(self.chosen) || !has(self.rejected) || self.chosen != self.rejected",
-            lambda it: it.chosen is None or it.chosen != it.rejected,
+            lambda columns: columns.chosen is None or columns.chosen != columns.rejected,
         ),
         Rule(
             "labelValues",
             "must be two different values",
             "!has(self.labelValues) || size(self.labelValues) != 2 || self.labelValues[0] != self.labelValues[1]",
-            lambda it: it.label_values is None or it.label_values[0] != it.label_values[1],
+            lambda columns: columns.label_values is None or columns.label_values[0] != columns.label_values[1],
         ),
     )
 
@@ -90,7 +94,7 @@ class Filter(Section):
             "max",
             "must be at least min",
             "!has(self.min) || !has(self.max) || self.min <= self.max",
-            lambda it: it.min is None or it.max is None or it.min <= it.max,
+            lambda test: test.min is None or test.max is None or test.min <= test.max,
         ),
     )
 
@@ -121,12 +125,12 @@ class Data(Section):
             "evalFraction",
             "cannot be set together with eval",
             "!(has(self.eval) && has(self.evalFraction))",
-            lambda it: it.eval is None or it.eval_fraction is None,
+            lambda data: data.eval is None or data.eval_fraction is None,
         ),
         Rule(
             "maxPromptLength",
             "must be less than maxLength",
             "!has(self.maxPromptLength) || self.maxPromptLength < self.maxLength",
-            lambda it: (it.max_prompt_length or 0) < it.max_length,
+            lambda data: (data.max_prompt_length or 0) < data.max_length,
         ),
     )

@@ -47,18 +47,18 @@ class Loss(Section):
             "labelSmoothing",
             "must be less than 0.5",
             "!has(self.labelSmoothing) || self.labelSmoothing < 0.5",
-            lambda it: it.label_smoothing < 0.5,
+            lambda loss: loss.label_smoothing < 0.5,
         ),
         Rule(
             "labelSmoothing",
             f"has no effect on this type of loss. Use one of: {', '.join(_SMOOTHED)}",
             f"!has(self.labelSmoothing) || self.labelSmoothing <= 0.0 || self.type in {_SMOOTHED}",
-            lambda it: it.label_smoothing == 0 or it.type in _SMOOTHED,
+            lambda loss: loss.label_smoothing == 0 or loss.type in _SMOOTHED,
         ),
         Rule(
             "labelSmoothing",
             "must be above 0 for exo_pair; its paper uses 0.001",
             "!has(self.type) || self.type != 'exo_pair' || self.labelSmoothing > 0.0",
-            lambda it: it.type != "exo_pair" or it.label_smoothing > 0,
+            lambda loss: loss.type != "exo_pair" or loss.label_smoothing > 0,
         ),
     )

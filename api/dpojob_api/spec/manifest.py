@@ -75,10 +75,10 @@ class _KubectlLoader(yaml.SafeLoader):
             parts = node.value if isinstance(node.value, list) else []
             if isinstance(node, yaml.MappingNode):
                 self._note_repeats(node)
-                parts = [it for entry in parts for it in entry]
+                parts = [part for entry in parts for part in entry]
             self._values += 1
             self._characters += 0 if parts else len(node.value)
-            height = 1 + max((self._sizes[it][2] for it in parts), default=0)
+            height = 1 + max((self._sizes[part][2] for part in parts), default=0)
             self._sizes[node] = (self._values - values, self._characters - characters, height)
         elif node in self._sizes:
             self._values += self._sizes[node][0]
@@ -156,8 +156,8 @@ def _read(path: Path) -> list[Any]:
 
 
 def _documents(path: Path) -> list[Json]:
-    documents = [it for it in _read(path) if it is not None]
-    if not all(isinstance(it, dict) for it in documents):
+    documents = [document for document in _read(path) if document is not None]
+    if not all(isinstance(document, dict) for document in documents):
         raise ManifestError("must hold a mapping with apiVersion, kind, metadata and spec")
     return documents
 
@@ -178,7 +178,7 @@ def load_config_map(path: Path, name: str) -> dict[str, str] | None:
 def load(path: Path) -> DPOJob:
     """The one DPOJob in a file. Objects of other kinds, such as its volume claims, may stand beside it."""
     documents = _documents(path)
-    jobs = documents if len(documents) == 1 else [it for it in documents if it.get("kind") == KIND]
+    jobs = documents if len(documents) == 1 else [document for document in documents if document.get("kind") == KIND]
     if len(jobs) != 1:
         raise ManifestError(f"must hold one object of kind {KIND}, and holds {len(jobs)}")
     return parse(jobs[0])

@@ -44,13 +44,13 @@ class Python(Section):
             "function",
             "must be FILE.py:NAME, such as judges.py:score",
             f"self.__function__.matches('^{_FUNCTION}$')",
-            lambda it: bool(re.fullmatch(_FUNCTION, it.function)),
+            lambda python: bool(re.fullmatch(_FUNCTION, python.function)),
         ),
         Rule(
             "function",
             "must start with a key of configMap, and no folder",
             f"!has(self.configMap) || self.__function__.matches('^{_KEY_AND_FUNCTION}$')",
-            lambda it: it.config_map is None or bool(re.fullmatch(_KEY_AND_FUNCTION, it.function)),
+            lambda python: python.config_map is None or bool(re.fullmatch(_KEY_AND_FUNCTION, python.function)),
         ),
         location_rule("function"),
     )
@@ -76,7 +76,7 @@ _OURS = {
     key: (kind, "is set by dpojob") for key, kind in (("model", "string"), ("messages", "array"), ("stream", "boolean"))
 }
 Parameters = Annotated[
-    Json, AfterValidator(lambda it: refuse_reserved(it, _OURS)), WithJsonSchema(schema_without(_OURS))
+    Json, AfterValidator(lambda given: refuse_reserved(given, _OURS)), WithJsonSchema(schema_without(_OURS))
 ]
 
 
@@ -103,7 +103,7 @@ class Http(Section):
             "url",
             "must be http://HOST/PATH or https://HOST/PATH, with no user, password or query",
             f"self.url.matches('^{_URL}$')",
-            lambda it: bool(re.fullmatch(_URL, it.url)),
+            lambda http: bool(re.fullmatch(_URL, http.url)),
         ),
     )
 
@@ -122,8 +122,8 @@ class Judge(Section):
         Rule(
             "similarity",
             f"set exactly one of {', '.join(_JUDGES)}",
-            " + ".join(f"(has(self.{it}) ? 1 : 0)" for it in _JUDGES) + " == 1",
-            lambda it: [it.similarity, it.reward_model, it.python, it.http].count(None) == 3,
+            " + ".join(f"(has(self.{kind}) ? 1 : 0)" for kind in _JUDGES) + " == 1",
+            lambda judge: [judge.similarity, judge.reward_model, judge.python, judge.http].count(None) == 3,
         ),
     )
 

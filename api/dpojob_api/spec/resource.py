@@ -51,13 +51,13 @@ class DPOJob(Section):
             "metadata.name",
             f"must be at most {MAX_NAME_LENGTH} characters, to fit in the pods' host names",
             f"size(self.metadata.name) <= {MAX_NAME_LENGTH}",
-            lambda it: len(it.metadata.name) <= MAX_NAME_LENGTH,
+            lambda job: len(job.metadata.name) <= MAX_NAME_LENGTH,
         ),
         Rule(
             "metadata.name",
             "must be lower-case letters, digits and '-', starting with a letter, because it becomes a host name",
             f"self.metadata.name.matches('^{_NAME}$')",
-            lambda it: bool(re.fullmatch(_NAME, it.metadata.name)),
+            lambda job: bool(re.fullmatch(_NAME, job.metadata.name)),
         ),
     )
 

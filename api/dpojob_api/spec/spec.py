@@ -36,7 +36,7 @@ class Model(Section):
             "revision",
             "applies only to a model on the Hub",
             "!has(self.revision) || !self.source.matches('^(pvc://|s3://|/)')",
-            lambda it: it.revision is None or not it.source.startswith(("pvc://", "s3://", "/")),
+            lambda model: model.revision is None or not model.source.startswith(("pvc://", "s3://", "/")),
         ),
     )
 
@@ -74,7 +74,7 @@ class Lora(Section):
             "targetModules",
             "all-linear must be the only entry",
             "!has(self.targetModules) || size(self.targetModules) == 1 || !('all-linear' in self.targetModules)",
-            lambda it: len(it.target_modules) == 1 or "all-linear" not in it.target_modules,
+            lambda lora: len(lora.target_modules) == 1 or "all-linear" not in lora.target_modules,
         ),
     )
 
@@ -135,13 +135,13 @@ class Training(Section):
             "maxSteps",
             "cannot be set together with epochs",
             "!(has(self.epochs) && has(self.maxSteps))",
-            lambda it: it.epochs is None or it.max_steps is None,
+            lambda training: training.epochs is None or training.max_steps is None,
         ),
         Rule(
             "warmupRatio",
             "cannot be set together with warmupSteps",
             "!has(self.warmupRatio) || self.warmupSteps == 0",
-            lambda it: it.warmup_ratio is None or it.warmup_steps == 0,
+            lambda training: training.warmup_ratio is None or training.warmup_steps == 0,
         ),
         location_rule("resumeFrom"),
     )
@@ -195,37 +195,37 @@ class Spec(Section):
             "lisa",
             "cannot be set together with lora",
             "!(has(self.lora) && has(self.lisa))",
-            lambda it: it.lora is None or it.lisa is None,
+            lambda spec: spec.lora is None or spec.lisa is None,
         ),
         Rule(
             "reference.sync",
             "cannot average an adapter into another model. Remove lora, reference.source or reference.sync",
             "!(has(self.lora) && has(self.reference) && has(self.reference.source) && has(self.reference.sync))",
-            lambda it: not (it.lora and it.reference and it.reference.source and it.reference.sync),
+            lambda spec: not (spec.lora and spec.reference and spec.reference.source and spec.reference.sync),
         ),
         Rule(
             "output.mergeAdapter",
             "applies only with lora",
             "has(self.lora) || !has(self.output.mergeAdapter)",
-            lambda it: it.lora is not None or it.output.merge_adapter is None,
+            lambda spec: spec.lora is not None or spec.output.merge_adapter is None,
         ),
         Rule(
             "online.maxNewTokens",
             "must be less than data.maxLength, to leave room for the prompt",
             "!has(self.online) || self.online.maxNewTokens < self.data.maxLength",
-            lambda it: it.online is None or it.online.max_new_tokens < it.data.max_length,
+            lambda spec: spec.online is None or spec.online.max_new_tokens < spec.data.max_length,
         ),
         Rule(
             "online.gatherWeights",
             "applies only with zero.stage 3",
             "!has(self.online) || !has(self.online.gatherWeights) || self.zero.stage == 3",
-            lambda it: it.online is None or it.online.gather_weights is None or it.zero.stage == 3,
+            lambda spec: spec.online is None or spec.online.gather_weights is None or spec.zero.stage == 3,
         ),
         Rule(
             "training.evalEverySteps",
             "needs data.eval or data.evalFraction",
             "!has(self.training.evalEverySteps) || has(self.data.eval) || has(self.data.evalFraction)",
-            lambda it: it.training.eval_every_steps is None or bool(it.data.eval or it.data.eval_fraction),
+            lambda spec: spec.training.eval_every_steps is None or bool(spec.data.eval or spec.data.eval_fraction),
         ),
     )
 
@@ -245,7 +245,7 @@ class Spec(Section):
             "training.resumeFrom": self.training.resume_from,
             "output.destination": self.output.destination,
         }
-        return {field: it for field, it in locations.items() if it}
+        return {field: location for field, location in locations.items() if location}
 
     def claims(self) -> list[str]:
         return sorted({claim for location in self.locations().values() if (claim := claim_of(location))})

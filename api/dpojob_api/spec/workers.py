@@ -70,7 +70,7 @@ class EnvVar(Section):
             "valueFrom",
             "cannot be set together with value",
             "!(has(self.value) && has(self.valueFrom))",
-            lambda it: it.value is None or it.value_from is None,
+            lambda variable: variable.value is None or variable.value_from is None,
         ),
     )
 
@@ -88,7 +88,7 @@ class EnvFrom(Section):
             "secretRef",
             "set exactly one of secretRef and configMapRef",
             "has(self.secretRef) != has(self.configMapRef)",
-            lambda it: (it.secret_ref is None) != (it.config_map_ref is None),
+            lambda source: (source.secret_ref is None) != (source.config_map_ref is None),
         ),
     )
 
@@ -114,8 +114,8 @@ class Scratch(Section):
         Rule(
             "persistentVolumeClaim",
             f"set exactly one of {', '.join(_SCRATCH_KINDS)}",
-            f"[{', '.join(f'has(self.{it})' for it in _SCRATCH_KINDS)}].exists_one(it, it)",
-            lambda it: len(it.to_json()) == 1,
+            f"[{', '.join(f'has(self.{kind})' for kind in _SCRATCH_KINDS)}].exists_one(it, it)",
+            lambda scratch: len(scratch.to_json()) == 1,
         ),
     )
 
@@ -150,10 +150,12 @@ class Workers(Section):
             "cannot exceed gpusPerReplica, because each rank needs a GPU of its own",
             "!has(self.processesPerReplica) || self.gpusPerReplica == 0"
             " || self.processesPerReplica <= self.gpusPerReplica",
-            lambda it: it.gpus_per_replica == 0 or (it.processes_per_replica or 0) <= it.gpus_per_replica,
+            lambda workers: (
+                workers.gpus_per_replica == 0 or (workers.processes_per_replica or 0) <= workers.gpus_per_replica
+            ),
         ),
     )
 
     def literal_env(self) -> dict[str, str]:
         """The variables that need no cluster to read."""
-        return {it.name: it.value or "" for it in self.env or () if it.value_from is None}
+        return {variable.name: variable.value or "" for variable in self.env or () if variable.value_from is None}

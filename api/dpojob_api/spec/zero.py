@@ -34,7 +34,7 @@ _RESERVED: Json = {
 
 
 Overrides = Annotated[
-    Json, AfterValidator(lambda it: refuse_reserved(it, _RESERVED)), WithJsonSchema(schema_without(_RESERVED))
+    Json, AfterValidator(lambda given: refuse_reserved(given, _RESERVED)), WithJsonSchema(schema_without(_RESERVED))
 ]
 
 
@@ -54,13 +54,13 @@ class Zero(Section):
             "offloadOptimizer",
             "needs stage 1 or above",
             "!has(self.offloadOptimizer) || !self.offloadOptimizer || self.stage >= 1",
-            lambda it: not it.offload_optimizer or it.stage >= 1,
+            lambda zero: not zero.offload_optimizer or zero.stage >= 1,
         ),
         Rule(
             "offloadParameters",
             "needs stage 3",
             "!has(self.offloadParameters) || !self.offloadParameters || self.stage == 3",
-            lambda it: not it.offload_parameters or it.stage == 3,
+            lambda zero: not zero.offload_parameters or zero.stage == 3,
         ),
     )
 

@@ -107,4 +107,6 @@ class JobError(Exception):
 
 def root_cause(failures: Iterable[Failure]) -> Failure | None:
     """The first failure that is no echo of another, or else the most telling echo."""
-    return min(failures, key=lambda it: _ECHOES.index(Reason(it.reason)) if it.is_echo else -1, default=None)
+    return min(
+        failures, key=lambda failure: _ECHOES.index(Reason(failure.reason)) if failure.is_echo else -1, default=None
+    )

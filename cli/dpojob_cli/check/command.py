@@ -10,9 +10,9 @@ from dpojob_api import API_VERSION, KIND
 from dpojob_api.schema import Json
 from dpojob_api.spec.manifest import ManifestError, load, parse
 from dpojob_api.spec.resource import DPOJob
+from dpojob_cli.check.monitor import CheckMonitor
 from dpojob_cli.check.text import describe
 from dpojob_cli.check.verdict import judge
-from dpojob_cli.check.watch import Watch
 from dpojob_cli.terminal import note, show, show_json
 from dpojob_trainer.preflight.report import NO_DESTINATION
 
@@ -23,8 +23,8 @@ class Place(Protocol):
     def default_workers(self, replicas: int, gpus_per_replica: int | None) -> Json:
         """`spec.workers` for a check without a FILE."""
 
-    def run(self, job: DPOJob, base: Path, watch: Watch) -> None:
-        """Feeds the watch until it is over, and leaves nothing behind."""
+    def run(self, job: DPOJob, base: Path, monitor: CheckMonitor) -> None:
+        """Feeds the monitor until it is over, and leaves nothing behind."""
 
 
 def _without_a_file(workers: Json) -> Json:
@@ -56,8 +56,8 @@ def check(options: argparse.Namespace, place: Place) -> int:
         for number in endings:
             signal.signal(number, signal.default_int_handler)
         job = _job_to_check(options, place)
-        watch = Watch(job.spec)
-        place.run(job, options.file.absolute().parent if options.file else Path.cwd(), watch)
+        monitor = CheckMonitor(job.spec)
+        place.run(job, options.file.absolute().parent if options.file else Path.cwd(), monitor)
     except ManifestError as error:
         for line in error.lines(options.file or "error"):
             note(line)
@@ -67,7 +67,7 @@ def check(options: argparse.Namespace, place: Place) -> int:
     finally:
         for number in endings:
             signal.signal(number, signal.SIG_DFL)
-    report = judge(job.spec, watch.reports, watch.findings(), seconds=time.monotonic() - start)
+    report = judge(job.spec, monitor.reports, monitor.findings(), seconds=time.monotonic() - start)
     if options.json:
         show_json(report.to_json())
     else:

@@ -19,7 +19,7 @@ from dpojob_api.spec.locations import claim_of
 from dpojob_api.spec.manifest import ManifestError
 from dpojob_api.spec.resource import DPOJob
 from dpojob_api.status.status import now
-from dpojob_cli.check.watch import Watch
+from dpojob_cli.check.monitor import CheckMonitor
 from dpojob_cli.ports import reserved_port
 from dpojob_cli.run import cluster_only, has_trainer_extra
 from dpojob_cli.terminal import note
@@ -88,18 +88,18 @@ def _pods(job: JobConfig, lines: _Lines) -> Iterator[None]:
                 process.kill()
 
 
-def _follow(lines: _Lines, watch: Watch) -> None:
+def _follow(lines: _Lines, monitor: CheckMonitor) -> None:
     said, last_words = "", dict[int, str]()
-    while not watch.is_over():
-        if watch.doing != said:
-            note(f"--- {(said := watch.doing)}")
+    while not monitor.is_over():
+        if monitor.doing != said:
+            note(f"--- {(said := monitor.doing)}")
         with contextlib.suppress(queue.Empty):
             index, line = lines.get(timeout=1)
             if line is not None:
-                last_words[index] = "" if watch.hear(line) else line.strip()
-            elif not all(report.has_ended for report in watch.ranks_of(index)):
+                last_words[index] = "" if monitor.hear(line) else line.strip()
+            elif not all(report.has_ended for report in monitor.ranks_of(index)):
                 message = f"The process that starts it has ended. {last_words.get(index, '')}"
-                watch.give_up(message.strip(), watch.ranks_of(index))
+                monitor.give_up(message.strip(), monitor.ranks_of(index))
 
 
 class ThisMachine:
@@ -115,7 +115,7 @@ class ThisMachine:
         ranks = {"processesPerReplica": _RANKS_ON_CPUS} if not gpus_per_replica and replicas == 1 else {}
         return {"gpusPerReplica": gpus_per_replica, **ranks}
 
-    def run(self, job: DPOJob, base: Path, watch: Watch) -> None:
+    def run(self, job: DPOJob, base: Path, monitor: CheckMonitor) -> None:
         if (claim := claim_of(job.spec.output.destination)) and claim not in self._volumes:
             raise ManifestError(f"pvc://{claim} needs a folder here: add --volume {claim}=DIR")
         _require_the_trainer()
@@ -123,7 +123,7 @@ class ThisMachine:
             note(f"These apply only on a cluster: {', '.join(unused)}")
         lines = _Lines()
         for index in range(job.spec.workers.replicas):
-            watch.place(index, None, socket.gethostname())
+            monitor.place(index, None, socket.gethostname())
         with reserved_port() as port:
             job_config = JobConfig(
                 name=job.metadata.name,
@@ -135,4 +135,4 @@ class ThisMachine:
                 base=str(base),
             )
             with _pods(job_config, lines):
-                _follow(lines, watch)
+                _follow(lines, monitor)

@@ -29,7 +29,7 @@ def _row(report: RankReport) -> list[str]:
 
 
 def _table(reports: list[RankReport]) -> Iterator[str]:
-    rows = [["Rank", "Node", "Device", "Matmul", "Link" * any(it.link for it in reports)], *map(_row, reports)]
+    rows = [["Rank", "Node", "Device", "Matmul", "Link" * any(report.link for report in reports)], *map(_row, reports)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
@@ -49,8 +49,8 @@ def _kernels(reports: list[RankReport]) -> Iterator[str]:
 
 def _transport(reports: list[RankReport]) -> Iterator[str]:
     if transports := [report.transport for report in reports if report.transport]:
-        first, routes = transports[0], sorted({route for it in transports for route in it.routes})
-        providers = sorted({f"libfabric's {it.provider}" for it in transports if it.provider})
+        first, routes = transports[0], sorted({route for transport in transports for route in transport.routes})
+        providers = sorted({f"libfabric's {transport.provider}" for transport in transports if transport.provider})
         ways = ["TCP"] if first.backend == "gloo" and reports[1:] else routes + providers
         yield f"{first.backend} {first.version or ''}".strip() + f" over {', '.join(ways)}" * bool(ways)
 
@@ -59,9 +59,9 @@ def _destination(report: Report) -> Iterator[str]:
     if report.destination is None:
         yield "not tried; give a FILE that names one"
     elif speeds := [rank.destination for rank in report.ranks if rank.destination]:
-        writes = _span((it.write_megabytes_per_second for it in speeds), "MB/s")
-        reads = _span((it.read_megabytes_per_second for it in speeds), "MB/s")
-        free = min((it.free_bytes for it in speeds if it.free_bytes is not None), default=None)
+        writes = _span((speed.write_megabytes_per_second for speed in speeds), "MB/s")
+        reads = _span((speed.read_megabytes_per_second for speed in speeds), "MB/s")
+        free = min((speed.free_bytes for speed in speeds if speed.free_bytes is not None), default=None)
         room = "" if free is None else f", {_number(free / 1e9)} GB free"
         yield f"{report.destination}: each pod writes {writes} and reads {reads}{room}"
 
@@ -75,8 +75,8 @@ def _sections(report: Report) -> dict[str, Iterable[str]]:
         "Kernels": _kernels(ranks),
         "Transport": _transport(ranks),
         "Collectives": [
-            f"{it.name} of {it.bytes >> 20} MiB: {_number(it.bus_gigabytes_per_second)} GB/s bus bandwidth"
-            for it in ranks[0].collectives
+            f"{collective.name} of {collective.bytes >> 20} MiB: {_number(collective.bus_gigabytes_per_second)} GB/s bus bandwidth"
+            for collective in ranks[0].collectives
         ],
         "/dev/shm": [shared],
         "Destination": _destination(report),

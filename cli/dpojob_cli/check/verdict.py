@@ -50,7 +50,7 @@ def _errors(reports: list[RankReport]) -> Iterator[_Remark]:
 def _versions(reports: list[RankReport]) -> Iterator[_Remark]:
     """Nodes may have different drivers. Different libraries mean that one tag stands for two images."""
     for name in dict.fromkeys(name for report in reports for name in report.versions):
-        usual = Counter(it.versions[name] for it in reports if name in it.versions).most_common(1)[0][0]
+        usual = Counter(report.versions[name] for report in reports if name in report.versions).most_common(1)[0][0]
         remedy = "" if name == "driver" else " Name the image by its digest, so that every node runs the same one."
         for report in reports:
             if (own := report.versions.get(name, usual)) != usual:

@@ -16,7 +16,7 @@ from dpojob_api.spec.resource import MAX_NAME_LENGTH, DPOJob
 from dpojob_api.spec.timeouts import Timeouts
 from dpojob_api.status.failures import Failure, JobError, Reason
 from dpojob_api.status.status import Phase, now
-from dpojob_cli.check.watch import Watch
+from dpojob_cli.check.monitor import CheckMonitor
 from dpojob_cli.plugin.cluster import Cluster, ClusterError, Outage
 from dpojob_cli.plugin.job import POLL_SECONDS, Job
 from dpojob_cli.plugin.logs import INDEX_LABEL
@@ -72,8 +72,8 @@ def _explain(failure: Failure) -> str:
 
 
 class _Follower:
-    def __init__(self, cluster: Cluster, job: Job, watch: Watch, timeouts: Timeouts) -> None:
-        self._cluster, self._job, self._watch, self._timeouts = cluster, job, watch, timeouts
+    def __init__(self, cluster: Cluster, job: Job, monitor: CheckMonitor, timeouts: Timeouts) -> None:
+        self._cluster, self._job, self._monitor, self._timeouts = cluster, job, monitor, timeouts
         self._logs: dict[int, PodLog] = {}
         self._log_errors: dict[int, ClusterError] = {}
         self._said = ""
@@ -88,21 +88,21 @@ class _Follower:
         return self._cluster.pods({UID_LABEL: self._job.metadata["uid"], ATTEMPT_LABEL: "1"})
 
     def _find_pods(self) -> None:
-        if len(self._logs) * self._watch.per_pod == len(self._watch.reports):
+        if len(self._logs) * self._monitor.per_pod == len(self._monitor.reports):
             return
         for pod in self._pods():
             index, name = int(pod["metadata"]["labels"][INDEX_LABEL]), pod["metadata"]["name"]
             if node := pod["spec"].get("nodeName"):
-                self._watch.place(index, name, node)
+                self._monitor.place(index, name, node)
                 self._logs.setdefault(index, PodLog(self._cluster, name))
 
     def _read_logs(self) -> None:
         for index, log in self._logs.items():
             self._log_errors.pop(index, None)
             try:
-                if not all(report.has_ended for report in self._watch.ranks_of(index)):
+                if not all(report.has_ended for report in self._monitor.ranks_of(index)):
                     for line in log.read(follow=False):
-                        self._watch.hear(line)
+                        self._monitor.hear(line)
             except ClusterError as error:
                 self._log_errors[index] = error
 
@@ -138,11 +138,11 @@ class _Follower:
         if obstacle is None:
             self._unblocked_at = time.monotonic()
         elif time.monotonic() - self._unblocked_at > limit:
-            self._watch.give_up(f"The pods have not started in {limit} s. {obstacle}", [])
+            self._monitor.give_up(f"The pods have not started in {limit} s. {obstacle}", [])
             return True
         return False
 
-    def _look(self) -> bool:
+    def _poll(self) -> bool:
         """Whether the check is over."""
         self._job = Job.of(self._cluster.job(self._job.name))
         history = self._job.history
@@ -152,19 +152,19 @@ class _Follower:
         self._find_pods()
         self._read_logs()
         if failure := attempt.failure:
-            ranks = [report for report in self._watch.reports if failure.pod and report.pod == failure.pod]
-            self._watch.give_up(_explain(failure), ranks)
-        if not self._watch.is_over():
-            self._say(self._watch.doing)
+            ranks = [report for report in self._monitor.reports if failure.pod and report.pod == failure.pod]
+            self._monitor.give_up(_explain(failure), ranks)
+        if not self._monitor.is_over():
+            self._say(self._monitor.doing)
             return False
         for index, error in self._log_errors.items():
-            self._watch.give_up(f"Its log cannot be read. {error}", self._watch.ranks_of(index))
+            self._monitor.give_up(f"Its log cannot be read. {error}", self._monitor.ranks_of(index))
         return True
 
     def follow(self) -> None:
         while True:
             try:
-                if self._look():
+                if self._poll():
                     return
                 self._answered_at = time.monotonic()
             except Outage:
@@ -192,7 +192,7 @@ class Pods:
                 if error.code != 404:
                     raise
 
-    def run(self, job: DPOJob, base: Path, watch: Watch) -> None:
+    def run(self, job: DPOJob, base: Path, monitor: CheckMonitor) -> None:
         if namespace := job.metadata.namespace:
             if self._namespace_flag not in (None, namespace):
                 raise ManifestError(f"metadata.namespace is {namespace}, and --namespace differs. Remove one of them.")
@@ -203,7 +203,7 @@ class Pods:
         try:
             created = Job.of(self._cluster.create_job(resource))
             note(f"--- Created dpojob/{name} in the namespace {self._cluster.namespace}")
-            _Follower(self._cluster, created, watch, job.spec.timeouts).follow()
+            _Follower(self._cluster, created, monitor, job.spec.timeouts).follow()
         finally:
             try:
                 self._cluster.delete_job(name)

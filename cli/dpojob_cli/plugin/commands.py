@@ -36,7 +36,8 @@ def _rank(text: str) -> int:
 
 def add_to(parser: argparse.ArgumentParser, commands: Any, check: argparse.ArgumentParser) -> None:
     added = {
-        name: commands.add_parser(name, help=it, description=f"{it.capitalize()}.") for name, it in _COMMANDS.items()
+        name: commands.add_parser(name, help=text, description=f"{text.capitalize()}.")
+        for name, text in _COMMANDS.items()
     }
     for command in added.values():
         command.add_argument("name", type=_name, metavar="NAME", help="a DPOJob on the cluster")

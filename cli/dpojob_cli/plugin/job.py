@@ -23,8 +23,8 @@ def _readable_part(kind: type[_R], given: Json) -> _R:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        bad = {it["loc"][0] for it in error.errors()}
-        return kind.model_validate({key: it for key, it in given.items() if key not in bad})
+        bad = {mistake["loc"][0] for mistake in error.errors()}
+        return kind.model_validate({key: value for key, value in given.items() if key not in bad})
 
 
 @dataclass(frozen=True)

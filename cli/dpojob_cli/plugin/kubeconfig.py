@@ -15,7 +15,7 @@ DEFAULT = "~/.kube/config"
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
-class _Complaints(logging.Handler):
+class _RaiseOnError(logging.Handler):
     """The library only logs that a credential plugin failed, and then goes on as nobody."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -38,16 +38,16 @@ def _in_a_pod() -> tuple[Any, None, str]:
 
 
 def _log_in(loader: Any) -> Any:
-    if any(it == "as" or it.startswith("as-") for it in getattr(loader._user, "value", ())):
+    if any(key == "as" or key.startswith("as-") for key in getattr(loader._user, "value", ())):
         raise ConfigException("Its user impersonates another, which this command cannot do. Use another --context.")
-    settings, complaints = Configuration(), _Complaints(logging.ERROR)
-    logging.root.addHandler(complaints)
+    settings, handler = Configuration(), _RaiseOnError(logging.ERROR)
+    logging.root.addHandler(handler)
     try:
         # The library lets a credential plugin talk to the user only if stdout is a terminal, and that may be a pipe.
         with contextlib.redirect_stdout(sys.__stderr__):
             loader.load_and_set(settings)
     finally:
-        logging.root.removeHandler(complaints)
+        logging.root.removeHandler(handler)
     if token := getattr(loader, "token", None):
         loader.token = settings.api_key["BearerToken"] = token.strip()
         # The HTTP client's own complaint would quote it.
@@ -60,12 +60,14 @@ def load(paths: str, context: str | None) -> tuple[Any, str | None, str]:
     """The client's settings, the context, and its namespace."""
     if paths == DEFAULT and not context and _is_empty(paths) and os.environ.get("KUBERNETES_SERVICE_HOST"):
         return _in_a_pod()
-    merged = KubeConfigMerger(os.pathsep.join(it for it in paths.split(os.pathsep) if not _is_empty(it)))
+    merged = KubeConfigMerger(os.pathsep.join(path for path in paths.split(os.pathsep) if not _is_empty(path)))
     if merged.config is None:
         raise ConfigException("It is missing or empty. Set KUBECONFIG or --kubeconfig.")
     # Of several files the library would take the last one's current context, and so another cluster than kubectl.
-    context = context or next(filter(None, (it.get("current-context") for it in merged.config_files.values())), None)
-    known = [it["name"] for it in merged.config["contexts"].value]
+    context = context or next(
+        filter(None, (file.get("current-context") for file in merged.config_files.values())), None
+    )
+    known = [entry["name"] for entry in merged.config["contexts"].value]
     if context not in known:
         wrong = f'There is no context "{context}"' if context else "No context is current"
         raise ConfigException(f"{wrong}. Give --context one of: {', '.join(known) or 'none'}.")

@@ -24,14 +24,14 @@ def _index(job: Job, rank: int) -> int:
 
 def _state(pod: Json) -> Json:
     containers = pod.get("status", {}).get("containerStatuses", ())
-    return next((it.get("state", {}) for it in containers if it["name"] == CONTAINER), {})
+    return next((container.get("state", {}) for container in containers if container["name"] == CONTAINER), {})
 
 
 def _started_pods(cluster: Cluster, job: Job, index: int) -> dict[int, Json]:
     """By attempt."""
     found = cluster.pods({UID_LABEL: job.metadata["uid"], INDEX_LABEL: str(index)})
-    started = (it for it in found if _state(it).keys() & {"running", "terminated"})
-    return {int(it["metadata"]["labels"][ATTEMPT_LABEL]): it for it in started}
+    started = (pod for pod in found if _state(pod).keys() & {"running", "terminated"})
+    return {int(pod["metadata"]["labels"][ATTEMPT_LABEL]): pod for pod in started}
 
 
 def _kept(job: Job) -> str:
@@ -45,7 +45,7 @@ def _is_left_behind(job: Job, attempt: int) -> bool:
 def _print(cluster: Cluster, job: Job, rank: int) -> int:
     pods, code = _started_pods(cluster, job, _index(job, rank)), 0
     if not pods:
-        ran = job.history and any(it.running_time for it in job.history.attempts)
+        ran = job.history and any(attempt.running_time for attempt in job.history.attempts)
         advice = [_kept(job)] * bool(ran) + ["Add -f to wait for one."] * (not job.is_over)
         phase = job.status.phase or "new"
         raise ClusterError(
@@ -106,11 +106,15 @@ def _follow(cluster: Cluster, job: Job, rank: int) -> int:
         # The job is read before its pods, so that a job that is over has no pod still to come.
         index = _index(job, rank)
         pods = patiently(partial(_started_pods, cluster, job, index))
-        attempt = min((it for it in pods if it > done), default=None)
-        for it in job.history.attempts if job.history else ():
-            if it.running_time and (attempt or it.end_time) and done < it.number < (attempt or it.number + 1):
-                note(f"--- Attempt {it.number} has no pod of rank {rank} any more. {_kept(job)}")
-                done = it.number
+        attempt = min((number for number in pods if number > done), default=None)
+        for earlier in job.history.attempts if job.history else ():
+            if (
+                earlier.running_time
+                and (attempt or earlier.end_time)
+                and done < earlier.number < (attempt or earlier.number + 1)
+            ):
+                note(f"--- Attempt {earlier.number} has no pod of rank {rank} any more. {_kept(job)}")
+                done = earlier.number
         if attempt:
             _follow_pod(cluster, job, index, attempt, pods[attempt])
             done = attempt

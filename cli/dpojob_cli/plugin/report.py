@@ -26,23 +26,29 @@ def _is_current(job: Job) -> bool:
 
 
 def _progress(job: Job, now: datetime) -> Rows:
-    it, live = job.training, _is_current(job)
-    if it.total_steps and it.total_steps > 0:
-        share = min(1, max(0, (it.step or 0) / it.total_steps))
+    training, live = job.training, _is_current(job)
+    if training.total_steps and training.total_steps > 0:
+        share = min(1, max(0, (training.step or 0) / training.total_steps))
         bar = ("#" * int(share * _BAR)).ljust(_BAR, ".")
-        eta = f", ETA {duration(it.eta_seconds)}" if live and it.eta_seconds and it.eta_seconds > 0 else ""
-        yield "Progress", f"[{bar}] step {it.step or 0:,}/{it.total_steps:,} ({int(share * 100)}%){eta}"
-    if live and it.activity and it.activity != Activity.DONE:
-        beat = it.heartbeat_time if it.heartbeat_time and it.heartbeat_time.tzinfo else None
+        eta = (
+            f", ETA {duration(training.eta_seconds)}"
+            if live and training.eta_seconds and training.eta_seconds > 0
+            else ""
+        )
+        yield "Progress", f"[{bar}] step {training.step or 0:,}/{training.total_steps:,} ({int(share * 100)}%){eta}"
+    if live and training.activity and training.activity != Activity.DONE:
+        beat = training.heartbeat_time if training.heartbeat_time and training.heartbeat_time.tzinfo else None
         ago = f", last progress {duration(max(0, (now - beat).total_seconds()))} ago" if beat else ""
-        yield "Activity", f"{it.activity}{ago}"
-    if it.metrics:
-        speed = it.metrics.tokens_per_second
-        yield "Last step", summary(it.metrics) + (f"  {speed:,.0f} tok/s" if speed else "")
-    if it.eval_metrics:
-        yield "Held out", summary(it.eval_metrics)
-    yield from ((name, place) for name, place in (("Checkpoint", it.checkpoint), ("Model", it.model)) if place)
-    yield from (("Warning", warning) for warning in (it.warnings or [])[:_WARNINGS_SHOWN])
+        yield "Activity", f"{training.activity}{ago}"
+    if training.metrics:
+        speed = training.metrics.tokens_per_second
+        yield "Last step", summary(training.metrics) + (f"  {speed:,.0f} tok/s" if speed else "")
+    if training.eval_metrics:
+        yield "Held out", summary(training.eval_metrics)
+    yield from (
+        (name, place) for name, place in (("Checkpoint", training.checkpoint), ("Model", training.model)) if place
+    )
+    yield from (("Warning", warning) for warning in (training.warnings or [])[:_WARNINGS_SHOWN])
 
 
 def _outcome(job: Job, attempt: Attempt) -> str:
@@ -56,15 +62,19 @@ def _outcome(job: Job, attempt: Attempt) -> str:
 def _attempts(job: Job, now: datetime) -> Rows:
     if not (history := job.history):
         return
-    for it in history.attempts:
+    for attempt in history.attempts:
         age, took = (
-            duration(max(0, seconds)) for seconds in ((now - it.start_time).total_seconds(), it.seconds_active(now))
+            duration(max(0, seconds))
+            for seconds in ((now - attempt.start_time).total_seconds(), attempt.seconds_active(now))
         )
-        yield f"Attempt {it.number}", f"{_outcome(job, it)}, began {age} ago" + f", took {took}" * bool(it.end_time)
+        yield (
+            f"Attempt {attempt.number}",
+            f"{_outcome(job, attempt)}, began {age} ago" + f", took {took}" * bool(attempt.end_time),
+        )
     yield "Restarts", f"{history.restarts} of {job.spec['runPolicy']['maxRestarts']}"
     if failure := history.last_failure:
         where = ", ".join(
-            f"{kind} {it}" for kind, it in (("rank", failure.rank), ("pod", failure.pod)) if it is not None
+            f"{kind} {value}" for kind, value in (("rank", failure.rank), ("pod", failure.pod)) if value is not None
         )
         yield "Last failure", f"{failure.reason}{f' ({where})' * bool(where)}: {failure.message}"
         remedy = REMEDIES.get(failure.reason, "").format(name=job.name, rank=failure.rank or 0)
@@ -105,8 +115,8 @@ def _head(job: Job, now: datetime) -> Rows:
 
 def describe(job: Job, now: datetime, width: int, shades: str) -> str:
     curve, half = job.training.curve or [], min(width, 120) // 2 - 1
-    loss = plot("Loss", ((it.step, it.loss) for it in curve), half, shades)
-    accuracy = plot("Reward accuracy", ((it.step, it.reward_accuracy) for it in curve), half, shades)
+    loss = plot("Loss", ((point.step, point.loss) for point in curve), half, shades)
+    accuracy = plot("Reward accuracy", ((point.step, point.reward_accuracy) for point in curve), half, shades)
     curves = [f"{left:{half}}  {right}".rstrip() for left, right in zip(loss, accuracy, strict=False)]
     parts = (_lines(_head(job, now), width), curves or loss or accuracy, _lines(_attempts(job, now), width))
-    return "\n\n".join("\n".join(it) for it in parts if it)
+    return "\n\n".join("\n".join(part) for part in parts if part)

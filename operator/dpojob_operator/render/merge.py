@@ -21,7 +21,7 @@ def merge(base: Any, override: Any, field: str = "") -> Any:
         return override
     key, merged = _IDENTITY[field], list(base)
     for item in override:
-        matches = [at for at, it in enumerate(base) if isinstance(item, dict) and it[key] == item.get(key)]
+        matches = [at for at, existing in enumerate(base) if isinstance(item, dict) and existing[key] == item.get(key)]
         if not matches:
             merged.append(item)
         else:

@@ -85,7 +85,7 @@ def render_objects(job: DPOJob, history: History, defaults: Defaults = _NO_DEFAU
         "backoffLimit": 0,
         "template": pod_template(job, job_config, defaults),
     }
-    queue = {key: it for key, it in (job.metadata.labels or {}).items() if key.startswith(KUEUE)}
+    queue = {key: value for key, value in (job.metadata.labels or {}).items() if key.startswith(KUEUE)}
     if QUEUE_LABEL in queue:
         # From here on this field is Kueue's, and the operator never writes to a Job.
         job_spec["suspend"] = True

@@ -69,14 +69,14 @@ def _volumes(job: DPOJob, attempt: int) -> tuple[list[Json], list[Json]]:
 
 def _literal(variables: list[EnvVar]) -> list[Json]:
     """The kubelet expands $(NAME) and halves $$."""
-    return [it.to_json() | ({"value": it.value.replace("$", "$$")} if it.value else {}) for it in variables]
+    return [entry.to_json() | ({"value": entry.value.replace("$", "$$")} if entry.value else {}) for entry in variables]
 
 
 def _env(job: DPOJob, defaults: Defaults) -> list[Json]:
     workers = job.spec.workers
     # torch looks up the user's name, and an arbitrary uid has none.
     plain = {"HOME": HOME, "USER": "dpojob"} | (job.spec.timeouts.nccl_env() if workers.gpus_per_replica else {})
-    plain |= {name: f"{_SCRATCH}/{it}" for name, it in _CACHES.items() if workers.scratch}
+    plain |= {name: f"{_SCRATCH}/{folder}" for name, folder in _CACHES.items() if workers.scratch}
     ours: list[Json] = [
         *({"name": name, "value": value} for name, value in plain.items()),
         {"name": "DPOJOB_POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
@@ -94,7 +94,7 @@ def _env(job: DPOJob, defaults: Defaults) -> list[Json]:
 def _resources(job: DPOJob) -> Json:
     workers = job.spec.workers
     resources = workers.resources.to_json() if workers.resources else {}
-    if any(workers.gpu_resource in it for it in resources.values()):
+    if any(workers.gpu_resource in amounts for amounts in resources.values()):
         message = f"workers.resources: {workers.gpu_resource} comes from workers.gpusPerReplica. Remove it here."
         raise JobError(Reason.BAD_SPEC, message)
     gpus = {"limits": {workers.gpu_resource: workers.gpus_per_replica}} if workers.gpus_per_replica else {}
@@ -111,8 +111,10 @@ def _at(value: Any, *path: str) -> Any:
 def _seal_root(pod: Json) -> None:
     """Root is asked for in order to write to the image, so only its files stay writable."""
     container = pod["containers"][0]
-    contexts = [it for it in (pod.get("securityContext"), container["securityContext"]) if isinstance(it, dict)]
-    user = next((it["runAsUser"] for it in reversed(contexts) if "runAsUser" in it), None)
+    contexts = [
+        context for context in (pod.get("securityContext"), container["securityContext"]) if isinstance(context, dict)
+    ]
+    user = next((context["runAsUser"] for context in reversed(contexts) if "runAsUser" in context), None)
     if user != 0:
         container["securityContext"] = merge({"readOnlyRootFilesystem": True}, container["securityContext"])
 
@@ -134,12 +136,12 @@ def _check_template(ours: Json, merged: Json) -> None:
 def _check_destination(job_config: JobConfig, pod: Json) -> None:
     destination = posixpath.normpath(job_config.destination) + "/"
     mounts = [
-        it
-        for it in mappings_in(pod["containers"][0]["volumeMounts"])
-        if destination.startswith(str(it.get("mountPath")).rstrip("/") + "/")
+        mount
+        for mount in mappings_in(pod["containers"][0]["volumeMounts"])
+        if destination.startswith(str(mount.get("mountPath")).rstrip("/") + "/")
     ]
-    name = max(mounts, key=lambda it: len(str(it["mountPath"])), default={}).get("name")
-    volume = next((it for it in mappings_in(pod["volumes"]) if name and it.get("name") == name), {})
+    name = max(mounts, key=lambda mount: len(str(mount["mountPath"])), default={}).get("name")
+    volume = next((volume for volume in mappings_in(pod["volumes"]) if name and volume.get("name") == name), {})
     if not volume.keys() - {"name", *_SHORT_LIVED}:
         raise JobError(
             Reason.BAD_SPEC,
@@ -156,7 +158,7 @@ def pod_template(job: DPOJob, job_config: JobConfig, defaults: Defaults) -> Json
         "command": ["python", "-P", "-m", "dpojob_trainer.supervisor", _CONFIG, f"--health-port={HEALTH_PORT}"],
         "workingDir": HOME,
         "env": _env(job, defaults),
-        **({"envFrom": [it.to_json() for it in workers.env_from]} if workers.env_from else {}),
+        **({"envFrom": [source.to_json() for source in workers.env_from]} if workers.env_from else {}),
         "ports": [{"name": "rendezvous", "containerPort": PORT}],
         # This is how the operator learns of a pod that is frozen whole. A stopped process still accepts connections.
         "readinessProbe": {
@@ -189,7 +191,7 @@ def pod_template(job: DPOJob, job_config: JobConfig, defaults: Defaults) -> Json
             },
             "containers": [container],
             "volumes": volumes,
-            **{key: it for key, it in placing.items() if it},
+            **{key: value for key, value in placing.items() if value},
         },
     }
     merged: Json = merge(ours, workers.pod_template or {})

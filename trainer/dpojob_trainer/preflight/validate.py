@@ -44,9 +44,9 @@ def _lengths(summary: Summary, limit: int) -> Json:
         return next(length for (length, _), count in zip(lengths, below, strict=True) if count >= share * below[-1])
 
     shortest, longest = lengths[0][0], lengths[-1][0]
-    edges = sorted({0, limit, *(_SHORTEST_BIN << it for it in range(32))})
+    edges = sorted({0, limit, *(_SHORTEST_BIN << power for power in range(32))})
     histogram = [
-        {"from": low + 1, "to": high, "rows": sum(count for it, count in lengths if low < it <= high)}
+        {"from": low + 1, "to": high, "rows": sum(count for length, count in lengths if low < length <= high)}
         for low, high in itertools.pairwise(edges)
         if high >= shortest and low < longest
     ]
@@ -60,7 +60,7 @@ def _sample(item: Any, tokenizer: Any) -> Json:
 
     if isinstance(item, Prompt):
         return {"prompt": shown(item.ids, scored=False)}
-    return {it: shown(getattr(item, it), scored=it != "prompt") for it in ("prompt", "chosen", "rejected")}
+    return {part: shown(getattr(item, part), scored=part != "prompt") for part in ("prompt", "chosen", "rejected")}
 
 
 def _origin(job: JobConfig) -> Origin | None:
@@ -87,12 +87,12 @@ def _describe(job: JobConfig, data: Dataset[Any], tokenizer: Any, schedule: Sche
 
 def _read_only(job: JobConfig, fields: list[str], template: Template) -> Json:
     """What the rows tell without a tokenizer."""
-    tally, origins = Tally(), [locate(job, it) for it in fields]
+    tally, origins = Tally(), [locate(job, field) for field in fields]
     for origin in origins:
         if not sum(map(len, Reader(job.spec, origin, template, tally).batches(lambda: None))):
             raise JobError(Reason.BAD_DATA, f"{origin.source}: no usable row. Dropped: {', '.join(tally.dropped)}.")
     return {
-        "files": [name for it in origins for name in it.files],
+        "files": [name for origin in origins for name in origin.files],
         "layouts": dict(tally.layouts),
         "data": {"rows": tally.rows, "dropped": dict(tally.dropped)},
         "warnings": tally.warnings,
@@ -103,7 +103,9 @@ def examine(job: JobConfig, report: Json) -> None:
     """Adds to the report what it finds, and to its "notChecked" what is out of reach. What is wrong raises JobError."""
     refuse_answer_columns(job.spec)
     locations, workers = job.spec.locations(), job.spec.workers
-    in_secrets = workers.env_from or workers.service_account_name or any(it.value_from for it in workers.env or ())
+    in_secrets = (
+        workers.env_from or workers.service_account_name or any(variable.value_from for variable in workers.env or ())
+    )
 
     @cache
     def is_mounted(field: str) -> bool:
@@ -139,7 +141,7 @@ def examine(job: JobConfig, report: Json) -> None:
             # An adapter's modules must be in its base.
             reward.skeleton(torch.float32)
             report["checked"].append("reward model")
-    fields = [it for it in data_files(job) if is_mounted(f"{it}.source")]
+    fields = [field for field in data_files(job) if is_mounted(f"{field}.source")]
     origin, training = None, job.spec.training
     # A checkpoint is held against all that the job reads.
     if training.resume_from and all(map(is_mounted, sorted(locations.keys() - {"output.destination"}))):

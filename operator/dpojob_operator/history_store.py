@@ -24,7 +24,9 @@ def path_of(namespace: str, name: str) -> str:
 def _merge_patch(old: Any, new: Any) -> Any:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
-    return dict.fromkeys(old.keys() - new.keys()) | {key: _merge_patch(old.get(key), it) for key, it in new.items()}
+    return dict.fromkeys(old.keys() - new.keys()) | {
+        key: _merge_patch(old.get(key), value) for key, value in new.items()
+    }
 
 
 def _pointer(annotation: str) -> str:
@@ -75,7 +77,7 @@ class HistoryStore:
             [
                 {"op": "test", "path": "/metadata/uid", "value": metadata["uid"]},
                 {"op": "test", "path": _pointer(HISTORY_ANNOTATION), "value": old[HISTORY_ANNOTATION]},
-                *({"op": "add", "path": _pointer(key), "value": it} for key, it in new.items()),
+                *({"op": "add", "path": _pointer(key), "value": value} for key, value in new.items()),
             ]
             if HISTORY_ANNOTATION in old
             else {"metadata": {"resourceVersion": metadata["resourceVersion"], "annotations": new}}

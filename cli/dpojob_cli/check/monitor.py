@@ -32,7 +32,7 @@ _REMEDIES = {
 }
 
 
-class Watch:
+class CheckMonitor:
     def __init__(self, spec: Spec, clock: Callable[[], float] = time.monotonic) -> None:
         self.per_pod = resolve(spec).processes_per_replica
         self._timeout, self._clock = spec.timeouts.stall_seconds, clock
@@ -93,9 +93,11 @@ class Watch:
         if not running:
             return
         lately = max(self._heard_at.values(), default=self._clock()) - self._timeout / 2
-        silent = [it for it in running if it.rank not in self._heard_at or self._heard_at[it.rank] < lately]
+        silent = [
+            report for report in running if report.rank not in self._heard_at or self._heard_at[report.rank] < lately
+        ]
         lowest = min(report.step for report in running)
-        for report in silent or [it for it in running if it.step == lowest or not it.needs_peers]:
+        for report in silent or [report for report in running if report.step == lowest or not report.needs_peers]:
             if silent:
                 how, remedy = "Stopped answering", "Its process is frozen, or its node is. Check the node."
             else:
@@ -106,7 +108,9 @@ class Watch:
         """Why not every rank finished. Ranks that only lost a peer are named when no other explains it."""
 
         def failures(reports: list[RankReport]) -> list[Finding]:
-            return grouped((it, it.stage, f"Failed while {_DOING[it.stage]}. {it.failure}") for it in reports)
+            return grouped(
+                (report, report.stage, f"Failed while {_DOING[report.stage]}. {report.failure}") for report in reports
+            )
 
         found = failures(self._causes())
         if self._pod_failure:
