@@ -1,7 +1,9 @@
 """From what was observed of an open attempt to how it stands. No I/O."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 
 from dpojob_api.lifecycle.history import Attempt, Waiting
 from dpojob_api.schema import Json
@@ -9,6 +11,8 @@ from dpojob_api.spec.spec import Spec
 from dpojob_api.status.failures import Failure, Reason, root_cause
 from dpojob_api.status.status import Phase
 from dpojob_operator import pods
+
+_POD_LOST = "A pod was deleted or lost before it finished."
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,12 @@ def _seconds_since(time: datetime, now: datetime) -> float:
     return (now - time).total_seconds()
 
 
-def patience(spec: Spec, job: Json, now: datetime) -> float | None:
+def seconds_left_to_fail(spec: Spec, job: Json, now: datetime) -> float | None:
     """How much longer a doomed Job's pods get. One on a dead node never ends, and nor then does the Job."""
     if pods.condition(job, "Failed"):
         return 0
-    if doomed := pods.condition(job, "FailureTarget"):
-        waited = _seconds_since(datetime.fromisoformat(doomed["lastTransitionTime"]), now)
+    if failing := pods.condition(job, "FailureTarget"):
+        waited = _seconds_since(datetime.fromisoformat(failing["lastTransitionTime"]), now)
         return max(0, spec.timeouts.dead_node_seconds - waited)
     return None
 
@@ -65,37 +69,119 @@ def quietest(spec: Spec, observed: Observed, now: datetime) -> tuple[float, str]
     return min(left, default=None)
 
 
-def ending(spec: Spec, attempt: Attempt, observed: Observed, now: datetime) -> Ending | None:
-    """The first failure decides. When one pod fails, the Job controller stops the rest, and that is no preemption."""
-    job = observed.job
-    if observed.failure:
-        return Ending(observed.failure, abandoned=True)
-    if job is None:
-        message = "The Job was deleted before it finished. To stop a DPOJob, suspend or delete the DPOJob itself."
-        return Ending(Failure(reason=Reason.JOB_DELETED, message=message), abandoned=True) if attempt.job_uid else None
-    if pods.condition(job, "Complete"):
-        return Ending(None)
-    failed = [(pod, found) for pod in sorted(observed.pods, key=pods.ending_order) if (found := pods.failure(pod))]
-    for pod, failure in failed:
+@dataclass(frozen=True)
+class Evidence:
+    """What the rules of `ENDING_RULES` decide on."""
+
+    spec: Spec
+    attempt: Attempt
+    observed: Observed
+    now: datetime
+
+    @cached_property
+    def failed(self) -> list[tuple[Json, Failure]]:
+        """Each failed pod with its failure, in the order in which they ended."""
+        in_order = sorted(self.observed.pods, key=pods.ending_order)
+        return [(pod, failure) for pod in in_order if (failure := pods.failure(pod))]
+
+    @property
+    def cause(self) -> Failure | None:
+        return root_cause(failure for _, failure in self.failed)
+
+    @property
+    def only_deleted_pods_failed(self) -> bool:
+        """When a pod fails by itself, the Job controller deletes the others, and that is no preemption."""
+        return all(pods.is_deleted(pod) for pod, _ in self.failed)
+
+
+def _objects_refused(evidence: Evidence) -> Ending | None:
+    failure = evidence.observed.failure
+    return Ending(failure, abandoned=True) if failure else None
+
+
+def _job_deleted(evidence: Evidence) -> Ending | None:
+    if evidence.observed.job or not evidence.attempt.job_uid:
+        return None
+    message = "The Job was deleted before it finished. To stop a DPOJob, suspend or delete the DPOJob itself."
+    return Ending(Failure(reason=Reason.JOB_DELETED, message=message), abandoned=True)
+
+
+def _job_complete(evidence: Evidence) -> Ending | None:
+    job = evidence.observed.job
+    return Ending(None) if job and pods.condition(job, "Complete") else None
+
+
+def _pod_failed(evidence: Evidence) -> Ending | None:
+    """The first pod that failed for a cause of its own, or that the cluster took away."""
+    for pod, failure in evidence.failed:
         if not failure.is_echo or pods.was_taken(pod):
             return Ending(failure, abandoned=failure.is_echo)
-    cause = root_cause(cause for _, cause in failed)
-    if job["spec"].get("suspend") and (attempt.queued is False or observed.pods):
-        return Ending(_preempted("The Job was suspended from outside, as Kueue does to preempt it."), abandoned=True)
-    if all(pods.is_deleted(pod) for pod, _ in failed):
-        if deleted := min(filter(pods.is_deleted, observed.pods), key=pods.deletion_order, default=None):
-            return Ending(_preempted("A pod was deleted, as by a drain or a preemption.", deleted), abandoned=True)
-        if attempt.running_time and len(observed.pods) < job["spec"]["completions"]:
-            return Ending(_preempted("A pod was deleted or lost before it finished."), abandoned=True)
-    # After an echo, a pod that is still ending may yet give the cause.
-    if (cause and all(map(pods.has_ended, observed.pods))) or patience(spec, job, now) == 0:
-        return Ending(cause or _preempted("A pod was deleted or lost before it finished."))
-    if not cause and (quiet := quietest(spec, observed, now)) and quiet[0] <= 0:
-        message = (
-            f"Pod {quiet[1]} has not answered for timeouts.stallSeconds: it is frozen, or its node is. Check the node."
-        )
-        return Ending(Failure(reason=Reason.STALLED, message=message, pod=quiet[1]), abandoned=True)
     return None
+
+
+def _job_suspended(evidence: Evidence) -> Ending | None:
+    """A Job that is suspended after it was admitted. Before that it is only queued."""
+    job = evidence.observed.job
+    if job and job["spec"].get("suspend") and (evidence.attempt.queued is False or evidence.observed.pods):
+        return Ending(_preempted("The Job was suspended from outside, as Kueue does to preempt it."), abandoned=True)
+    return None
+
+
+def _pod_deleted(evidence: Evidence) -> Ending | None:
+    deleted = min(filter(pods.is_deleted, evidence.observed.pods), key=pods.deletion_order, default=None)
+    if deleted and evidence.only_deleted_pods_failed:
+        return Ending(_preempted("A pod was deleted, as by a drain or a preemption.", deleted), abandoned=True)
+    return None
+
+
+def _pod_missing(evidence: Evidence) -> Ending | None:
+    job = evidence.observed.job
+    is_short = job and len(evidence.observed.pods) < job["spec"]["completions"]
+    if evidence.attempt.running_time and is_short and evidence.only_deleted_pods_failed:
+        return Ending(_preempted(_POD_LOST), abandoned=True)
+    return None
+
+
+def _all_pods_ended(evidence: Evidence) -> Ending | None:
+    """An echo counts only once every pod has ended, because a pod that is still ending may yet report the cause."""
+    return Ending(evidence.cause) if evidence.cause and all(map(pods.has_ended, evidence.observed.pods)) else None
+
+
+def _job_failed(evidence: Evidence) -> Ending | None:
+    job = evidence.observed.job
+    if job and seconds_left_to_fail(evidence.spec, job, evidence.now) == 0:
+        return Ending(evidence.cause or _preempted(_POD_LOST))
+    return None
+
+
+def _pod_frozen(evidence: Evidence) -> Ending | None:
+    quiet = quietest(evidence.spec, evidence.observed, evidence.now)
+    if evidence.cause or not quiet or quiet[0] > 0:
+        return None
+    name = quiet[1]
+    message = f"Pod {name} has not answered for timeouts.stallSeconds: it is frozen, or its node is. Check the node."
+    return Ending(Failure(reason=Reason.STALLED, message=message, pod=name), abandoned=True)
+
+
+ENDING_RULES: dict[str, Callable[[Evidence], Ending | None]] = {
+    "objects refused": _objects_refused,
+    "Job deleted": _job_deleted,
+    "Job complete": _job_complete,
+    "pod failed": _pod_failed,
+    "Job suspended": _job_suspended,
+    "pod deleted": _pod_deleted,
+    "pod missing": _pod_missing,
+    "all pods ended": _all_pods_ended,
+    "Job failed": _job_failed,
+    "pod frozen": _pod_frozen,
+}
+"""The ways in which an attempt can end. The first rule that applies decides."""
+
+
+def ending(spec: Spec, attempt: Attempt, observed: Observed, now: datetime) -> Ending | None:
+    """How the attempt has ended, or None while it goes on."""
+    evidence = Evidence(spec, attempt, observed, now)
+    return next(filter(None, (rule(evidence) for rule in ENDING_RULES.values())), None)
 
 
 def waiting(spec: Spec, observed: Observed) -> Waiting | None:

@@ -81,9 +81,9 @@ def _during_attempt(spec: Spec, history: History, observed: Observed, now: datet
         return Decision(history.noting(abandoned=True), requeue_after=0)
 
     quiet = attempt.quietest(spec, observed, now)
-    doom = attempt.patience(spec, observed.job, now) if observed.job else None
+    failing = attempt.seconds_left_to_fail(spec, observed.job, now) if observed.job else None
     # A silent pod is not judged while another's failure waits for its cause.
-    later = _soonest(deadline, doom, max(1, quiet[0]) if quiet else None)
+    later = _soonest(deadline, failing, max(1, quiet[0]) if quiet else None)
     waiting = None if history.attempt.running_time else attempt.waiting(spec, observed)
     if waiting is None:
         return Decision(history.noting(running_time=history.attempt.running_time or now), requeue_after=later)
