@@ -10,6 +10,7 @@ from dpojob_api.lifecycle.history import Waiting
 from dpojob_api.schema import Json
 from dpojob_api.spec.timeouts import KUBELET_SECONDS
 from dpojob_api.status.failures import HOST_MEMORY_REMEDY, OLD_DRIVER_REMEDY, Failure, Reason
+from dpojob_api.status.reasons import REASONS
 from dpojob_api.status.status import Phase
 from dpojob_operator.names import CONTAINER
 
@@ -21,18 +22,12 @@ _WAITING_REASONS = {
     "CreateContainerConfigError": Reason.CONTAINER_CONFIG,
     "CreateContainerError": Reason.CONTAINER_CONFIG,
 }
-_REMEDIES = {
-    Reason.IMAGE_PULL: "Check the image's name and the pull secrets.",
-    Reason.CONTAINER_CONFIG: "Create the Secret, ConfigMap or key, or correct its name.",
-    Reason.MISSING_VOLUME: "Create the claim or other source of the volume, or correct its name.",
-    Reason.UNSCHEDULABLE: "Add nodes or tolerations, or ask for less in workers.",
-}
 # The kubelet's reasons for ending a pod that has done nothing wrong.
 _NOT_ITS_FAULT = ("NodeShutdown", "Terminated", "Shutdown", "Preempting", "NodeLost")
 
 
 def blocked(phase: Phase, reason: Reason, message: str) -> Waiting:
-    return Waiting(phase=phase, reason=reason, message=f"{message.rstrip('. ')}. {_REMEDIES[reason]}")
+    return Waiting(phase=phase, reason=reason, message=f"{message.rstrip('. ')}. {REASONS[reason].remedy}")
 
 
 def condition(resource: Json, kind: str, status: str = "True") -> Json | None:

@@ -6,6 +6,7 @@ from dpojob_api.lifecycle import restart
 from dpojob_api.lifecycle.changes import has_shape, shape_of
 from dpojob_api.spec.manifest import parse
 from dpojob_api.status.failures import Failure, Reason
+from dpojob_api.status.reasons import REASONS
 from tests.support.manifests import manifest, overlay
 from tests.support.spec_changes import HELD_OUT, ONLINE, WHILE_SUSPENDED
 
@@ -43,6 +44,10 @@ def test_only_a_retryable_failure_restarts_and_a_preemption_is_free(reason):
     status = after(reason, ran=False).status()
     assert status.phase == ("Restarting" if reason in {*RETRIED, "Preempted"} else "Failed")
     assert (status.restarts, status.last_failure.reason) == (reason in RETRIED, reason)
+
+
+def test_every_reason_is_explained():
+    assert set(REASONS) == set(Reason)
 
 
 def test_restarts_back_off_and_run_out_however_many_preemptions_come_between():

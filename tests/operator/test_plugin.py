@@ -11,10 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from dpojob_api.status.failures import Reason
 from dpojob_cli.plugin import cluster, job
 from dpojob_cli.plugin.job import Job
-from dpojob_cli.plugin.remedies import REMEDIES
 from tests.support import kubelet, log_server
 from tests.support.kube.tools import BIN
 from tests.support.manifests import manifest
@@ -58,10 +56,6 @@ def test_status_shows_progress_and_curves_and_then_the_failure_with_its_remedy(k
         code, _, err = dpo(command, "job")
         assert (code, "has failed, so it cannot be" in err) == (1, True)
     assert kube.get("dpojob", "job")["spec"]["runPolicy"]["suspend"] is False
-
-
-def test_every_reason_has_a_remedy():
-    assert set(REMEDIES) == set(Reason)
 
 
 def test_garbage_in_the_status_neither_steers_the_terminal_nor_ends_the_job(kube, dpo):

@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from dpojob_api.codegen.crd import crd, spec_schema, status_schema
+from dpojob_api.codegen.failures_page import failures_page
 from dpojob_api.schema import Json
 
 _NOTICE = "Generated from api/dpojob_api by `make generate`. Do not edit."
@@ -47,6 +48,7 @@ def generated_files() -> dict[str, str]:
         "crds/dpojobs.yaml": definition,
         "charts/dpojob/templates/crd.yaml": definition,
         "docs/spec.md": _reference(),
+        "docs/failures.md": f"<!-- {_NOTICE} -->\n\n{failures_page()}",
     }
 
 

@@ -9,24 +9,10 @@ from dpojob_api.spec.policy import RunPolicy
 from dpojob_api.spec.resolved import resolve
 from dpojob_api.spec.spec import Spec
 from dpojob_api.status.failures import Failure, Reason
+from dpojob_api.status.reasons import REASONS, Restart
 
 _REMEMBERED = 10
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 5, 300
-
-# Another attempt might get past these. The rest would only happen again.
-_RETRYABLE = {
-    Reason.CRASHED,
-    Reason.DEVICE_ERROR,
-    Reason.DOWNLOAD_FAILED,
-    Reason.EVICTED,
-    Reason.JOB_DELETED,
-    Reason.JUDGE_FAILED,
-    Reason.OUT_OF_MEMORY,
-    Reason.PEER_LOST,
-    Reason.STALLED,
-    Reason.STARTUP_TIMEOUT,
-    Reason.STORAGE_ERROR,
-}
 
 
 def new_history(spec: Spec, now: datetime, uid: str | None = None, default_image: str | None = None) -> History:
@@ -72,15 +58,15 @@ def has_run_short(history: History, spec: Spec) -> bool:
 
 
 def should_restart(failure: Failure, history: History, policy: RunPolicy) -> bool:
-    """A preemption is not the job's fault, so it never uses up a restart."""
-    if failure.reason == Reason.PREEMPTED:
-        return True
-    if failure.reason == Reason.OUT_OF_MEMORY and not _smaller_budget(history, failure):
-        return False
-    # Nodes that were there for an earlier attempt may come back.
-    ran = history.last_failure is not None or any(attempt.running_time for attempt in history.attempts)
-    retryable = failure.reason in _RETRYABLE or (failure.reason == Reason.UNSCHEDULABLE and ran)
-    return retryable and history.restarts < policy.max_restarts
+    """Whether another attempt follows. A reason that this release does not know ends the job."""
+    restart = REASONS[failure.reason].restart if failure.reason in REASONS else Restart.NEVER
+    has_run = history.last_failure is not None or any(attempt.running_time for attempt in history.attempts)
+    retryable = (
+        restart == Restart.RETRYABLE
+        or (restart == Restart.WITH_LESS_MEMORY and _smaller_budget(history, failure) > 0)
+        or (restart == Restart.IF_IT_HAS_RUN and has_run)
+    )
+    return restart == Restart.FREE or (retryable and history.restarts < policy.max_restarts)
 
 
 def stop_attempt(history: History, now: datetime) -> History:

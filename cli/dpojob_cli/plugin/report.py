@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from dpojob_api.lifecycle.history import Attempt
+from dpojob_api.status.reasons import REASONS
 from dpojob_api.status.status import Activity, Phase
 from dpojob_api.text import escape_controls
 from dpojob_cli.plugin.job import Job
 from dpojob_cli.plugin.plot import plot
-from dpojob_cli.plugin.remedies import REMEDIES
 from dpojob_trainer.reporting.log_lines import duration, summary
 
 _INDENT = 13
@@ -77,7 +77,8 @@ def _attempts(job: Job, now: datetime) -> Rows:
             f"{kind} {value}" for kind, value in (("rank", failure.rank), ("pod", failure.pod)) if value is not None
         )
         yield "Last failure", f"{failure.reason}{f' ({where})' * bool(where)}: {failure.message}"
-        remedy = REMEDIES.get(failure.reason, "").format(name=job.name, rank=failure.rank or 0)
+        known = REASONS.get(failure.reason)
+        remedy = known.remedy.format(name=job.name, rank=failure.rank or 0) if known else ""
         if remedy and remedy not in failure.message:
             yield "Remedy", remedy
         if history.failed:
