@@ -80,6 +80,18 @@ def test_out_of_memory_halves_what_was_really_used_unless_that_was_one_pair(toke
     assert (f"microBatchTokens {budget}" in history.last_failure.message) == bool(budget)
 
 
+@pytest.mark.parametrize("tokens", [None, 16384])
+def test_first_shortage_on_a_gpu_halves_the_largest_budget(tokens):
+    history = after(Failure(reason="OutOfMemory", message="Full.", tokens=tokens), workers={"gpusPerReplica": 1})
+    assert history.resolved.micro_batch_tokens == 8192
+
+
+def test_lower_default_that_the_first_release_stored_is_not_taken_for_a_shortage():
+    history, spec = after("Crashed", workers={"gpusPerReplica": 1}), parse(manifest(workers={"gpusPerReplica": 1})).spec
+    stored = history.with_(resolved=history.resolved.model_copy(update={"micro_batch_tokens": 4096}))
+    assert not restart.has_run_short(restart.begin_attempt(stored, spec, START), spec)
+
+
 def test_budget_that_cannot_be_halved_gets_one_more_attempt_for_the_trainers_other_savings():
     shortage, spec = Failure(reason="OutOfMemory", message="Full.", tokens=300), {"training": {"microBatchTokens": 1}}
     assert [after(*[shortage] * count, **spec).failed for count in (1, 2)] == [False, True]
@@ -97,7 +109,7 @@ def test_change_of_workers_resolves_the_layout_afresh_and_keeps_the_image():
     history, same = after("OutOfMemory"), parse(manifest(timeouts={"stallSeconds": 9})).spec
     assert restart.begin_attempt(history, same, START).resolved.micro_batch_tokens == 512
     resolved = restart.begin_attempt(history, parse(manifest(workers={"gpusPerReplica": 4})).spec, START).resolved
-    assert (resolved.processes_per_replica, resolved.micro_batch_tokens, resolved.image) == (4, 4096, "first")
+    assert (resolved.processes_per_replica, resolved.micro_batch_tokens, resolved.image) == (4, 16384, "first")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from dpojob_operator.render.defaults import Defaults
 from tests.support.kube.client import CHART, Kube
 
 PROMETHEUS = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("ServiceMonitor", "PrometheusRule")]
@@ -40,17 +39,10 @@ def test_bad_value_is_refused_by_name(render, value, words):
         render(f"--set={value}")
 
 
-def test_release_that_reuses_the_first_charts_values_gets_todays_defaults(render, tmp_path):
+def test_release_that_reuses_the_first_releases_values_gets_todays_defaults(render, tmp_path):
     older = shutil.copytree(CHART, tmp_path / "older")
-    resources = {"requests": {"cpu": "50m", "memory": "192Mi"}}
-    first = {"imagePullPolicy": "IfNotPresent", "imagePullSecrets": [], "resources": resources}
-    (older / "values.yaml").write_text(json.dumps({"operator": first, "trainer": {}}))
-
-    def read(objects):
-        arguments = objects["Deployment/dpojob-operator"]["spec"]["template"]["spec"]["containers"][0]["args"]
-        return objects, Defaults.model_validate_json(arguments.pop(2).removeprefix("--job-defaults="))
-
-    assert read(render(chart=older)) == read(render())
+    shutil.copy(Path(__file__).parent / "stored" / "values.yaml", older)
+    assert render(chart=older) == render()
 
 
 def test_operators_values_reach_its_pod_and_rights_that_are_turned_off_are_gone(render):

@@ -53,8 +53,14 @@ def unmeasured_shortages(history: History) -> int:
 
 
 def has_run_short(history: History, spec: Spec) -> bool:
-    """Whether these workers have run out of memory. A lowered budget still shows it once the attempt is forgotten."""
-    return bool(_shortages(history)) or history.resolved.micro_batch_tokens < resolve(spec).micro_batch_tokens
+    """Whether these workers have run out of memory.
+
+    Once the history has dropped that attempt, only the lowered budget shows it. Until then a low budget proves nothing,
+    because the first release's operator started from 4,096 tokens on GPUs.
+    """
+    may_have_forgotten = history.restarts > 0 and history.attempts[0].number > 1
+    is_lowered = history.resolved.micro_batch_tokens < resolve(spec).micro_batch_tokens
+    return bool(_shortages(history)) or (may_have_forgotten and is_lowered)
 
 
 def should_restart(failure: Failure, history: History, policy: RunPolicy) -> bool:

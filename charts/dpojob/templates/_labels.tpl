@@ -1,6 +1,6 @@
 {{/*
 An upgrade with --reuse-values has none of the defaults that are newer than the release.
-So every template takes an absent value for its default.
+So a template must take a new value that is absent for its default, as with monitoring.metrics.
 */}}
 
 {{- define "dpojob.labels" -}}

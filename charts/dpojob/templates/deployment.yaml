@@ -6,10 +6,7 @@ metadata:
   name: {{ .Release.Name }}-operator
   namespace: {{ .Release.Namespace }}
 spec:
-  replicas: {{ dig "replicas" 1 $operator }}
-  # So that two versions never run together: one may not know the Lease. Jobs train on meanwhile.
-  strategy:
-    type: Recreate
+  replicas: {{ $operator.replicas }}
   selector:
     matchLabels: {{- include "dpojob.labels" . | nindent 6 }}
   template:

@@ -1,4 +1,4 @@
-{{- $monitoring := .Values.monitoring | default dict }}
+{{- $monitoring := .Values.monitoring }}
 {{- $labels := merge (include "dpojob.labels" . | fromYaml) ($monitoring.labels | default dict) }}
 {{- range $value, $kind := dict "serviceMonitor" "ServiceMonitor" "alerts" "PrometheusRule" }}
 {{- if and (get $monitoring $value) (not ($.Capabilities.APIVersions.Has (printf "monitoring.coreos.com/v1/%s" $kind))) }}

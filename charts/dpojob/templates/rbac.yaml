@@ -42,7 +42,7 @@ rules:
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [rolebindings]
     verbs: [get, create, delete]
-  {{- if dig "networkPolicy" true .Values.trainer }}
+  {{- if .Values.trainer.networkPolicy }}
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [get, create]

@@ -1,10 +1,9 @@
-{{- $aggregate := dig "aggregate" true (.Values.rbac | default dict) }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ .Release.Name }}-view
   labels:
-    rbac.authorization.k8s.io/aggregate-to-view: {{ quote $aggregate }}
+    rbac.authorization.k8s.io/aggregate-to-view: {{ quote .Values.rbac.aggregate }}
 rules:
   - apiGroups: [dpojob.dev]
     resources: [dpojobs, dpojobs/status]
@@ -16,7 +15,7 @@ kind: ClusterRole
 metadata:
   name: {{ .Release.Name }}-edit
   labels:
-    rbac.authorization.k8s.io/aggregate-to-edit: {{ quote $aggregate }}
+    rbac.authorization.k8s.io/aggregate-to-edit: {{ quote .Values.rbac.aggregate }}
 rules:
   - apiGroups: [dpojob.dev]
     resources: [dpojobs]
