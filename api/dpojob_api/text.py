@@ -1,10 +1,19 @@
 """Text that others wrote, in a form that can neither steer a terminal nor pass for a line of ours."""
 
+import json
 import re
 
 # Control characters but for tab and newline, and those that reorder a line.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _INNER_LINE_BREAK = re.compile(r"\n(?!\Z)")
+
+
+def decode(content: bytes) -> str:
+    """A file's bytes as text: UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Raises UnicodeDecodeError.
+
+    The mark is dropped, from UTF-8 too.
+    """
+    return content.decode(json.detect_encoding(content))
 
 
 def escape_controls(text: str) -> str:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from dpojob_api.schema import Json
+from dpojob_api.reports.validate import SamplePart, ValidateReport
 from dpojob_api.text import as_message
 
 _BAR = 40
 _FILES_SHOWN = 5
 
 
-def _counts(report: Json) -> Iterator[str]:
+def _counts(report: ValidateReport) -> Iterator[str]:
     files, data = report["files"], report["data"]
     more = f" and {len(files) - _FILES_SHOWN:,} more" if files[_FILES_SHOWN:] else ""
     yield f"Files:     {', '.join(files[:_FILES_SHOWN])}{more}"
@@ -19,7 +19,7 @@ def _counts(report: Json) -> Iterator[str]:
     yield f"Dropped:   {', '.join(f'{count:,} {reason}' for reason, count in data['dropped'].items()) or 'none'}"
 
 
-def _lengths(report: Json) -> Iterator[str]:
+def _lengths(report: ValidateReport) -> Iterator[str]:
     lengths, cut = report["lengths"], report["cut"]
     yield (
         f"Truncated: {report['data']['truncated']:,} at {cut['limit']:,} tokens: {cut['prompts']:,} prompts lose their "
@@ -35,7 +35,7 @@ def _lengths(report: Json) -> Iterator[str]:
         yield f"{band['from']:>9,} to {band['to']:<9,}{band['rows']:>9,} {over:3} {bar}".rstrip()
 
 
-def _sample(sample: Json) -> Iterator[str]:
+def _sample(sample: dict[str, SamplePart]) -> Iterator[str]:
     if "chosen" in sample:
         yield "\nThe first pair, as the model sees it. The tokens between [[ and ]] are scored."
     else:
@@ -46,7 +46,7 @@ def _sample(sample: Json) -> Iterator[str]:
     yield "---"
 
 
-def describe(report: Json) -> str:
+def describe(report: ValidateReport) -> str:
     lines: list[str] = []
     if "data" in report:
         lines += map(as_message, _counts(report))

@@ -5,7 +5,7 @@ import importlib
 import sys
 from pathlib import Path
 
-from dpojob_api.schema import Json
+from dpojob_api.reports.plan import PlanReport
 from dpojob_api.spec.locations import claim_of
 from dpojob_api.spec.manifest import ManifestError
 from dpojob_api.spec.resource import DPOJob
@@ -35,7 +35,7 @@ def plan(job: DPOJob, file: Path, volumes: dict[str, str], gpu_memory: int | Non
     try:
         with contextlib.redirect_stdout(sys.stderr):
             # By name, because the command line must load without torch.
-            report: Json = importlib.import_module("dpojob_trainer.plan.report").report(job_config, gpu_memory)
+            report: PlanReport = importlib.import_module("dpojob_trainer.plan.report").report(job_config, gpu_memory)
     except JobError as error:
         note(f"No plan ({error.failure.reason}): {error.failure.message}")
         return 2 if error.failure.reason == Reason.BAD_SPEC else 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dpojob_api.lifecycle import restart
 from dpojob_api.lifecycle.job_config import JobConfig
-from dpojob_api.schema import Json
+from dpojob_api.reports.validate import ValidateReport
 from dpojob_api.spec.manifest import ManifestError, load
 from dpojob_api.spec.resource import DPOJob
 from dpojob_api.status.failures import JobError, Reason
@@ -41,7 +41,7 @@ def in_this_process(job: DPOJob, base: Path, volumes: dict[str, str]) -> JobConf
     )
 
 
-def _examine(job: DPOJob, base: Path, volumes: dict[str, str], report: Json) -> None:
+def _examine(job: DPOJob, base: Path, volumes: dict[str, str], report: ValidateReport) -> None:
     if not has_trainer_extra():
         report["notChecked"].append('The data and the tokenizer need the trainer extra: pip install ".[trainer]"')
         return
@@ -51,8 +51,8 @@ def _examine(job: DPOJob, base: Path, volumes: dict[str, str], report: Json) -> 
         importlib.import_module("dpojob_trainer.preflight.validate").examine(job_config, report)
 
 
-def check(file: Path, volumes: dict[str, str]) -> Json:
-    report: Json = {"valid": True, "checked": [], "notChecked": [], "warnings": []}
+def check(file: Path, volumes: dict[str, str]) -> ValidateReport:
+    report: ValidateReport = {"valid": True, "checked": [], "notChecked": [], "warnings": []}
     try:
         job = load(file)
         with with_config_map(job.spec, file, volumes) as folders:
@@ -60,9 +60,9 @@ def check(file: Path, volumes: dict[str, str]) -> Json:
             _examine(job, file.absolute().parent, folders, report)
     except ManifestError as error:
         message = "\n".join(error.lines(file))
-        report |= {"valid": False, "error": {"reason": Reason.BAD_SPEC, "message": message}}
+        report["valid"], report["error"] = False, {"reason": Reason.BAD_SPEC, "message": message}
     except JobError as error:
-        report |= {"valid": False, "error": error.failure.to_json()}
+        report["valid"], report["error"] = False, {"reason": error.failure.reason, "message": error.failure.message}
     return report
 
 

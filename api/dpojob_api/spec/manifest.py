@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from dpojob_api import KIND
 from dpojob_api.schema import Json, explain, without_nulls
 from dpojob_api.spec.resource import DPOJob
+from dpojob_api.text import decode
 
 
 class ManifestError(Exception):
@@ -128,7 +129,7 @@ def _text(path: Path) -> str:
     if len(content) > MAX_BYTES:
         raise ManifestError(f"is larger than {MAX_BYTES >> 20} MiB. Is it the job, and not its data?")
     try:
-        return content.decode(json.detect_encoding(content))
+        return decode(content)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ManifestError(f"line {line}: is not UTF-8 text. Save the file as UTF-8") from None

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 import torch
 
 from dpojob_api.lifecycle.job_config import JobConfig
-from dpojob_api.schema import Json
+from dpojob_api.reports.plan import Choice, MemoryParts, PlanReport
 from dpojob_api.spec.spec import Spec
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device, precision_of
@@ -49,15 +49,19 @@ def hardware(job: JobConfig, gpu_memory: int | None) -> tuple[Device, int | None
     return device, device.total_bytes(here), f"this machine's {torch.cuda.get_device_name(0)}"
 
 
-def _parts(memory: Memory) -> Json:
-    return {name: round(it) for name, it in asdict(memory).items()} | {"total": memory.total}
+def _parts(memory: Memory) -> MemoryParts:
+    return {name: round(size) for name, size in asdict(memory).items()} | {"total": memory.total}
 
 
-def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Json:
+def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Choice:
     layout, known = estimate.layout, estimate.layout.memory is not None
     return {
         "name": name_of(layout.zero),
-        "zero": layout.zero.model_dump(by_alias=True, exclude={"overrides"}),
+        "zero": {
+            "stage": layout.zero.stage,
+            "offloadOptimizer": layout.zero.offload_optimizer,
+            "offloadParameters": layout.zero.offload_parameters,
+        },
         "microBatchTokens": layout.budget,
         "gradientCheckpointing": layout.recomputes,
         "peak": estimate.peak,
@@ -69,7 +73,7 @@ def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Json:
     }
 
 
-def report(job: JobConfig, gpu_memory: int | None) -> Json:
+def report(job: JobConfig, gpu_memory: int | None) -> PlanReport:
     spec, (device, memory, origin) = job.spec, hardware(job, gpu_memory)
     configs = Configs(Sources(job, Alone(), {}, only_configs=True))
     pair, all_prompt = _longest_pairs(spec, configs.most_positions())
@@ -79,7 +83,7 @@ def report(job: JobConfig, gpu_memory: int | None) -> Json:
     layout = first_layout(job, estimator, ranks, memory)
     run = advisor.least if memory is None else advisor.best
     own = run(layout)
-    choices = [_summary(advisor, run(it), device) for it in advisor.choices(layout)]
+    choices = [_summary(advisor, run(choice), device) for choice in advisor.choices(layout)]
     smaller = None
     if memory and not advisor.fits_on_device(own):
         smaller = advisor.largest_that_fits(replace(layout, recomputes=own.layout.recomputes))
@@ -99,15 +103,15 @@ def report(job: JobConfig, gpu_memory: int | None) -> Json:
         },
         "hostLimit": memory_limit(job),
         "longestPair": pair.tokens,
-        "job": _summary(advisor, own, device)
-        | {
+        "job": {
+            **_summary(advisor, own, device),
             "tokens": own.tokens,
-            "smallerBudget": smaller and smaller.layout.budget,
-            "moments": {name: _parts(it) for name, it in own.moments.items()},
+            "smallerBudget": smaller.layout.budget if smaller else None,
+            "moments": {name: _parts(held) for name, held in own.moments.items()},
             "onHost": _parts(own.host),
         },
         "choices": choices,
-        "lightest": next((it["name"] for it in choices if it["fits"]), None),
+        "lightest": next((choice["name"] for choice in choices if choice["fits"]), None),
         # A new checkpoint is written before an old one goes.
         "disk": {
             "checkpoint": checkpoint,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dpojob_api.lifecycle.job_config import JobConfig
-from dpojob_api.schema import Json
+from dpojob_api.reports.validate import Band, Lengths, SamplePart, ValidateReport
 from dpojob_api.spec.locations import claim_of, is_s3
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.checkpoints.resume_from import open_parent
@@ -36,7 +36,7 @@ _SHORTEST_BIN = 16
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_PROFILE")
 
 
-def _lengths(summary: Summary, limit: int) -> Json:
+def _lengths(summary: Summary, limit: int) -> Lengths:
     lengths = sorted(summary.lengths.items())
     below = list(itertools.accumulate(count for _, count in lengths))
 
@@ -45,7 +45,7 @@ def _lengths(summary: Summary, limit: int) -> Json:
 
     shortest, longest = lengths[0][0], lengths[-1][0]
     edges = sorted({0, limit, *(_SHORTEST_BIN << power for power in range(32))})
-    histogram = [
+    histogram: list[Band] = [
         {"from": low + 1, "to": high, "rows": sum(count for length, count in lengths if low < length <= high)}
         for low, high in itertools.pairwise(edges)
         if high >= shortest and low < longest
@@ -53,8 +53,8 @@ def _lengths(summary: Summary, limit: int) -> Json:
     return {"median": reached_by(0.5), "p95": reached_by(0.95), "longest": longest, "histogram": histogram}
 
 
-def _sample(item: Any, tokenizer: Any) -> Json:
-    def shown(ids: Sequence[int], *, scored: bool) -> Json:
+def _sample(item: Any, tokenizer: Any) -> dict[str, SamplePart]:
+    def shown(ids: Sequence[int], *, scored: bool) -> SamplePart:
         text = tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
         return {"text": text, "ids": list(ids), "scored": scored}
 
@@ -70,36 +70,35 @@ def _origin(job: JobConfig) -> Origin | None:
     return parent.carried_on_by(run.model_copy(update={"commits": parent.manifest.run.commits})).origin
 
 
-def _describe(job: JobConfig, data: Dataset[Any], tokenizer: Any, schedule: Schedule) -> Json:
-    spec, summary = job.spec, data.summary
+def _add_data(report: ValidateReport, job: JobConfig, data: Dataset[Any], tokenizer: Any, schedule: Schedule) -> None:
+    """Adds what the tokenized data shows."""
+    spec, summary, counts, cut = job.spec, data.summary, data.counts, data.summary.cut
     limit = prompt_room(spec) if spec.online else spec.data.max_length
-    return {
-        "files": summary.files,
-        "layouts": summary.layouts,
-        "data": data.counts.to_json(),
-        "steps": schedule.steps,
-        "lengths": _lengths(summary, limit),
-        "cut": {"limit": limit, **summary.cut},
-        "sample": _sample(data.train[0], tokenizer),
-        "warnings": summary.warnings,
+    report["files"], report["layouts"] = summary.files, summary.layouts
+    report["data"] = {
+        "rows": counts.rows,
+        "train": counts.train,
+        "eval": counts.eval,
+        "truncated": counts.truncated,
+        "dropped": counts.dropped,
     }
+    report["steps"], report["lengths"] = schedule.steps, _lengths(summary, limit)
+    report["cut"] = {"limit": limit, "prompts": cut["prompts"], "answers": cut["answers"], "tokens": cut["tokens"]}
+    report["sample"], report["warnings"] = _sample(data.train[0], tokenizer), summary.warnings
 
 
-def _read_only(job: JobConfig, fields: list[str], template: Template) -> Json:
-    """What the rows tell without a tokenizer."""
+def _add_rows(report: ValidateReport, job: JobConfig, fields: list[str], template: Template) -> None:
+    """Adds what the rows show without a tokenizer."""
     tally, origins = Tally(), [locate(job, field) for field in fields]
     for origin in origins:
         if not sum(map(len, Reader(job.spec, origin, template, tally).batches(lambda: None))):
             raise JobError(Reason.BAD_DATA, f"{origin.source}: no usable row. Dropped: {', '.join(tally.dropped)}.")
-    return {
-        "files": [name for origin in origins for name in origin.files],
-        "layouts": dict(tally.layouts),
-        "data": {"rows": tally.rows, "dropped": dict(tally.dropped)},
-        "warnings": tally.warnings,
-    }
+    report["files"] = [name for origin in origins for name in origin.files]
+    report["layouts"], report["warnings"] = dict(tally.layouts), tally.warnings
+    report["data"] = {"rows": tally.rows, "dropped": dict(tally.dropped)}
 
 
-def examine(job: JobConfig, report: Json) -> None:
+def examine(job: JobConfig, report: ValidateReport) -> None:
     """Adds to the report what it finds, and to its "notChecked" what is out of reach. What is wrong raises JobError."""
     refuse_answer_columns(job.spec)
     locations, workers = job.spec.locations(), job.spec.workers
@@ -154,13 +153,13 @@ def examine(job: JobConfig, report: Json) -> None:
         if start and len(fields) == len(data_files(job)):
             data: Dataset[Any] = (load_prompts if job.spec.online else load_dataset)(job, start.tokenizer)
             schedule = Schedule(len(data.train), training, job.resolved.epochs, origin)
-            report |= _describe(job, data, start.tokenizer, schedule)
+            _add_data(report, job, data, start.tokenizer, schedule)
             report["checked"].append("data")
             if origin or not training.resume_from:
                 schedule.check()
             check_tokens(start.source, start.config, data)
         elif fields:
             template = start.tokenizer.chat_template if start else job.spec.model.chat_template
-            report |= _read_only(job, fields, Template(template, known=bool(start or template)))
+            _add_rows(report, job, fields, Template(template, known=bool(start or template)))
             report["checked"].append("rows")
             report["notChecked"].append("Lengths, truncation and the final counts need the tokenizer and all the data.")

@@ -1,0 +1,89 @@
+"""The report of `dpojob plan --json`. Sizes are in bytes, and for one rank unless they say otherwise."""
+
+from typing import TypedDict
+
+MemoryParts = dict[str, int]
+"""Bytes for `weights`, `gradients`, `optimizer`, `reference`, `activations` and `buffers`, and their `total`."""
+
+DeviceMemory = TypedDict(
+    "DeviceMemory", {"isGpu": bool, "memory": int | None, "usable": int | None, "from": str | None}
+)
+"""A rank's memory, the part of it that tensors may take, and where the figure is from. None where it is unknown."""
+
+
+class WeightCounts(TypedDict):
+    """The number of the model's parameters, and of those that train."""
+
+    weights: int
+    trained: int
+
+
+class ZeroSettings(TypedDict):
+    """`spec.zero`, without its overrides."""
+
+    stage: int
+    offloadOptimizer: bool
+    offloadParameters: bool
+
+
+class Choice(TypedDict):
+    """The estimate for one choice of ZeRO settings."""
+
+    name: str
+    zero: ZeroSettings
+    microBatchTokens: int
+    gradientCheckpointing: bool
+    peak: int
+    """The most memory in use on the device."""
+    host: int
+    leastMemory: int
+    """The smallest device on which it would fit."""
+    fits: bool | None
+    """None where the device's memory is unknown."""
+    fitsOnHost: bool
+    fewestRanks: int | None
+    """The fewest such GPUs on which it would fit."""
+
+
+class JobEstimate(Choice):
+    """The estimate for the job's own settings."""
+
+    tokens: int
+    """In the largest micro-batch."""
+    smallerBudget: int | None
+    """For a job that does not fit: the largest `microBatchTokens` with which it would."""
+    moments: dict[str, MemoryParts]
+    """What the device holds at each moment that may be its peak."""
+    onHost: MemoryParts
+
+
+class Disk(TypedDict):
+    """The whole job's needs at the destination: for one checkpoint, for the export, and at most."""
+
+    checkpoint: int
+    export: int
+    most: int
+
+
+class PlanReport(TypedDict):
+    """The whole report."""
+
+    model: WeightCounts
+    precision: str
+    gradientCheckpointing: bool | None
+    """None where the trainer's choice depends on memory that is unknown."""
+    ranks: int
+    ranksInPod: int
+    device: DeviceMemory
+    hostLimit: int | None
+    """A pod's memory limit."""
+    longestPair: int
+    """In tokens."""
+    job: JobEstimate
+    choices: list[Choice]
+    lightest: str | None
+    """The name of the first choice that fits."""
+    disk: Disk
+    isRough: bool
+    """The model cannot be traced without weights, so its activations are a guess."""
+    warnings: list[str]
