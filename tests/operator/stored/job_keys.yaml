@@ -1,0 +1,33 @@
+# The keys of job.json that the first release's trainer accepts, for each object in which it refuses any other.
+# Taken from that release's models: never add to it.
+spec: [model, reference, data, loss, lora, lisa, online, training, zero, workers, timeouts, checkpoint, output,
+  runPolicy]
+spec.model: [source, revision, adapter, chatTemplate, trustRemoteCode]
+spec.reference: [source, sync]
+spec.reference.sync: [everySteps, alpha]
+spec.data: [train, eval, evalFraction, columns, filters, maxSamples, applyChatTemplate, maxLength, maxPromptLength]
+spec.data.train: [source, split, subset, revision]
+spec.data.eval: [source, split, subset, revision]
+spec.data.columns: [prompt, input, system, chosen, rejected, answers, label, labelValues]
+spec.data.filters: [column, min, max, values]
+spec.loss: [type, beta, labelSmoothing, sftWeight, routerAuxWeight]
+spec.lora: [rank, alpha, dropout, targetModules, modulesToSave]
+spec.lisa: [activeLayers, everySteps]
+spec.online: [judge, maxNewTokens, temperature, gatherWeights]
+spec.online.judge: [similarity, rewardModel, python, http]
+spec.online.judge.similarity: [column]
+spec.online.judge.rewardModel: [source]
+spec.online.judge.python: [function, configMap]
+spec.online.judge.http: [url, model, apiKeySecret, instructions, parameters, timeoutSeconds, retries, concurrency]
+spec.online.judge.http.apiKeySecret: [name, key]
+spec.training: [globalBatchSize, microBatchTokens, epochs, maxSteps, evalEverySteps, packing, learningRate, optimizer,
+  schedule, warmupSteps, warmupRatio, weightDecay, maxGradNorm, precision, gradientCheckpointing, seed, reportTo]
+spec.zero: [stage, offloadOptimizer, offloadParameters, overrides]
+spec.workers: [replicas, gpusPerReplica, gpuResource, processesPerReplica, image, resources, env, envFrom,
+  serviceAccountName, scratch, podTemplate]
+spec.workers.resources: [requests, limits]
+spec.timeouts: [startupSeconds, stallSeconds, shutdownSeconds]
+spec.checkpoint: [everySeconds, everySteps, keep]
+spec.output: [destination, mergeAdapter, dtype]
+spec.runPolicy: [suspend, maxRestarts, activeDeadlineSeconds, ttlSecondsAfterFinished]
+history.resolved.lora: [rank, alpha, dropout, targetModules, modulesToSave]
