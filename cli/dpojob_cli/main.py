@@ -35,7 +35,7 @@ def _is_kubectl() -> bool:
     return Path(sys.argv[0]).stem == "kubectl-dpo"
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     name = "kubectl dpo" if _is_kubectl() else "dpojob"
     parser = _Parser(prog=name, description="Tune a language model with DPO on DeepSpeed ZeRO.")
     parser.add_argument("--version", action="version", version=f"dpojob {version('dpojob')}")
@@ -59,7 +59,9 @@ def _parser() -> argparse.ArgumentParser:
         description="Make a model from a checkpoint in a DPOJob's destination, in one process and with no GPU. "
         "Exits 0 if it did, 1 if it could not, and 2 for a bad spec.",
     )
-    export.add_argument("--step", type=int, metavar="N", help="the checkpoint's step; default: the newest sound one")
+    export.add_argument(
+        "--step", type=int, metavar="N", help="the checkpoint's step; default: the newest undamaged one"
+    )
     export.add_argument("--to", type=Path, required=True, metavar="DIR", help="the folder for model/ and adapter/")
     with_file, check = (run, validate, add_plan(commands), export), add_check(commands)
     for command in with_file:
@@ -83,7 +85,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     render.add_argument("file", type=Path, metavar="FILE", help="a DPOJob in YAML")
     render.add_argument(
-        "--image", default=f"dpojob-trainer:{version('dpojob')}", help="the image for a spec that names none"
+        "--image",
+        default=f"dpojob-trainer:{version('dpojob')}",
+        help="the trainer image, if the spec names none; default: dpojob-trainer at this version",
     )
     plugin.add_to(parser, commands, check)
     return parser
@@ -132,7 +136,7 @@ def main() -> int:
     # argparse, the libraries and tracebacks repeat users' text too.
     with contextlib.redirect_stderr(guarded(sys.stderr)):
         try:
-            return _dispatch(_parser().parse_args())
+            return _dispatch(build_parser().parse_args())
         except Exception:
             note(traceback.format_exc().rstrip())
             return 1

@@ -26,7 +26,7 @@ def add_plan(commands: Any) -> argparse.ArgumentParser:
         "and 3 if it does not fit.",
     )
     plan.add_argument(
-        "--gpu-memory", type=_gpu_memory, metavar="SIZE", help="of one GPU, such as 80Gi; default: this machine's"
+        "--gpu-memory", type=_gpu_memory, metavar="SIZE", help="one GPU's memory, such as 80Gi; default: this machine's"
     )
     plan.add_argument("--json", action="store_true", help="print the plan as JSON, in bytes")
     return plan

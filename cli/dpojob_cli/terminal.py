@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from dpojob_trainer.runtime.output import encodable, guarded, sanitize
@@ -16,10 +17,14 @@ def note(message: str) -> None:
     print(message, file=guarded(sys.stderr), flush=True)
 
 
+def printable(page: str) -> str:
+    """A report of many lines, redacted and escaped. Its author must pass others' text through `as_message`."""
+    return encodable(sanitize(page), sys.stdout)
+
+
 def show(page: str) -> None:
-    """For a report of many lines. Its author passes each line that holds others' text through `as_message`."""
-    print(encodable(sanitize(page), sys.stdout), flush=True)
+    print(printable(page), flush=True)
 
 
-def show_json(report: dict[str, Any]) -> None:
-    print(json.dumps(redact_values(report), indent=2), flush=True)
+def show_json(report: Mapping[str, Any]) -> None:
+    print(json.dumps(redact_values(dict(report)), indent=2), flush=True)

@@ -46,6 +46,8 @@ def test_installed_command_trains(job, tmp_path, source):
     (packages,) = home.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
 
-    assert call(python, "-c", "import dpojob_trainer; print(dpojob_trainer.__file__)", cwd=tmp_path).startswith(str(home))
+    assert call(python, "-c", "import dpojob_trainer; print(dpojob_trainer.__file__)", cwd=tmp_path).startswith(
+        str(home)
+    )
     assert job.run(home / "bin" / "dpojob", cwd=tmp_path).returncode == 0
     assert (job.out / "model" / "model.safetensors").exists()

@@ -52,15 +52,18 @@ def test_two_replicas_train_log_each_line_once_and_guard_the_result(job):
 def test_terminal_shows_a_progress_bar_below_the_lines(job):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
-    shown = b""
-    with subprocess.Popen(job.command(), stdin=subprocess.DEVNULL, stdout=terminal, stderr=terminal) as process:
+    shown, env = b"", os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(
+        job.command(), stdin=subprocess.DEVNULL, stdout=terminal, stderr=terminal, env=env
+    ) as process:
         os.close(terminal)
         with contextlib.suppress(OSError):
             while chunk := os.read(screen, 4096):
                 shown += chunk
     assert process.returncode == 0
-    assert re.search(r"\rDone +100%\|.+\| 3/3 steps", shown.decode())
-    assert len(re.findall(r"\rstep \d/3 .*\r\n", shown.decode())) == 3
+    text = re.sub(r"\x1b\[[?\d;]*[A-Za-z]", "", shown.decode())
+    assert re.search(r"\rDone +100% .+ 3/3 steps", text)
+    assert len(re.findall(r"\rstep \d/3 .*\r\n", text)) == 3
 
 
 @pytest.fixture

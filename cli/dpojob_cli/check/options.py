@@ -28,7 +28,7 @@ def add_check(commands: Any) -> argparse.ArgumentParser:
         "--gpus-per-replica",
         type=int,
         metavar="N",
-        help="0 for CPUs; default: FILE's, or all of this machine's, or 1 on a cluster",
+        help="GPUs in each pod, or 0 for CPUs; default: FILE's, or all of this machine's, or 1 on a cluster",
     )
     add(
         "--timeout",

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from dpojob_api.text import as_message
 from dpojob_cli.check.verdict import Report
+from dpojob_cli.tables import table
 from dpojob_trainer.preflight.report import RankReport
 
 
@@ -28,11 +29,9 @@ def _row(report: RankReport) -> list[str]:
     ]
 
 
-def _table(reports: list[RankReport]) -> Iterator[str]:
-    rows = [["Rank", "Node", "Device", "Matmul", "Link" * any(report.link for report in reports)], *map(_row, reports)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+def _table(reports: list[RankReport]) -> list[str]:
+    header = ["Rank", "Node", "Device", "Matmul", "Link" * any(report.link for report in reports)]
+    return table(header, [_row(report) for report in reports])
 
 
 def _kernels(reports: list[RankReport]) -> Iterator[str]:
@@ -75,8 +74,8 @@ def _sections(report: Report) -> dict[str, Iterable[str]]:
         "Kernels": _kernels(ranks),
         "Transport": _transport(ranks),
         "Collectives": [
-            f"{collective.name} of {collective.bytes >> 20} MiB: {_number(collective.bus_gigabytes_per_second)} GB/s bus bandwidth"
-            for collective in ranks[0].collectives
+            f"{timed.name} of {timed.bytes >> 20} MiB: {_number(timed.bus_gigabytes_per_second)} GB/s bus bandwidth"
+            for timed in ranks[0].collectives
         ],
         "/dev/shm": [shared],
         "Destination": _destination(report),

@@ -8,7 +8,7 @@ from typing import Any
 
 from dpojob_cli.terminal import note
 
-_COMMANDS = {
+COMMANDS = {
     "status": "show a job's progress, curves, attempts and last failure",
     "logs": "print a job's log",
     "suspend": "have a job checkpoint and let its pods go",
@@ -37,7 +37,7 @@ def _rank(text: str) -> int:
 def add_to(parser: argparse.ArgumentParser, commands: Any, check: argparse.ArgumentParser) -> None:
     added = {
         name: commands.add_parser(name, help=text, description=f"{text.capitalize()}.")
-        for name, text in _COMMANDS.items()
+        for name, text in COMMANDS.items()
     }
     for command in added.values():
         command.add_argument("name", type=_name, metavar="NAME", help="a DPOJob on the cluster")
@@ -52,12 +52,12 @@ def add_to(parser: argparse.ArgumentParser, commands: Any, check: argparse.Argum
 
 
 def is_for_a_cluster(options: argparse.Namespace) -> bool:
-    return options.command in _COMMANDS or any(name in options for name in _FLAGS)
+    return options.command in COMMANDS or any(name in options for name in _FLAGS)
 
 
 def run(options: argparse.Namespace) -> int:
     flags = {name: getattr(options, name) for name in _FLAGS if name in options}
-    if options.command not in (*_COMMANDS, "check"):
+    if options.command not in (*COMMANDS, "check"):
         note(f"error: {options.command} uses no cluster, so it takes no --{next(iter(flags))}")
         return 2
     if options.command == "check" and options.volume:

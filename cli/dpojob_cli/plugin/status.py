@@ -1,8 +1,14 @@
 """`kubectl dpo status`."""
 
+import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
 from dpojob_api.status.status import now
 from dpojob_cli import terminal
@@ -10,26 +16,36 @@ from dpojob_cli.plugin.cluster import Cluster
 from dpojob_cli.plugin.job import POLL_SECONDS, Job
 from dpojob_cli.plugin.report import describe
 
-_CLEAR = "\x1b[H\x1b[J"
-
 
 def _text(job: Job) -> str:
     shades = " ▁▂▃▄▅▆▇█" if (sys.stdout.encoding or "").lower().startswith("utf") else " _#"
     return describe(job, now(), max(60, shutil.get_terminal_size((120, 24)).columns), shades)
 
 
-def show(cluster: Cluster, name: str, *, watch: bool) -> int:
-    job, shown = Job.of(cluster.job(name)), None
-    if not watch:
-        terminal.show(_text(job))
-        return 0
+def _follow(cluster: Cluster, job: Job, draw: Callable[[Job, Job | None], None]) -> int:
+    """Calls `draw` with the job and its previous state, until the job is over."""
+    previous = None
     while True:
-        if sys.stdout.isatty():
-            sys.stdout.write(_CLEAR)
-            terminal.show(_text(job))
-        elif job != shown:
-            terminal.show("\n" * bool(shown) + _text(job))
+        draw(job, previous)
         if job.is_over:
             return job.exit_code
         time.sleep(POLL_SECONDS)
-        shown, job = job, job.again(cluster)
+        previous, job = job, job.again(cluster)
+
+
+def _print_if_changed(job: Job, previous: Job | None) -> None:
+    if job != previous:
+        terminal.show("\n" * bool(previous) + _text(job))
+
+
+def show(cluster: Cluster, name: str, *, watch: bool) -> int:
+    job = Job.of(cluster.job(name))
+    if not watch:
+        terminal.show(_text(job))
+        return 0
+    console = Console(file=sys.stdout)
+    if not (sys.stdout.isatty() and console.is_interactive):
+        return _follow(cluster, job, _print_if_changed)
+    # A note on standard error, as of an outage, goes above the view if it shares the terminal.
+    with Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=os.isatty(2)) as view:
+        return _follow(cluster, job, lambda job, _: view.update(Text(terminal.printable(_text(job))), refresh=True))
