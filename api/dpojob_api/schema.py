@@ -14,7 +14,7 @@ Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 @dataclass(frozen=True)
 class Rule:
-    """One check in both languages: `cel` runs in the API server, and `holds` runs here."""
+    """A validation rule, written twice: `cel` runs in the API server, and `holds` runs in Python."""
 
     field: str
     message: str
@@ -73,7 +73,7 @@ def explain(error: ValidationError) -> str:
 
 
 def without_nulls(value: Any) -> Any:
-    """Kubernetes reads a null field as an absent one."""
+    """The value without its null fields, which Kubernetes reads as absent."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

@@ -1,4 +1,7 @@
-"""Text that others wrote, in a form that can neither steer a terminal nor pass for a line of ours."""
+"""Text that others wrote: decoding it, and making it safe to print.
+
+Printed text must neither control the terminal nor pass for a line of ours.
+"""
 
 import json
 import re
@@ -17,9 +20,10 @@ def decode(content: bytes) -> str:
 
 
 def escape_controls(text: str) -> str:
+    """The text with each control character written as its Python escape."""
     return _CONTROL.sub(lambda control: repr(control[0])[1:-1], text)
 
 
 def as_message(text: str) -> str:
-    """Each line after the first is marked as a continuation."""
+    """The text with its control characters escaped, and each line after the first marked as a continuation."""
     return _INNER_LINE_BREAK.sub("\n  | ", escape_controls(text))

@@ -20,6 +20,7 @@ from dpojob_trainer.supervisor.ranks import kill_children
 
 
 def replica_environment(workers: Workers, index: int) -> dict[str, str]:
+    """The environment of the process that stands for one pod, with its share of the cores and GPUs."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     env = os.environ | {"DPOJOB_CPUS": str(cores // workers.replicas)}
     if count := workers.gpus_per_replica:
@@ -53,7 +54,10 @@ class _Replica:
 
 
 def _wait(replicas: list[_Replica], console: Console, grace: int, should_stop: Callable[[], bool]) -> list[_Replica]:
-    """As in a Job, one's failure stops the rest. Returns those that did not have to be killed, as they ended."""
+    """Waits for the replicas, and stops the rest when one fails, as a Job does.
+
+    Returns those that did not have to be killed, in the order in which they ended.
+    """
     ended: list[_Replica] = []
     kill_at: float | None = None
     while running := [replica for replica in replicas if replica not in ended]:
@@ -77,6 +81,7 @@ def _wait(replicas: list[_Replica], console: Console, grace: int, should_stop: C
 def run_attempt(
     job: JobConfig, console: Console, should_stop: Callable[[], bool]
 ) -> tuple[Failure | None, TrainingStatus | None]:
+    """Runs one attempt to its end. Returns its failure, if any, and its last progress."""
     workers = job.spec.workers
     with tempfile.TemporaryDirectory(prefix="dpojob-", ignore_cleanup_errors=True) as folder:
         for name, text in job.files().items():

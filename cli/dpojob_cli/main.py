@@ -17,7 +17,7 @@ from dpojob_trainer.runtime.output import guarded
 
 class _Parser(argparse.ArgumentParser):
     def print_usage(self, file: Any = None) -> None:
-        """Line by line, because standard error marks the later lines of a message."""
+        """Prints the usage line by line, because standard error marks the later lines of one write as continuations."""
         (file or sys.stdout).writelines(self.format_usage().splitlines(keepends=True))
 
 

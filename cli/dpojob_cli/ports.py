@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """The kernel gives a bound port to no other socket. A server may still name it, for this one does not listen."""
+    """Holds a free port for a server that will bind it.
+
+    The kernel assigns a bound port to no other socket. The server can still bind it, because this one does not listen.
+    """
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))

@@ -26,6 +26,7 @@ from dpojob_trainer.runtime.output import guarded
 
 
 def cluster_only(spec: Spec) -> list[str]:
+    """The settings in the spec that have no effect on this machine."""
     fields = ("gpuResource", "image", "resources", "envFrom", "serviceAccountName", "scratch", "podTemplate")
     given = spec.workers.model_dump(by_alias=True, exclude_defaults=True)
     references = [f"the valueFrom of {variable.name}" for variable in spec.workers.env or () if variable.value_from]
@@ -39,7 +40,7 @@ def has_trainer_extra() -> bool:
 
 
 def adopt_store_settings(spec: Spec) -> None:
-    """This process reaches the object store too, and must take the same way there as the pods."""
+    """Sets the job's object-store and proxy variables here, so that this process reaches the store as the pods do."""
     wanted = re.compile(r"AWS_.*|FSSPEC_.*|SSL_CERT_.*|.*_PROXY", re.IGNORECASE)
     os.environ.update({name: value for name, value in spec.workers.literal_env().items() if wanted.fullmatch(name)})
 
@@ -78,7 +79,7 @@ class _Attempts:
         failure, progress = run_attempt(job, console, self._should_stop)
 
         def record(history: History) -> None:
-            """The first supervisor keeps status.json too, and may have seen only the effect of another's failure."""
+            """Rewrites status.json, because the first supervisor may have seen only an echo of another's failure."""
             self._history = history
             status = history.status().model_copy(update={"training": progress})
             if_storage_allows(job, lambda: write_status(job, status), in_a_hurry=failure is not None)

@@ -1,4 +1,4 @@
-"""All that the command line prints. It holds no secret, and text that others wrote cannot steer the terminal."""
+"""Prints for the command line, with secrets redacted and control characters escaped."""
 
 import json
 import sys
@@ -10,10 +10,12 @@ from dpojob_trainer.runtime.redaction import redact_values
 
 
 def say(message: str) -> None:
+    """Prints a message to standard output."""
     print(message, file=guarded(sys.stdout), flush=True)
 
 
 def note(message: str) -> None:
+    """Prints a message to standard error."""
     print(message, file=guarded(sys.stderr), flush=True)
 
 

@@ -52,6 +52,7 @@ def _examine(job: DPOJob, base: Path, volumes: dict[str, str], report: ValidateR
 
 
 def check(file: Path, volumes: dict[str, str]) -> ValidateReport:
+    """The report for a job's file. What is wrong with the job is in the report, and is not raised."""
     report: ValidateReport = {"valid": True, "checked": [], "notChecked": [], "warnings": []}
     try:
         job = load(file)

@@ -12,7 +12,10 @@ from dpojob_api.spec.spec import Spec
 
 @contextmanager
 def with_config_map(spec: Spec, file: Path, volumes: dict[str, str]) -> Iterator[dict[str, str]]:
-    """The judge's ConfigMap comes from the job's own file. If it is not there, its keys are files beside that one."""
+    """The volumes, with a folder for the judge's ConfigMap if the job's own file holds that ConfigMap.
+
+    If it does not, the ConfigMap's keys are looked for as files beside the job's file.
+    """
     python = spec.online.judge.python if spec.online else None
     name = python.config_map if python else None
     if not name or (files := load_config_map(file, name)) is None:

@@ -25,7 +25,7 @@ _RESYNC_SECONDS = 1800
 
 
 async def _operate(options: argparse.Namespace, api: client.ApiClient, registry: kopf.OperatorRegistry) -> None:
-    """Every replica watches, so that one that takes over is ready."""
+    """Runs the watches and the reconciles. A standby replica watches too, so that it is ready to take over."""
     namespace, name = options.lease or ("", "")
     lease = Lease(Client(api), namespace, name, options.identity, options.lease_seconds) if name else None
     leader = Client(api, lease.is_held) if lease else Client(api)
@@ -42,7 +42,7 @@ async def _operate(options: argparse.Namespace, api: client.ApiClient, registry:
             queue.wake(key)
 
     async def resync() -> None:
-        """kopf does not report what was deleted while a watch was down."""
+        """Reconciles every job periodically, because kopf does not report what was deleted while a watch was down."""
         while True:
             await asyncio.sleep(_RESYNC_SECONDS)
             wake_all()
@@ -89,7 +89,7 @@ async def _serve(options: argparse.Namespace) -> None:
 
 
 class _Formatter(logging.Formatter):
-    """Messages quote specs and termination messages, which users write."""
+    """Escapes each log message, because messages quote specs and termination messages, which users write."""
 
     def format(self, record: logging.LogRecord) -> str:
         return as_message(super().format(record))

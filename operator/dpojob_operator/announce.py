@@ -1,4 +1,4 @@
-"""Tells of a job's new phase or reason, in the log and as an Event."""
+"""Announces a job's new phase or reason, in the log and as an Event."""
 
 import logging
 from typing import Any
@@ -13,6 +13,7 @@ _log = logging.getLogger(__name__)
 
 
 def headline(status: Json) -> tuple[Any, Any]:
+    """A status's phase and reason. A change of either is announced."""
     return status.get("phase"), next((condition["reason"] for condition in status.get("conditions", ())), None)
 
 

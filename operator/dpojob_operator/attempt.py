@@ -1,4 +1,4 @@
-"""From what was observed of an open attempt to how it stands. No I/O."""
+"""Decides, from what was observed, whether the current attempt has ended or is still starting. No I/O."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,25 +17,30 @@ _POD_LOST = "A pod was deleted or lost before it finished."
 
 @dataclass(frozen=True)
 class Observed:
+    """What one reconcile saw of a job's Kubernetes objects."""
+
     job: Json | None = None
     pods: list[Json] = field(default_factory=list)
-    """Of the open attempt or, where none is, of all."""
+    """The pods of the current attempt or, between attempts, of all attempts."""
     obstacle: Waiting | None = None
-    """What only the API server's answer or an Event tells."""
+    """What keeps the pods from starting, where only the API server's answer or an Event shows it."""
     failure: Failure | None = None
     """Why the attempt's objects can never be created."""
     heartbeat: datetime | None = None
-    """What the trainer says. It can only keep a pod from being taken for frozen."""
+    """The trainer's last report of progress. Its only use is to keep a pod from being taken for frozen."""
     is_outdated: bool = False
-    """The spec has changed since the open attempt began."""
+    """The spec has changed since the current attempt began."""
     default_image: str | None = None
     """The trainer image that a new job would get."""
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How an attempt ended. With no failure, it succeeded."""
+
     failure: Failure | None
     abandoned: bool = False
+    """Its Job will not end by itself, so the operator must delete it."""
 
 
 def _preempted(message: str, pod: Json | None = None) -> Failure:
@@ -47,7 +52,10 @@ def _seconds_since(time: datetime, now: datetime) -> float:
 
 
 def seconds_left_to_fail(spec: Spec, job: Json, now: datetime) -> float | None:
-    """How much longer a doomed Job's pods get. One on a dead node never ends, and nor then does the Job."""
+    """How much longer to wait for the pods of a Job that is failing. None if it is not failing.
+
+    The wait has a limit, because a pod on a dead node never ends, and then neither does its Job.
+    """
     if pods.condition(job, "Failed"):
         return 0
     if failing := pods.condition(job, "FailureTarget"):
@@ -57,7 +65,7 @@ def seconds_left_to_fail(spec: Spec, job: Json, now: datetime) -> float | None:
 
 
 def quietest(spec: Spec, observed: Observed, now: datetime) -> tuple[float, str] | None:
-    """The seconds until a pod that does not answer is taken for frozen, and its name."""
+    """The unresponsive pod that will first be taken for frozen: the seconds until then, and its name."""
     left = []
     for pod in observed.pods:
         if silence := pods.silent_since(pod):
@@ -199,6 +207,7 @@ def waiting(spec: Spec, observed: Observed) -> Waiting | None:
 
 
 def out_of_time(spec: Spec, why: Waiting) -> Failure:
+    """The failure of an attempt that is still waiting after `timeouts.startupSeconds`."""
     message = f"Not running after timeouts.startupSeconds ({spec.timeouts.startup_seconds}). {why.message}"
     if why.reason in set(Reason):
         return Failure(reason=why.reason, message=message)

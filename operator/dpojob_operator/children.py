@@ -23,6 +23,8 @@ def _refused(message: str) -> Waiting:
 
 
 class Children:
+    """The Kubernetes objects that one DPOJob owns."""
+
     def __init__(self, client: Client, job: DPOJob, defaults: Defaults, warning_events: WarningEvents) -> None:
         self._client, self._job, self._defaults, self._warning_events = client, job, defaults, warning_events
         self._namespace = job.metadata.namespace or "default"
@@ -37,7 +39,7 @@ class Children:
         return await self._client.items(path, labelSelector=",".join(f"{key}={value}" for key, value in labels.items()))
 
     async def _ensure(self, resource: Json) -> Json | None:
-        """The object, if it is new."""
+        """Creates the object unless it exists. Returns it only if it is new."""
         try:
             return await self._client.create(resource)
         except Refused as error:
@@ -54,7 +56,10 @@ class Children:
             return None
 
     async def _is_valid_without_defaults(self, history: History) -> bool:
-        """An administrator's slip can be mended, and must not end every job for good."""
+        """Whether the API server would accept the Job without the chart's trainer values.
+
+        If so, the mistake is the administrator's. It can be mended, and must not fail every job for good.
+        """
         bare = Defaults.model_validate({"uidFromPlatform": self._defaults.uid_from_platform})
         try:
             await self._client.create(render_objects(self._job, history, bare)[-1], dryRun="All")
@@ -63,6 +68,7 @@ class Children:
         return True
 
     async def launch(self, history: History) -> Observed:
+        """Creates the current attempt's objects."""
         try:
             resources = render_objects(self._job, history, self._defaults)
         except JobError as error:
@@ -72,7 +78,7 @@ class Children:
                 created = await self._ensure(resource)
             except Refused as error:
                 message = f"The API server refused the {resource['kind']}: {error}"
-                # What is invalid stays so. A quota, a policy or a clash can pass.
+                # An invalid object stays invalid. A refusal by a quota, a policy or a name in use is retryable.
                 if error.code in _INVALID:
                     if resource["kind"] == "Job" and await self._is_valid_without_defaults(history):
                         return Observed(obstacle=_refused(f"{message} Mend the chart's trainer values."))
@@ -108,7 +114,7 @@ class Children:
         return older_jobs.has_changed_since(job_file, self._job.spec)
 
     async def observe(self, history: History, *, may_launch: bool, is_first: bool = False) -> Observed:
-        """Creates an open attempt's objects first, unless it has had a Job."""
+        """Reads the attempt's Job and pods. With `may_launch`, creates them if the attempt has never had a Job."""
         all_pods = collection("v1", "Pod", self._namespace)
         if not history.is_attempting:
             return Observed(pods=await self._labelled(all_pods) if history.attempts and not history.end_time else [])
@@ -128,7 +134,7 @@ class Children:
         return Observed(job, its_pods, await self._obstacle(job, its_pods, afresh=afresh) if waits else None)
 
     async def remove_all_but(self, attempts: set[int]) -> None:
-        """Deleting a Job sends its pods SIGTERM."""
+        """Deletes the Jobs and ConfigMaps of all other attempts. That sends their pods SIGTERM."""
         kept = {attempt_name(self._job, number) for number in attempts}
         for job in filter(self._is_ours, await self._labelled(self._jobs)):
             if (name := job["metadata"]["name"]) not in kept and "deletionTimestamp" not in job["metadata"]:

@@ -12,12 +12,16 @@ from dpojob_api.schema import Json
 
 
 class Refused(Exception):
+    """The API server answered with an error."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
 class NotLeading(Exception):
+    """A replica that does not hold the Lease tried to write."""
+
     pass
 
 
@@ -28,11 +32,13 @@ def connect(connection: Configuration) -> ApiClient:
 
 
 class Client:
+    """Calls the API server, and writes only while `may_write` allows it."""
+
     def __init__(self, api: ApiClient, may_write: Callable[[], bool] = lambda: True) -> None:
         self._api, self.may_write = api, may_write
 
     async def _call(self, method: str, path: str, body: Json | list[Json] | None = None, **query: str) -> Json:
-        # At each write, because a process can be frozen in the middle of a reconcile.
+        # Checked at each write, because a process can be frozen in the middle of a reconcile.
         if method != "GET" and not self.may_write():
             raise NotLeading
         patch = "json-patch+" if isinstance(body, list) else "merge-patch+"
@@ -69,7 +75,7 @@ class Client:
         return await self._call("POST", path, resource, fieldValidation="Strict", **query)
 
     async def patch(self, path: str, changes: Json | list[Json]) -> None:
-        """A list is a JSON patch, and a mapping a merge patch."""
+        """Sends a list as a JSON patch, and a mapping as a merge patch."""
         await self._call("PATCH", path, changes)
 
     async def delete(self, path: str, uid: str) -> None:
@@ -81,5 +87,6 @@ class Client:
 
 
 def collection(api_version: str, kind: str, namespace: str) -> str:
+    """The API path of a namespace's objects of one kind."""
     plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
     return f"/{'apis' if '/' in api_version else 'api'}/{api_version}/namespaces/{namespace}/{plural.lower()}"

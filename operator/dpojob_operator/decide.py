@@ -1,4 +1,4 @@
-"""From the history and what was observed to the job's next state, one change at a time. No I/O."""
+"""Decides a job's next state from its history and what was observed, one change at a time. No I/O."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,10 +14,12 @@ from dpojob_operator.attempt import Observed
 
 @dataclass(frozen=True)
 class Decision:
+    """The outcome of one reconcile."""
+
     history: History
     waiting: Waiting | None = None
     requeue_after: float | None = None
-    """Seconds until the next look, for what no watch would report."""
+    """Seconds until the next reconcile, for what no watch would report."""
     expired: bool = False
     """The DPOJob is to be deleted."""
 
@@ -71,7 +73,7 @@ def _during_attempt(spec: Spec, history: History, observed: Observed, now: datet
         history = refused or restart.end_attempt(history, policy, ending.failure, now)
         return Decision(history.noting(abandoned=ending.abandoned), requeue_after=0)
     history = _noting_the_job(history, observed, now)
-    # A job can be suspended, changed and resumed between two looks.
+    # A job can be suspended, changed and resumed between two reconciles.
     if policy.suspend or observed.is_outdated:
         history = restart.stop_attempt(history, now).noting(abandoned=True)
         return Decision(history, _stopping(history), requeue_after=0)
@@ -107,6 +109,6 @@ def decide(spec: Spec, history: History, observed: Observed, now: datetime) -> D
 
 
 def attempts_to_keep(history: History) -> set[int]:
-    """Those whose Jobs stay: the last, and the last that failed, whose pod has the logs."""
+    """The attempts whose Jobs are kept: the last, and the last that failed, whose pod has the logs."""
     failed = [past for past in history.attempts if past.failure and past.failure.reason != Reason.PREEMPTED]
     return {past.number for past in (*failed[-1:], *history.attempts[-1:]) if not past.abandoned}

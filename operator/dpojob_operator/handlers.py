@@ -50,7 +50,7 @@ def register(
     async def on_job(event: Any, memo: Any, **_: Any) -> None:
         key, job = note_child(event), event["object"]
         state = job["spec"].get("suspend"), job["status"].get("conditions"), job["metadata"].get("deletionTimestamp")
-        # The look that added it has seen it, and its counts only repeat what its pods say.
+        # The reconcile that created it has seen it, and its counts only repeat what its pods say.
         unchanged = event["type"] == "MODIFIED" and memo.get("state") == state
         if not unchanged and (event["type"] != "ADDED" or warning_events.about(job["metadata"]["uid"])):
             queue.wake(key)

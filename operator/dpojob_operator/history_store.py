@@ -34,7 +34,10 @@ def _pointer(annotation: str) -> str:
 
 
 class HistoryStore:
-    """With the uid in each patch, none can land on a new DPOJob of the same name."""
+    """The stored history and status of one DPOJob.
+
+    Each patch names the uid, so that none can land on a new DPOJob of the same name.
+    """
 
     def __init__(self, client: Client, resource: Json, entry: Entry) -> None:
         self._client, self._entry = client, entry
@@ -55,7 +58,7 @@ class HistoryStore:
         return history if history.uid == self._metadata["uid"] else None
 
     def heartbeat(self, now: datetime) -> datetime | None:
-        """One from the future would excuse a frozen pod for good."""
+        """The trainer's last heartbeat. One from the future is ignored, or it would hide a frozen pod for good."""
         try:
             time = datetime.fromisoformat(self._status["training"]["heartbeatTime"]).astimezone(UTC)
         except (KeyError, ValueError, OverflowError):
@@ -63,12 +66,12 @@ class HistoryStore:
         return time if time <= now + _CLOCK_SKEW else None
 
     async def make_room(self) -> None:
-        """A status that fills the object up would keep the history from being written."""
+        """Clears an oversized status, which would leave no room in the object for the history."""
         if len(json.dumps(self._status)) > _LARGEST_STATUS:
             await self._patch_status(dict.fromkeys(self._status), {})
 
     async def write_history(self, history: History) -> None:
-        """Refused if another has been written since this one was read, as by a replica that has taken over."""
+        """Stores the history, unless another was written since this one was read, as by a replica that took over."""
         metadata, number = self._metadata, history.attempt.number if history.attempts else 0
         old = metadata.get("annotations", {})
         new = {HISTORY_ANNOTATION: json.dumps(history.to_json()), ATTEMPT_ANNOTATION: str(number)}

@@ -8,14 +8,14 @@ import kopf
 
 
 class _NoDiffs(kopf.MultiDiffBaseStorage):
-    """For change handlers, of which there are none, kopf would copy each object whole at every event."""
+    """Keeps no state for change handlers. There are none, and kopf would copy each object whole at every event."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
 
 
 class _Forever:
-    """When its retries run out kopf exits, so one listed namespace that was deleted would stop all the others."""
+    """Endless retry delays. kopf exits when its retries run out, so one deleted namespace would stop all the others."""
 
     def __iter__(self) -> Iterator[float]:
         return itertools.chain((1, 1, 2, 3, 5, 8), itertools.repeat(13))

@@ -18,7 +18,11 @@ _KIND = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease"}
 
 
 class Lease:
-    """Each replica measures on its own clock, and the holder gives up a third sooner than another would take over."""
+    """Leader election on a Kubernetes Lease.
+
+    Each replica measures time on its own clock. The holder stops writing after two thirds of the lease's duration, well
+    before another would take over.
+    """
 
     def __init__(self, client: Client, namespace: str, name: str, identity: str, seconds: int) -> None:
         self._client, self._identity, self._seconds = client, identity, seconds
@@ -31,7 +35,7 @@ class Lease:
         return monotonic() < self._held_until
 
     def _may_take(self, found: Json | None) -> bool:
-        """A Lease that was deleted is its last holder's until it would have run out."""
+        """Whether the Lease is ours or free. A deleted Lease stays its last holder's until it would have expired."""
         if found and found["spec"].get("holderIdentity") in (None, "", self._identity):
             return True
         if found and found["metadata"]["resourceVersion"] != self._version:
@@ -60,7 +64,7 @@ class Lease:
             on_gain()
 
     async def contend(self, on_gain: Callable[[], None]) -> None:
-        """Until cancelled."""
+        """Keeps trying to take or renew the Lease, until cancelled. Calls `on_gain` on becoming the leader."""
         while True:
             try:
                 await asyncio.wait_for(self.renew(on_gain), self._seconds / 3)
@@ -69,7 +73,7 @@ class Lease:
             await asyncio.sleep(self._seconds / 7.5)
 
     async def release(self) -> None:
-        """Spares the next leader the wait."""
+        """Gives up the Lease, so that the next leader need not wait for it to expire."""
         self._held_until = 0
         with contextlib.suppress(Exception):
             async with asyncio.timeout(5):

@@ -22,7 +22,7 @@ _PROGRESS = {
 
 
 def progress_of(resource: Json) -> dict[str, float]:
-    """Users' code writes these, so they only ever become values, and never labels."""
+    """A job's progress gauges. Users' code can write the status, so these become values and never labels."""
     training = resource.get("status", {}).get("training", {})
     last = training.get("metrics", {})
     values = training.get("step"), training.get("totalSteps"), last.get("loss"), last.get("tokensPerSecond")
@@ -30,6 +30,8 @@ def progress_of(resource: Json) -> dict[str, float]:
 
 
 class Metrics(Collector):
+    """The operator's own counters, and a collector of each job's gauges."""
+
     def __init__(self, cache: ReconcileCache, leads: Callable[[], bool]) -> None:
         self._cache, self._leads = cache, leads
         self.registry = registry = CollectorRegistry()
@@ -43,7 +45,7 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        """Runs in the server's thread. Only the leader speaks of jobs, so that sums count each once."""
+        """Yields the gauges, in the server's thread. Only the leader reports jobs, so that sums count each once."""
         leads = self._leads()
         yield GaugeMetricFamily("dpojob_leader", "Whether this replica leads.", leads)
         if not leads:

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_serve
 
 
 def _is_authorized(header: str, token_file: Path) -> bool:
-    """The file is read each time, because the kubelet may write it late, or replace it."""
+    """Whether the header has the token. The file is read each time: the kubelet may write it late, or replace it."""
     try:
         token = token_file.read_bytes().strip()
     except OSError:

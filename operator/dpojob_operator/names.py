@@ -13,15 +13,18 @@ CONTAINER = "trainer"
 
 
 def shared_name(job: DPOJob) -> str:
-    """Of the Service, ServiceAccount, Role, RoleBinding and NetworkPolicy. The bare name is left to the user."""
+    """The name of a job's Service, ServiceAccount, Role, RoleBinding and NetworkPolicy.
+
+    It has a suffix, so that the job's bare name stays free for the user's own objects.
+    """
     return f"{job.metadata.name}-trainer"
 
 
 def attempt_name(job: DPOJob, attempt: int) -> str:
-    """Of an attempt's Job and ConfigMap. A pod's host name is this and its index."""
+    """The name of an attempt's Job and ConfigMap. A pod's host name is this and its index."""
     return f"{job.metadata.name}-{attempt}"
 
 
 def selector(job: DPOJob) -> dict[str, str]:
-    """The uid keeps out the pods of an earlier DPOJob of the same name."""
+    """The labels of a job's objects. The uid keeps out the pods of an earlier DPOJob of the same name."""
     return {NAME_LABEL: job.metadata.name} | ({UID_LABEL: job.metadata.uid} if job.metadata.uid else {})

@@ -1,4 +1,7 @@
-"""Jobs from a release in which only the workers, timeouts, checkpoints and micro-batch could change. No I/O."""
+"""Keeps the first release's jobs running. No I/O.
+
+In that release only the workers, timeouts, checkpoints and micro-batch could change.
+"""
 
 import re
 from datetime import datetime
@@ -12,7 +15,7 @@ from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.spec import Spec
 from dpojob_api.status.failures import Failure, Reason
 
-# That release's trainer knows a run by whole sections, and says this when one has a field that can change today.
+# That release's trainer fingerprints whole sections. It says this after a change that today's release allows.
 _SECTION = r"(?:spec\.(?:zero|training|data|output)|data\.eval\.source)"
 _REFUSAL = re.compile(rf"of another run, which differs in ({_SECTION}(?:, {_SECTION})*)\. Choose another destination")
 

@@ -27,6 +27,7 @@ _NOT_ITS_FAULT = ("NodeShutdown", "Terminated", "Shutdown", "Preempting", "NodeL
 
 
 def blocked(phase: Phase, reason: Reason, message: str) -> Waiting:
+    """A wait for the given reason, with that reason's remedy after the message."""
     return Waiting(phase=phase, reason=reason, message=f"{message.rstrip('. ')}. {REASONS[reason].remedy}")
 
 
@@ -61,19 +62,19 @@ def was_taken(pod: Json) -> bool:
 
 
 def ending_order(pod: Json) -> tuple[str, bool]:
-    """Times are in whole seconds. Within one, what the cluster did comes first."""
+    """A sort key for the order in which pods ended. Times are whole seconds, and a pod that was taken wins a tie."""
     times = [container["state"].get("terminated", {}).get("finishedAt") for container in _containers(pod)]
     return min(filter(None, times), default=""), not was_taken(pod)
 
 
 def is_given_up(pod: Json, now: datetime) -> bool:
-    """Its grace period is long over, so its node will not answer."""
+    """Whether the pod's grace period is so long over that its node must be dead."""
     deadline = pod["metadata"].get("deletionTimestamp")
     return deadline is not None and (now - datetime.fromisoformat(deadline)).total_seconds() >= KUBELET_SECONDS
 
 
 def deletion_order(pod: Json) -> tuple[bool, str]:
-    """The cluster marks the pod that it takes. The Job controller then deletes the others."""
+    """A sort key that puts first the pod that the cluster took. The Job controller deleted the others after it."""
     return not was_taken(pod), pod["metadata"]["deletionTimestamp"]
 
 
@@ -90,7 +91,7 @@ def silent_since(pod: Json) -> tuple[datetime, bool] | None:
 
 
 def _refused_by_gpu_runtime(pod: Json, message: str) -> Failure | None:
-    """NVIDIA's runtime does not start an image whose CUDA is too new for the driver, or on a GPU that it cannot use."""
+    """The failure, if NVIDIA's runtime refused the pod: its CUDA is too new for the driver, or a GPU is unusable."""
     if not (refusal := re.search(r"nvidia-container-cli\S*: .*", message)):
         return None
     remedy = OLD_DRIVER_REMEDY if "unsatisfied condition: cuda" in refusal[0] else "Check the node's GPUs and driver."
@@ -116,7 +117,7 @@ def obstacle(pod: Json) -> Waiting | None:
 
 
 def _reported(text: Any) -> Failure | None:
-    """The supervisor's termination message. Users' code can write anything there."""
+    """The failure in the supervisor's termination message, if it is valid. Users' code can write anything there."""
     try:
         failure = Failure.model_validate_json(text or "")
     except ValidationError:
@@ -155,6 +156,7 @@ def _cause(pod: Json) -> Failure:
 
 
 def failure(pod: Json) -> Failure | None:
+    """Why the pod failed, or None if it has not."""
     if pod.get("status", {}).get("phase") != "Failed":
         return None
     cause = _cause(pod)

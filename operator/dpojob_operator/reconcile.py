@@ -1,4 +1,4 @@
-"""One look at one DPOJob. It is safe to run twice, or after a crash at any point."""
+"""One reconcile of one DPOJob. It is safe to run twice, or after a crash at any point."""
 
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -21,6 +21,8 @@ from dpojob_operator.work_queue import GiveWay
 
 @dataclass(frozen=True)
 class Reconciler:
+    """Observes a job, decides, stores the decision, acts on it, and writes the status."""
+
     client: Client
     default_image: str
     defaults: Defaults
@@ -29,8 +31,8 @@ class Reconciler:
     metrics: Metrics
 
     async def __call__(self, namespace: str, name: str, give_way: GiveWay) -> float | None:
-        """Returns the seconds until it should run again, if it should."""
-        # A replica that comes to lead looks at every job.
+        """Reconciles one job. Returns the seconds until it should run again, if it should."""
+        # Nothing is missed: a replica that becomes the leader reconciles every job.
         if not self.client.may_write():
             return None
         start = monotonic()
@@ -57,7 +59,7 @@ class Reconciler:
         try:
             resource = await self.client.get(path_of(namespace, name))
         except Refused as error:
-            # A namespace that is deleted takes the operator's rights in it along.
+            # Deleting a namespace also deletes the operator's rights in it.
             if error.code != 403 or (namespace, name) in self.cache:
                 raise
             resource = None
@@ -88,11 +90,11 @@ class Reconciler:
             await self.client.delete(path_of(namespace, name), resource["metadata"]["uid"])
             return None
 
-        # A decision is on record before anything is done about it.
+        # Store the decision before acting on it, so that a crash in between loses nothing.
         await self._note(store, stored, after := decision.history)
         if after.is_attempting and not history.is_attempting:
             decision = decide(job.spec, after, await children.launch(after), now())
-            # In a burst, starting the other jobs comes before reporting on this one.
+            # Under load, create all pending Jobs first, and write statuses afterwards.
             await give_way()
             await self._note(store, after, after := decision.history)
         last = after.attempt if after.attempts else None

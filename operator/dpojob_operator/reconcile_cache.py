@@ -1,4 +1,7 @@
-"""What this process remembers of each DPOJob. It spares looks and feeds the metrics, and no decision rests on it."""
+"""What this process remembers of each DPOJob.
+
+It avoids needless reconciles and supplies the metrics. No decision depends on it.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -12,18 +15,19 @@ State = tuple[int, int]
 
 
 def operators_part(status: Json | None) -> Json:
+    """The status without the part that the trainer writes."""
     return {key: value for key, value in (status or {}).items() if key != "training"}
 
 
 def state_of(resource: Json) -> State:
-    """A digest of all that a look depends on. A trainer's progress is no part of it."""
+    """A digest of all that a reconcile depends on. The trainer's progress is left out."""
     metadata = resource["metadata"]
     history = metadata.get("annotations", {}).get(HISTORY_ANNOTATION)
     return metadata["generation"], hash((metadata["uid"], history, _frozen(operators_part(resource.get("status")))))
 
 
 def _frozen(value: object) -> object:
-    """Not JSON text: the API server returns 0.0 as 0."""
+    """A hashable copy of a JSON value. Its text would not do, because the API server returns 0.0 as 0."""
     if isinstance(value, dict):
         return frozenset((key, _frozen(item)) for key, item in value.items())
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
@@ -31,6 +35,8 @@ def _frozen(value: object) -> object:
 
 @dataclass
 class Entry:
+    """What is remembered of one DPOJob."""
+
     state: State | None = None
     """As the watch last showed it."""
     written: list[State] = field(default_factory=list)
@@ -41,9 +47,11 @@ class Entry:
     progress: dict[str, float] = field(default_factory=dict)
 
     def expect(self, resource: Json) -> None:
+        """Notes a write of the operator's own, so that its watch event causes no reconcile."""
         self.written = [*self.written[-3:], state_of(resource)]
 
     def is_news(self, resource: Json) -> bool:
+        """Notes a watch event, and says whether it shows a change that the operator did not make."""
         before, self.state = self.state, state_of(resource)
         if self.state in self.written:
             del self.written[: self.written.index(self.state) + 1]

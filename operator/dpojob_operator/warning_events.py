@@ -1,4 +1,4 @@
-"""A refused pod, and a volume that does not mount, are reported only in Events. These come from a watch."""
+"""Warning Events from the watch. A refused pod, or a volume that does not mount, is reported nowhere else."""
 
 from typing import NamedTuple
 
@@ -14,13 +14,13 @@ class _WarningEvent(NamedTuple):
 
 
 class WarningEvents:
-    """The latest about each Job and pod, by its uid."""
+    """The latest Warning Event about each Job and pod, by its uid."""
 
     def __init__(self) -> None:
         self._latest: dict[str, _WarningEvent] = {}
 
     def hear(self, event: Json, *, expired: bool) -> str | None:
-        """Returns the uid of its subject, if something new is said of that."""
+        """Notes an Event. Returns the uid of its subject if the message is new."""
         subject = event["involvedObject"]
         if (subject.get("kind"), event.get("reason")) not in _TELLING:
             return None

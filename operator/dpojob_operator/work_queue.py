@@ -14,13 +14,15 @@ _LONGEST_BACKOFF = 30.0
 
 
 class WorkQueue:
+    """Schedules reconciles, with a limit on how many run at once, and a backoff after errors."""
+
     def __init__(self, reconcile: Callable[[str, str, GiveWay], Awaitable[float | None]]) -> None:
         self._reconcile = reconcile
         self._workers: dict[Key, tuple[asyncio.Event, asyncio.Task[None]]] = {}
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     def wake(self, key: Key) -> None:
-        """Wake-ups that come during a reconcile lead to one more."""
+        """Asks for a reconcile of the job. Any number of requests during a reconcile lead to one more."""
         if key in self._workers:
             self._workers[key][0].set()
         else:

@@ -1,4 +1,4 @@
-"""What follows from a spec."""
+"""The values that follow from a spec, such as its defaults, timers and DeepSpeed configuration."""
 
 import json
 from pathlib import Path

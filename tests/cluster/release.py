@@ -1,4 +1,4 @@
-"""What an administrator, or bad luck, does to the operator. Each returns once only new pods of it are left."""
+"""Upgrades or kills the operator. Each function returns once only new pods of it are left."""
 
 from tests.support.kube.client import CHART
 from tests.support.waiting import eventually

@@ -61,7 +61,7 @@ OBSTACLES = {
 
 
 def test_pods_that_cannot_start_say_why(kube, volume):
-    """All at once, because each only waits for the scheduler or the kubelet."""
+    """The jobs run all at once, because each only waits for the scheduler or the kubelet."""
     kube.apply(*(manifest(name, **spec) for name, (spec, _, _) in OBSTACLES.items()))
     for name, (_, reason, words) in OBSTACLES.items():
         status = kube.await_status(name, lambda status, reason=reason: status["conditions"][0]["reason"] == reason, 120)

@@ -1,4 +1,4 @@
-"""What takes minutes on a cluster, or depends on the order of events."""
+"""The operator's decisions in cases that take minutes on a cluster, or that depend on the order of events."""
 
 import pytest
 

@@ -24,7 +24,7 @@ def test_upgrade_writes_nothing_to_idle_running_or_finished_jobs_and_new_ones_ge
     kubelet.end(kube, *kubelet.start_all(kube, "failed", 1), 1)
     for name, phase in PHASES.items():
         kube.await_phase(name, phase)
-    # As if an operator had started it that made none.
+    # As if the job had started while trainer.networkPolicy was off.
     kube("delete", "networkpolicy", "running-trainer")
     before = kube("get", KINDS, "-o", "jsonpath={.items[*].metadata.uid}")
     variable, toleration = {"name": "NCCL_IB_HCA", "value": "$(POD_NAME)"}, {"key": "gpu", "operator": "Exists"}

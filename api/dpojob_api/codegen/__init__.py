@@ -1,1 +1,1 @@
-"""Generates the CRD and the reference of the spec from the models."""
+"""Generates the CRD and the manual's reference pages from the models."""

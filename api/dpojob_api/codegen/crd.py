@@ -63,7 +63,11 @@ def _openapi(model: Any) -> Json:
 
 
 def _transition_rules(schema: Json, prefix: str = "", unless: str = "") -> Iterator[Json]:
-    """Transition rules skip absent fields, so they stand on `spec`, where they can ask what is there."""
+    """The CEL rules that say which fields may change, and when.
+
+    The API server skips the transition rule of an absent field. So all of them are put on `spec`, where they can test
+    whether a field is present.
+    """
     for name, field in schema["properties"].items():
         path = prefix + name
         rule = f"has(self.{path}) == has(oldSelf.{path})"

@@ -8,6 +8,7 @@ import yaml
 
 from dpojob_api.codegen.crd import crd, spec_schema, status_schema
 from dpojob_api.codegen.failures_page import failures_page
+from dpojob_api.lifecycle.changes import WHILE_SUSPENDED
 from dpojob_api.schema import Json
 
 _NOTICE = "Generated from api/dpojob_api by `make generate`. Do not edit."
@@ -15,9 +16,11 @@ _INTRODUCTION = """\
 # Spec and status
 
 `kubectl explain dpojob.spec` gives the same descriptions. An unknown field is an error, and a null is an absent field.
-After `kubectl apply`, only `runPolicy` can change, and
-[a few fields of a suspended job](recovery.md#preemption-suspension-and-resizing). A name has at most 52 lower-case
-letters, digits and dashes, and starts with a letter.
+A job's name has at most 52 lower-case letters, digits and dashes, and starts with a letter.
+
+After `kubectl apply`, `runPolicy` can change at any time. These fields can change
+[while the job is suspended](recovery.md#preemption-suspension-and-resizing): {changeable}.
+To change any other, delete the DPOJob and apply it again.
 """
 
 
@@ -34,7 +37,8 @@ def _rows(schema: Json, prefix: str) -> Iterator[str]:
 
 
 def _reference() -> str:
-    lines = [f"<!-- {_NOTICE} -->", "", _INTRODUCTION]
+    changeable = ", ".join(f"`{field}`" for field in WHILE_SUSPENDED)
+    lines = [f"<!-- {_NOTICE} -->", "", _INTRODUCTION.format(changeable=changeable)]
     for title, schema in (("spec", spec_schema()), ("status", status_schema())):
         header = ["| Field | Type | Default | Meaning |", "|---|---|---|---|"]
         lines += [f"## {title}", "", *header, *_rows(schema, f"{title}."), ""]

@@ -1,7 +1,7 @@
 """The fields that can change while a job is suspended, because none of them changes what the model learns.
 
-An attempt's shape is four digests of them, joined by slashes. An attempt whose shape is not the spec's is replaced.
-A short shape, which an older operator stored, has only the first two.
+An attempt's shape is four digests of these fields, joined by slashes. When the spec's shape no longer matches, the
+attempt is replaced. A short shape, which the first release's operator stored, has only the first two digests.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from typing import Any
 from dpojob_api.spec.spec import Spec
 
 _MEMORY = ("zero", "training.gradientCheckpointing", "training.packing", "online.gatherWeights")
-# With another output.destination, the job would leave its checkpoints behind.
+# output.destination is not among them: with another, the job would leave its checkpoints behind.
 _REPORTING = ("data.eval", "training.evalEverySteps", "training.reportTo", "output.dtype", "output.mergeAdapter")
 WHILE_SUSPENDED = ("workers", "timeouts", "checkpoint", "training.microBatchTokens", *_MEMORY, *_REPORTING)
 
@@ -23,7 +23,7 @@ def _value(settings: Any, field: str) -> Any:
 
 
 def shape_of(spec: Spec) -> str:
-    """Defaults are left out, so that a release that adds a field restarts no job."""
+    """The spec's shape. Defaults are left out, so that a release that adds a field restarts no job."""
     settings = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
     workers, *timing = (
@@ -36,7 +36,7 @@ def shape_of(spec: Spec) -> str:
 
 
 def has_shape(spec: Spec, shape: str) -> bool:
-    """As far as the shape tells."""
+    """Whether the spec matches a stored shape. A short shape is compared only as far as it goes."""
     return shape_of(spec).startswith(shape)
 
 
@@ -45,9 +45,10 @@ def is_short(shape: str) -> bool:
 
 
 def beyond_a_short_shape(spec: Spec) -> list[str]:
+    """The digests of the spec's shape that a short shape lacks."""
     return shape_of(spec).split("/")[2:]
 
 
 def need_the_same_memory(shape: str, other: str) -> bool:
-    """The first and the third digest decide that."""
+    """Whether two shapes agree in the first and third digests, which cover all that affects memory."""
     return all(ours == theirs for ours, theirs in zip(shape.split("/")[::2], other.split("/")[::2], strict=False))

@@ -12,11 +12,13 @@ from dpojob_api.status.status import Condition, Phase, Status
 
 
 class Attempt(Record):
+    """One start of a job's pods. Each restart or resumption is a new attempt."""
+
     number: int
     shape: str
-    """A digest of the settings that it started with, of those that can change."""
+    """A digest of the changeable settings that it started with. See `changes.py`."""
     start_time: datetime
-    """When it was made or, if it was queued, admitted."""
+    """When it was created or, if it was queued, admitted."""
     job_uid: str | None = None
     queued: bool | None = None
     """None until its Job has been seen."""
@@ -39,7 +41,10 @@ class Waiting(Record):
 
 
 class History(Record):
-    """The operator keeps this in an annotation, which pods cannot write, and trusts nothing in the status."""
+    """The record of a job's attempts, from which its status follows.
+
+    The operator keeps it in an annotation, which pods cannot write, and trusts nothing in the status.
+    """
 
     version: Literal[1] = 1
     uid: str | None = None
@@ -47,10 +52,10 @@ class History(Record):
     resolved: Resolved
     start_time: datetime
     attempts: list[Attempt] = Field(default=[])
-    """The last few."""
+    """The most recent attempts. Older ones are dropped."""
     restarts: int = 0
     seconds_active: float = 0
-    """Of the attempts that have ended."""
+    """The total time of the attempts that have ended."""
     last_failure: Failure | None = None
     suspended: bool = False
     suspension_time: datetime | None = None
@@ -64,10 +69,12 @@ class History(Record):
 
     @property
     def is_attempting(self) -> bool:
+        """Whether an attempt has begun and not yet ended."""
         return bool(self.attempts) and self.attempt.end_time is None
 
     @property
     def shortages(self) -> list[Failure]:
+        """The OutOfMemory failures among the recent attempts."""
         return [
             attempt.failure
             for attempt in self.attempts
@@ -97,7 +104,7 @@ class History(Record):
         return Phase.PENDING, "Scheduling", "Waiting for the next attempt."
 
     def status(self, waiting: Waiting | None = None, generation: int | None = None) -> Status:
-        """`generation` is the DPOJob's, on a cluster."""
+        """The status that follows from this history. `generation` is the DPOJob's, on a cluster."""
         phase, reason, message = self._state(waiting)
         if phase == Phase.FAILED and generation is not None:
             message = f"{message.rstrip('.')}. To run it again, delete the DPOJob and apply it again."

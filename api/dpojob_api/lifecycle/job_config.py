@@ -24,6 +24,8 @@ _POD_FIELDS = ("env", "envFrom", "podTemplate", "scratch")
 
 
 class JobConfig(Record):
+    """The content of `job.json`: all that a trainer needs to run one attempt."""
+
     version: int = FORMAT_VERSION
     name: str
     namespace: str | None = None
@@ -47,7 +49,10 @@ class JobConfig(Record):
         return self.history.resolved
 
     def master_for(self, index: int) -> str:
-        """Pod 0 holds the store, and need not wait for its own name to reach the cluster's DNS."""
+        """The host at which a pod finds the rendezvous store.
+
+        Pod 0 holds the store, so it need not wait for its own name to reach the cluster's DNS.
+        """
         return self.master_host if index else "127.0.0.1"
 
     def path(self, location: str) -> Path:
@@ -55,7 +60,7 @@ class JobConfig(Record):
 
     @property
     def destination(self) -> Path:
-        """Of a job that writes to a volume."""
+        """The local path of `output.destination`, for a job that writes to a volume."""
         return self.path(self.spec.output.destination)
 
     def place(self, name: str) -> str:
@@ -65,7 +70,7 @@ class JobConfig(Record):
 
     @property
     def cache(self) -> Path:
-        """For what can be fetched or computed again. It may be there from earlier, and shared with other jobs."""
+        """The folder for what can be fetched or computed again. Earlier attempts and other jobs may share it."""
         usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dpojob")
         return Path(os.environ.get(CACHE_VARIABLE) or usual)
 
@@ -74,6 +79,7 @@ class JobConfig(Record):
         return self.spec.workers.gpus_per_replica > 0
 
     def files(self) -> dict[str, str]:
+        """The text of `job.json` and `deepspeed.json`, by file name."""
         job = self.to_json()
         for field in _POD_FIELDS:
             job["spec"]["workers"].pop(field, None)

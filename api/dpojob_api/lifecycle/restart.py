@@ -20,6 +20,7 @@ def new_history(spec: Spec, now: datetime, uid: str | None = None, default_image
 
 
 def begin_attempt(history: History, spec: Spec, now: datetime) -> History:
+    """The history with a new attempt. If the spec has changed, its defaults are resolved again."""
     last, resolved = history.attempts[-1] if history.attempts else None, history.resolved
     if last is None or last.shape != shape_of(spec):
         # What decides the result stays as the first attempt had it.
@@ -32,7 +33,7 @@ def begin_attempt(history: History, spec: Spec, now: datetime) -> History:
 
 
 def _smaller_budget(history: History, failure: Failure) -> int:
-    """0 where there is none."""
+    """The `microBatchTokens` to try after running out of memory, or 0 if no smaller one can help."""
     budget = history.resolved.micro_batch_tokens
     used = min(budget, budget if failure.tokens is None else failure.tokens)
     # After its first shortage the trainer saves memory in other ways too, so even a budget of 1 is tried again.
@@ -40,7 +41,7 @@ def _smaller_budget(history: History, failure: Failure) -> int:
 
 
 def _shortages(history: History) -> list[Failure]:
-    """Since the last change to what decides the need for memory."""
+    """The OutOfMemory failures since the last change to a setting that affects memory."""
     alike = takewhile(
         lambda attempt: need_the_same_memory(attempt.shape, history.attempt.shape), reversed(history.attempts)
     )
@@ -48,7 +49,7 @@ def _shortages(history: History) -> list[Failure]:
 
 
 def unmeasured_shortages(history: History) -> int:
-    """How often these workers ran out of memory without a word of how large the micro-batch was."""
+    """How often these workers ran out of memory without reporting the size of the micro-batch."""
     return sum(failure.tokens is None for failure in _shortages(history))
 
 
@@ -76,19 +77,21 @@ def should_restart(failure: Failure, history: History, policy: RunPolicy) -> boo
 
 
 def stop_attempt(history: History, now: datetime) -> History:
-    """Ends the attempt, and says nothing of the job."""
+    """Ends the current attempt, without deciding whether the job has ended."""
     return history.noting(end_time=now).with_(
         seconds_active=history.seconds_active + history.attempt.seconds_active(now)
     )
 
 
 def fail_job(history: History, failure: Failure, now: datetime) -> History:
+    """Ends the job as failed, and its attempt with it."""
     if history.is_attempting:
         history = stop_attempt(history, now).noting(failure=failure)
     return history.with_(last_failure=failure, failed=True, end_time=now)
 
 
 def end_attempt(history: History, policy: RunPolicy, failure: Failure | None, now: datetime) -> History:
+    """Ends the attempt, and decides whether the job has succeeded, has failed or restarts."""
     if failure is None:
         return stop_attempt(history, now).with_(end_time=now)
     failure = failure.brief()
@@ -105,13 +108,13 @@ def end_attempt(history: History, policy: RunPolicy, failure: Failure | None, no
 
 
 def backoff_seconds(history: History) -> int:
-    """From the end of the last attempt to the start of the next."""
+    """The wait between the end of the last attempt and the start of the next."""
     failure = history.attempt.failure if history.attempts else None
     if failure is None:
         return 0
     count = history.restarts
     if failure.reason == Reason.PREEMPTED:
-        # Something that takes away every pod before it runs must not set the operator spinning.
+        # Back off if pods keep being taken away before they run, or the operator would restart in a tight loop.
         count = (
             len(
                 list(

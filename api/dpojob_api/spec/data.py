@@ -1,4 +1,4 @@
-"""`spec.data`."""
+"""`spec.data`: which files to read, and how their rows become pairs."""
 
 from typing import Annotated
 
@@ -12,11 +12,15 @@ Two = Annotated[list[Name], Field(min_length=2, max_length=2)]
 
 
 class DataFile(Section):
+    """One split of the data."""
+
     source: Location
-    """A JSON, JSON Lines, Parquet, CSV or TSV file, a folder or a glob of them, or a save_to_disk folder, as
-    pvc://CLAIM/PATH, s3://BUCKET/KEY or a path. Or a Hub dataset, as hf://OWNER/NAME."""
+    """Where the rows are: pvc://CLAIM/PATH, s3://BUCKET/KEY, a path, or hf://OWNER/NAME for a dataset on the Hugging
+    Face Hub. It can be a JSON, JSON Lines, Parquet, CSV or TSV file, a folder or a glob of such files, or a folder
+    written by the datasets library's save_to_disk."""
     split: Name | None = None
-    """The split of a Hub dataset or a folder. Default: its only one; else train, or for eval, validation or test."""
+    """The split to read from a Hub dataset or a folder. Default: the only split, if there is just one. Otherwise train
+    for data.train, and validation or test for data.eval."""
     subset: Name | None = None
     """The configuration or subfolder of a Hub dataset or a folder. Default: the dataset's own default."""
     revision: Name | None = None
@@ -34,10 +38,13 @@ class DataFile(Section):
 
 
 class Columns(Section):
+    """The names of the columns to read."""
+
     prompt: Name | None = None
-    """The column with the prompt, as text or messages. In each of these names, a dot reaches into an object."""
+    """The column with the prompt, as text or as chat messages. In any of these column names, a dot selects a key of a
+    nested object, as in meta.question."""
     input: Name | None = None
-    """A column with text to add to the prompt, after a blank line."""
+    """A column whose text is appended to the prompt after a blank line, like Alpaca's input."""
     system: Name | None = None
     """The column with the system message."""
     chosen: Name | None = None
@@ -45,12 +52,13 @@ class Columns(Section):
     rejected: Name | None = None
     """The column with the worse answer."""
     answers: Two | None = None
-    """Two columns with answers, in place of chosen and rejected. The label says which is better."""
+    """Two columns with answers in no order of preference, in place of chosen and rejected. The label column says which
+    is better."""
     label: Name | None = None
-    """The column that says which of two answers is better."""
+    """The column that says which of the two answers is better."""
     label_values: Two | None = None
-    """The label that means the first answer, and the one that means the second. Default: the ends of their columns'
-    names, such as a and b."""
+    """Two values of the label column: the one that means the first answer is better, and the one that means the second
+    is. Default: the endings of the answers' column names, such as a and b for response_a and response_b."""
 
     rules = (
         Rule(
@@ -80,6 +88,8 @@ class Columns(Section):
 
 
 class Filter(Section):
+    """A test that a row must pass to be kept."""
+
     column: Name
     """The column to test. A row with no value there is left out."""
     min: float | None = None
@@ -100,25 +110,28 @@ class Filter(Section):
 
 
 class Data(Section):
+    """The training and evaluation data."""
+
     train: DataFile
-    """The pairs to train on."""
+    """The data to train on."""
     eval: DataFile | None = None
-    """Held-out pairs."""
+    """The held-out data to evaluate on."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The share of train's prompts to hold out, in place of eval. No prompt lands on both sides."""
+    """The share of the training prompts to hold out for evaluation, in place of eval. All pairs with the same prompt go
+    to the same side."""
     columns: Columns | None = None
-    """The columns to read, where their names are not those of a known layout."""
+    """The columns to read. Needed only if their names are not those of a dataset format that dpojob recognizes."""
     filters: Annotated[list[Filter], Field(max_length=64)] | None = None
-    """Tests that a row of train or eval must all pass."""
+    """Keep only the rows of train and eval that pass all of these tests."""
     max_samples: Count | None = None
-    """Take only this many of train's usable rows, from its start, before evalFraction splits them."""
+    """Use at most this many usable rows, from the start of train. It applies before evalFraction."""
     apply_chat_template: bool | None = None
-    """Whether rows of text become a user's message and the assistant's answers. Default: false for TRL's text layouts
-    and for a model with no chat template, and otherwise true."""
+    """Whether plain-text rows are put through the model's chat template, as a user's message and the assistant's
+    answers. Default: false for TRL's plain-text formats and for a model with no chat template, and otherwise true."""
     max_length: int = Field(default=1024, ge=2, le=2**24)
-    """The most tokens in a prompt and its longer answer together."""
+    """The most tokens in a prompt and its longer answer together. A longer pair is truncated."""
     max_prompt_length: Count | None = None
-    """The most tokens in a prompt. A longer one loses its start."""
+    """The most tokens in a prompt. A longer prompt is truncated from the left."""
 
     rules = (
         Rule(

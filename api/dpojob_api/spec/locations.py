@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_snake
 from dpojob_api.schema import Rule
 
 Location = Annotated[str, Field(min_length=1, max_length=1024)]
-# No spec holds this form. It is how a file in a ConfigMap is found among the volumes.
+# An internal form, which no spec holds: the location of a file in a ConfigMap.
 CONFIG_MAP = "configmap://"
 
 # These run in Python and in CEL, so they keep to the syntax that both know.
@@ -23,6 +23,7 @@ _HUB_ID = "[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*"
 
 
 def location_rule(field: str, *, hub: bool = False) -> Rule:
+    """The rule that a field holds a location. With `hub`, it may also be on the Hub."""
     url = f"({_PVC}|{_S3}|hf://{_HUB_ID})" if hub else f"({_PVC}|{_S3})"
     forms = "pvc://CLAIM/PATH, s3://BUCKET/KEY" + ", hf://OWNER/NAME" * hub
 
@@ -49,7 +50,7 @@ def is_s3(location: str) -> bool:
 
 
 def bucket_and_key(location: str) -> tuple[str, str]:
-    """The key has no slash at either end, and is empty for a whole bucket."""
+    """The two parts of an s3:// location. The key has no slash at either end, and is empty for a whole bucket."""
     bucket, _, key = location.removeprefix("s3://").partition("/")
     return bucket, key.rstrip("/")
 

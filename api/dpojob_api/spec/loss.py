@@ -1,4 +1,4 @@
-"""`spec.loss`."""
+"""`spec.loss`: the training objective."""
 
 from typing import Literal
 
@@ -29,16 +29,22 @@ _SMOOTHED = ["robust", "udpo", "exo_pair", "aot", "aot_unpaired"]
 
 
 class Loss(Section):
+    """The loss and its coefficients."""
+
     type: LossType = "sigmoid"
-    """The loss, by its name in TRL."""
+    """The preference loss, by its loss_type in TRL. sigmoid is the original DPO loss."""
     beta: float = Field(default=0.1, gt=0)
-    """How strongly the model is held to the reference."""
+    """DPO's beta, which scales the log-probability ratios in the loss. The higher it is, the closer the model stays to
+    the reference model."""
     label_smoothing: float = Field(default=0, ge=0, lt=1)
-    """The share of labels taken to be wrong, below 0.5. For robust, udpo, aot and aot_unpaired; exo_pair needs it."""
+    """The share of preference labels that are assumed to be wrong, below 0.5. It applies to the robust, udpo, aot and
+    aot_unpaired losses, and exo_pair needs it above 0."""
     sft_weight: float = Field(default=0, ge=0)
-    """Adds this times the chosen answers' negative log-likelihood per token (RPO)."""
+    """The weight of a supervised term that is added to the loss: the chosen answers' negative log-likelihood per token,
+    as in RPO."""
     router_aux_weight: float = Field(default=0, ge=0)
-    """For a mixture of experts: adds this times the router's load-balancing loss to what is minimized."""
+    """For a mixture-of-experts model, the weight of the router's load-balancing loss. It affects the gradient, and is
+    left out of the reported loss."""
 
     # The API server also checks the default, {}, before it has filled in any field.
     rules = (

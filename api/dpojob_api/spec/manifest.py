@@ -18,7 +18,7 @@ class ManifestError(Exception):
     """The file is not a valid DPOJob. The message names the field or the line."""
 
     def lines(self, file: object) -> list[str]:
-        """One for each mistake."""
+        """A line for each mistake, led by the file's name."""
         return [f"{file}: {line}" for line in str(self).split("\n")]
 
 
@@ -54,6 +54,8 @@ def _plain_scalar(text: str) -> Any:
 
 
 class _KubectlLoader(yaml.SafeLoader):
+    """A YAML loader that reads scalars as kubectl does, limits a document's size, and notes repeated keys."""
+
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
     def __init__(self, text: str) -> None:
@@ -63,7 +65,7 @@ class _KubectlLoader(yaml.SafeLoader):
         self._sizes: dict[yaml.Node, tuple[int, int, int]] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        """Measures the document as it will be once its aliases are written out, before anything writes them out."""
+        """Measures the document as it would be with its aliases expanded, and refuses it before they are."""
         event = self.peek_event()  # type: ignore[no-untyped-call]
         line, is_alias = event.start_mark.line + 1, isinstance(event, yaml.AliasEvent)
         values, characters = self._values, self._characters
@@ -97,7 +99,7 @@ class _KubectlLoader(yaml.SafeLoader):
             raise ManifestError(f"line {line}: holds more than {limits}, with its aliases written out")
 
     def _note_repeats(self, node: yaml.MappingNode) -> None:
-        """kubectl would take the last without a word, and so drop a whole section."""
+        """Notes each key that is given twice. kubectl would silently take the last, and so drop a whole section."""
         lines: dict[Any, int] = {}
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
@@ -114,6 +116,7 @@ _KubectlLoader.add_constructor("!plain", lambda _, node: _plain_scalar(node.valu
 
 
 def parse(document: Any) -> DPOJob:
+    """Validates a DPOJob that is already a mapping. Raises ManifestError."""
     try:
         return DPOJob.model_validate(without_nulls(document))
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""`spec.online`."""
+"""`spec.online`: generating answers during training, and the judge that ranks them."""
 
 import re
 from typing import Annotated
@@ -21,11 +21,15 @@ ObjectName = Annotated[str, Field(max_length=253, pattern="^[a-z0-9]([-a-z0-9.]*
 
 
 class Similarity(Section):
+    """A judge that compares each answer with a known good one."""
+
     column: Name
-    """The column with the answer to come close to."""
+    """The column with the ground-truth answer."""
 
 
 class RewardModel(Section):
+    """A judge that scores each answer with a reward model."""
+
     source: Location
     """A sequence-classification model with one output, as a Hub id or a folder."""
 
@@ -33,9 +37,11 @@ class RewardModel(Section):
 
 
 class Python(Section):
+    """A judge that is the user's own function."""
+
     function: Location
-    """FILE.py:NAME, a function with the signature of TRL's reward functions. FILE is a location, or a key of
-    configMap."""
+    """The function, as FILE.py:NAME. It has the signature of TRL's reward functions. FILE is a pvc:// or s3:// location
+    or a path, or with configMap, a key of that ConfigMap."""
     config_map: ObjectName | None = None
     """A ConfigMap in the job's namespace that holds the file."""
 
@@ -66,6 +72,8 @@ class Python(Section):
 
 
 class SecretKey(Section):
+    """One key of a Secret."""
+
     name: ObjectName
     """The Secret's name, in the job's namespace."""
     key: Name
@@ -81,22 +89,25 @@ Parameters = Annotated[
 
 
 class Http(Section):
+    """A judge that is a language model behind a chat API."""
+
     url: Location
     """The base URL of an OpenAI-compatible API, such as http://judge:8000/v1."""
     model: Name
     """The model's name at that API."""
     api_key_secret: SecretKey | None = None
-    """Where the API's key is. It becomes DPOJOB_JUDGE_API_KEY, which `dpojob run` takes from its own environment."""
+    """The Secret that holds the API key. Pods get it as the variable DPOJOB_JUDGE_API_KEY. For `dpojob run`, set that
+    variable yourself."""
     instructions: Annotated[str, Field(min_length=1, max_length=65536)] | None = None
-    """What makes an answer better. Default: being more correct, helpful and honest."""
+    """The criteria that the judge is told to compare answers by. Default: being more correct, helpful and honest."""
     parameters: Parameters | None = None
-    """More fields for each request, such as max_tokens. temperature is 0 unless set here."""
+    """Extra fields for the body of each request, such as max_tokens. temperature is 0 unless set here."""
     timeout_seconds: int = Field(default=60, ge=1, le=3600)
     """How long to wait for each reply."""
     retries: int = Field(default=5, ge=0, le=100)
-    """Further tries after a timeout, a lost connection, or HTTP 408, 409, 429 or 5xx."""
+    """How often a request is retried after a timeout, a lost connection, or HTTP 408, 409, 429 or 5xx."""
     concurrency: int = Field(default=16, ge=1, le=1024)
-    """The most requests under way at once, over all ranks."""
+    """The most requests in flight at once, over all ranks."""
 
     rules = (
         Rule(
@@ -109,14 +120,17 @@ class Http(Section):
 
 
 class Judge(Section):
+    """What ranks two answers. Exactly one field is set."""
+
     similarity: Similarity | None = None
-    """The answer with the higher edit similarity to a column wins."""
+    """Prefer the answer that is closer, by edit similarity, to a ground-truth column."""
     reward_model: RewardModel | None = None
-    """The answer with the higher reward wins."""
+    """Prefer the answer that a reward model scores higher."""
     python: Python | None = None
-    """The answer to which your function gives the higher score wins."""
+    """Prefer the answer that your own Python function scores higher."""
     http: Http | None = None
-    """A language model behind an API compares the two, in both orders."""
+    """Ask a language model behind an OpenAI-compatible API which answer is better. It is asked in both orders, against
+    position bias."""
 
     rules = (
         Rule(
@@ -134,12 +148,14 @@ class Judge(Section):
 
 
 class Online(Section):
+    """The settings of online DPO."""
+
     judge: Judge
-    """What picks the better answer."""
+    """What picks the better of the two answers. Set exactly one kind."""
     max_new_tokens: Count = 128
-    """The most tokens in an answer. A prompt keeps at most the rest of data.maxLength."""
+    """The most tokens to generate for an answer. Prompts are truncated to data.maxLength minus this."""
     temperature: float = Field(default=0.9, gt=0)
     """The sampling temperature. No top-k, top-p or penalty applies."""
     gather_weights: bool | None = None
-    """Under ZeRO-3, whether each rank holds the whole model while it writes, which is much faster. It does not change
-    the answers. Default: true where the model fits."""
+    """Under ZeRO-3, whether each rank holds the whole model while it generates. That is much faster, takes more memory,
+    and does not change the answers. Default: true where the model fits."""

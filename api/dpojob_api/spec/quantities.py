@@ -16,4 +16,5 @@ def bytes_of(quantity: int | str) -> int:
 
 
 def in_units(size: float) -> str:
+    """A number of bytes as text, in GiB or MiB."""
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

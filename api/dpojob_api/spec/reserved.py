@@ -1,10 +1,16 @@
-"""A free-form mapping in which some keys are dpojob's own. Each has its JSON type and the reason, or is a level."""
+"""Free-form mappings in which some keys are reserved for dpojob.
+
+`reserved` maps each such key to its JSON type and the reason, or to a nested mapping of the same kind.
+"""
 
 from dpojob_api.schema import Json
 
 
 def schema_without(reserved: Json | tuple[str, str]) -> Json:
-    """CEL cannot see undeclared keys, so each reserved key is declared, with a rule that no value passes."""
+    """The schema of a mapping that may hold anything but the reserved keys.
+
+    CEL cannot see undeclared keys, so each reserved key is declared, with a rule that no value satisfies.
+    """
     if isinstance(reserved, tuple):
         kind, why = reserved
         schema: Json = {"type": kind, "x-kubernetes-validations": [{"rule": "false", "message": why}]}
@@ -16,6 +22,7 @@ def schema_without(reserved: Json | tuple[str, str]) -> Json:
 
 
 def refuse_reserved(given: Json, reserved: Json, prefix: str = "") -> Json:
+    """Returns `given`, or raises ValueError if it holds a reserved key."""
     for key in sorted(reserved.keys() & given.keys()):
         if isinstance(reserved[key], tuple):
             raise ValueError(f"{prefix}{key} {reserved[key][1]}")

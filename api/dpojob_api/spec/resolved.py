@@ -5,24 +5,26 @@ from dpojob_api.spec.spec import Lora, Spec
 
 
 class Resolved(Record):
+    """The values that a job uses for the defaults that depend on other fields."""
+
     image: str | None = None
     """The trainer image."""
     processes_per_replica: int
-    """Ranks in each pod."""
+    """Ranks (training processes) in each pod."""
     learning_rate: float
     """The peak learning rate."""
     epochs: int | None = None
-    """Passes over the data, unless maxSteps is set."""
+    """The number of epochs, unless maxSteps is set."""
     micro_batch_tokens: int
-    """The token budget of one forward pass. It is halved each time that the job runs out of memory. Where the spec
-    sets none the trainer chooses its own, and keeps to this once it has been halved: see training.microBatchTokens."""
+    """The limit on the tokens in one micro-batch. It is halved each time that the job runs out of memory. If the spec
+    sets none, the trainer may choose fewer: status.training.microBatchTokens has its choice."""
     gradient_checkpointing: bool
-    """Whether activations are recomputed if memory cannot be estimated. Where the spec does not say, the trainer
-    makes its own choice: see training.gradientCheckpointing."""
+    """Whether gradient checkpointing is used if the trainer cannot estimate its memory. If the spec does not say, the
+    trainer otherwise chooses: status.training.gradientCheckpointing has its choice."""
     checkpoint_every_seconds: int | None = None
     """The time between checkpoints."""
     lora: Lora | None = None
-    """The settings of a new adapter. One from model.adapter has its own."""
+    """The settings of a new LoRA adapter. An adapter from model.adapter keeps its own."""
     merge_adapter: bool | None = None
     """With lora, whether the merged model is written."""
 
@@ -35,7 +37,7 @@ class Resolved(Record):
 
 
 def resolve(spec: Spec, default_image: str | None = None) -> Resolved:
-    """`default_image` is None where no image is used."""
+    """Works out the defaults for a spec. `default_image` is None where no image is used."""
     training, workers = spec.training, spec.workers
     on_gpus = workers.gpus_per_replica > 0
     return Resolved(

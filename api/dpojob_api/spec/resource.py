@@ -32,6 +32,8 @@ _SERVER_METADATA = {
 
 
 class Metadata(Section):
+    """The parts of an object's metadata that dpojob reads."""
+
     name: str
     namespace: Annotated[str, Field(max_length=63, pattern="^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$")] | None = None
     uid: str | None = None
@@ -40,6 +42,8 @@ class Metadata(Section):
 
 
 class DPOJob(Section):
+    """One DPOJob, from a file or from the API server."""
+
     api_version: Literal["dpojob.dev/v1alpha1"]
     kind: Literal["DPOJob"]
     metadata: Metadata

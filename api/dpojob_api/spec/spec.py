@@ -17,17 +17,20 @@ from dpojob_api.spec.zero import Zero
 
 
 class Model(Section):
+    """The model to start from."""
+
     source: Location
-    """A Hub id (OWNER/NAME or hf://OWNER/NAME), or a folder (pvc://CLAIM/PATH, s3://BUCKET/KEY or a path)."""
+    """The model's id on the Hugging Face Hub (OWNER/NAME or hf://OWNER/NAME), or its folder (pvc://CLAIM/PATH,
+    s3://BUCKET/KEY or a path)."""
     revision: Name | None = None
     """A branch, tag or commit of a Hub model. Default: main."""
     adapter: Location | None = None
-    """A LoRA adapter to start from, as a Hub id or a folder. With lora it goes on training, in its own shape; without,
-    it is merged into the model first."""
+    """A LoRA adapter to start from, as a Hub id or a folder. If lora is set, this adapter is trained further, and keeps
+    its own rank and target modules. If not, it is merged into the model before training."""
     chat_template: Annotated[str, Field(min_length=1, max_length=131072)] | None = None
     """A Jinja chat template to use in place of the tokenizer's. It is saved with the export."""
     trust_remote_code: bool = False
-    """Run the Python code that comes with the model."""
+    """Allow the Python code that comes with the model to run, like trust_remote_code in transformers."""
 
     rules = (
         location_rule("source", hub=True),
@@ -42,6 +45,8 @@ class Model(Section):
 
 
 class Sync(Section):
+    """How the reference follows the policy (TR-DPO)."""
+
     every_steps: Count = 64
     """Steps between updates of the reference."""
     alpha: float = Field(default=0.6, gt=0, le=1)
@@ -49,17 +54,23 @@ class Sync(Section):
 
 
 class Reference(Section):
+    """The reference model."""
+
     source: Location | None = None
-    """Another model with the same vocabulary, as a Hub id or a folder. Default: the starting model."""
+    """Another model to use as the reference, as a Hub id or a folder. It must have the same vocabulary. Default: the
+    starting model."""
     sync: Sync | None = None
-    """Move the reference towards the model that trains (TR-DPO); {} takes the defaults."""
+    """Periodically move the reference's weights towards those of the policy, which is the model being trained (TR-DPO).
+    Write {} for the defaults."""
 
     rules = (location_rule("source", hub=True),)
 
 
 class Lora(Section):
+    """The settings of a LoRA adapter."""
+
     rank: int = Field(default=16, ge=1, le=65536)
-    """The rank of each adapter."""
+    """The rank of the adapter's matrices, which is r in PEFT."""
     alpha: float = Field(default=32, gt=0)
     """The adapter's output is scaled by alpha / rank."""
     dropout: float = Field(default=0, ge=0, lt=1)
@@ -67,7 +78,7 @@ class Lora(Section):
     target_modules: list[Name] = Field(default=["all-linear"], min_length=1, max_length=256)
     """Names of the modules to adapt, such as q_proj. all-linear means every linear layer but the output head."""
     modules_to_save: list[Name] = Field(default=[], max_length=256)
-    """Names of modules to train whole and save with the adapter, such as embed_tokens. Tied ones stay tied."""
+    """Names of modules to train in full and save with the adapter, such as embed_tokens. Tied weights stay tied."""
 
     rules = (
         Rule(
@@ -80,55 +91,64 @@ class Lora(Section):
 
 
 class Lisa(Section):
+    """The settings of LISA, which trains a few layers at a time."""
+
     active_layers: Count = 2
     """How many layers train at a time. Everything outside the layers, such as the embedding, always trains."""
     every_steps: Count = 20
-    """Steps between draws of the layers."""
+    """Steps between random draws of the layers that train."""
 
 
 class Training(Section):
+    """The batch, the length of the run, and the optimizer."""
+
     global_batch_size: Count = 32
-    """Pairs in one optimizer step, over all ranks; with online, prompts."""
+    """Pairs in one optimizer step, over all ranks; with online, prompts. Gradient accumulation is automatic, so this
+    does not depend on the number of GPUs."""
     micro_batch_tokens: Count | None = None
-    """The most tokens in one forward pass on one rank; a longer pair runs alone. It changes memory and speed, not
-    the result. Default: what the trainer estimates to fit, up to 16384 on GPUs and 1024 on CPUs."""
+    """The most tokens in one micro-batch, which is one forward pass on one rank. A longer pair runs alone. It changes
+    memory and speed, not the result. Default: what the trainer estimates to fit, up to 16384 on GPUs and 1024 on
+    CPUs."""
     epochs: Count | None = None
-    """Passes over the data. Default: 1, unless maxSteps is set."""
+    """The number of epochs. Default: 1, unless maxSteps is set."""
     max_steps: Count | None = None
-    """The number of steps, in place of epochs. It takes as many epochs as it needs."""
+    """The number of optimizer steps, in place of epochs. The data is repeated as often as needed."""
     eval_every_steps: Count | None = None
-    """Evaluate this often, as well as at the start and the end."""
+    """Evaluate on the held-out data every this many steps, as well as at the start and the end."""
     packing: bool = True
-    """Pack pairs with no padding, and compute each prompt once, where the model allows it."""
+    """Concatenate the pairs of a micro-batch with no padding, and compute each prompt once for both of its answers. It
+    changes memory and speed, not the result. A model that does not allow it gets padded rows."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
     """The peak learning rate. Default: 5e-7, or 5e-6 with lora."""
     optimizer: Literal["adamw", "rmsprop"] = "adamw"
-    """The optimizer, with torch's defaults."""
+    """The optimizer. Its other settings, such as betas and epsilon, are torch's defaults."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the learning rate falls after warm-up."""
+    """How the learning rate decays after warm-up."""
     warmup_steps: int = Field(default=0, ge=0, le=2**31 - 1)
     """Steps over which the learning rate rises from zero. It must be less than the number of steps."""
     warmup_ratio: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """Warm-up as a share of all steps, in place of warmupSteps. It never takes the last step."""
+    """Warm-up as a share of all steps, in place of warmupSteps. Warm-up always ends before the last step."""
     weight_decay: float = Field(default=0, ge=0)
     """Weight decay for matrices. Biases and norms do not decay."""
     max_grad_norm: float = Field(default=1.0, ge=0)
     """Clip gradients to this norm. 0 turns clipping off."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """The type of weights and activations. auto is bf16 on GPUs that have it, and fp32 elsewhere."""
+    """The dtype of weights and activations. auto is bf16 on GPUs that support it, and fp32 elsewhere."""
     gradient_checkpointing: bool | None = None
-    """Recompute activations in the backward pass, to save memory. It changes memory and speed, not the result.
-    Default: only if the memory plan leaves too small a micro-batch without it, or the job has run out of memory."""
+    """Recompute activations in the backward pass, to save memory. It changes memory and speed, not the result. Default:
+    on only if the micro-batch that fits without it is estimated to be too small, or if the job has run out of
+    memory."""
     seed: int = Field(default=42, ge=0, le=2**32 - 1)
-    """Seeds the order of the pairs, the held-out split, LoRA's first weights and dropout, LISA's layers, and
-    online answers."""
+    """The seed for the order of the pairs, the held-out split, LoRA's initial weights and dropout, LISA's choice of
+    layers, and online sampling."""
     resume_from: Location | None = None
-    """A checkpoint of another run to carry on from, such as pvc://work/run1/checkpoints/step-00000200. The job takes
-    its weights, optimizer, reference and step, and may have more steps, another learning rate or other data."""
+    """A checkpoint of another run to start from, such as pvc://work/run1/checkpoints/step-00000200. The job takes its
+    weights, optimizer state, reference and step, and may have more steps, another learning rate or other data. A job
+    resumes from its own checkpoints without this."""
     # A job keeps its image through an upgrade, and an older trainer would refuse even an empty list.
     report_to: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default=[], max_length=3, exclude_if=not_)
-    """Trackers that get the metrics, as one run across restarts: any of tensorboard, wandb and mlflow. Their own
-    variables, in workers.env, say where."""
+    """Experiment trackers to send the metrics to: any of tensorboard, wandb and mlflow. Each sees one run across
+    restarts. Configure them with their usual environment variables, in workers.env."""
 
     rules = (
         Rule(
@@ -148,43 +168,49 @@ class Training(Section):
 
 
 class Output(Section):
+    """Where the results go, and in what form."""
+
     destination: Location
-    """The folder for the model, the adapter, checkpoints, metrics and the last status: pvc://CLAIM/PATH,
-    s3://BUCKET/KEY or a path."""
+    """The folder for the trained model, the adapter, checkpoints, metrics and the last status: pvc://CLAIM/PATH,
+    s3://BUCKET/KEY or a path. It holds one run, and a job that finds its own checkpoints there resumes."""
     merge_adapter: bool | None = None
-    """With lora, write the merged model as well as the adapter. Default: true."""
+    """With lora, also export the model with the adapter merged into it. Default: true."""
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """The type of the exported weights. auto is the training precision. Choose the type that the model will be served
-    in: a server that narrows the weights as it loads them can round a small update away."""
+    """The dtype of the exported weights. auto is the training precision. Choose the dtype that the model will be served
+    in: a server that casts the weights down as it loads them can round a small update away."""
 
     rules = (location_rule("destination"),)
 
 
 class Spec(Section):
+    """What to train, and on what."""
+
     model: Model
-    """The model to tune."""
+    """The model to fine-tune."""
     reference: Reference | None = None
-    """The model that rewards are measured against. Default: the starting model, with its adapter."""
+    """The reference model, which DPO compares the trained model's log-probabilities with. Default: the starting model,
+    including model.adapter."""
     data: Data
     """The preference pairs; with online, the prompts."""
     loss: Loss = Loss()
-    """The objective."""
+    """The training objective."""
     lora: Lora | None = None
-    """Train a LoRA adapter; {} takes the defaults. With neither lora nor lisa, all weights train."""
+    """Train a LoRA adapter. Write {} for the defaults. With neither lora nor lisa, all weights train."""
     lisa: Lisa | None = None
-    """Train a few layers at a time, drawn at random (LISA); {} takes the defaults."""
+    """Train only a few layers at a time, drawn at random (LISA). Write {} for the defaults."""
     online: Online | None = None
-    """The model writes two answers to each prompt, and a judge picks one."""
+    """Train with online DPO: at each step the model generates two answers to each prompt, and a judge picks the better
+    one."""
     training: Training = Training()
     """Batch size, length of the run, and optimizer."""
     zero: Zero = Zero()
-    """How DeepSpeed shards the model."""
+    """How DeepSpeed ZeRO shards the model over the ranks. A rank is one training process, usually one for each GPU."""
     workers: Workers
-    """The pods that train."""
+    """The pods that train: how many, their GPUs and their environment."""
     timeouts: Timeouts = Timeouts()
-    """How long the job waits."""
+    """How long the job waits for pods to start, for progress, and for a shutdown."""
     checkpoint: Checkpoint = Checkpoint()
-    """How often progress is saved. The last step, and a step after SIGTERM, always are."""
+    """How often checkpoints are saved. One is always saved at the last step, and after SIGTERM."""
     output: Output
     """Where the results go."""
     run_policy: RunPolicy = RunPolicy()
@@ -248,4 +274,5 @@ class Spec(Section):
         return {field: location for field, location in locations.items() if location}
 
     def claims(self) -> list[str]:
+        """The names of the volume claims that the spec's locations use."""
         return sorted({claim for location in self.locations().values() if (claim := claim_of(location))})

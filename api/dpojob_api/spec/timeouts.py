@@ -9,13 +9,17 @@ KUBELET_SECONDS = 30
 
 
 class Timeouts(Section):
+    """The three limits that a user sets. The properties are the timers that follow from them."""
+
     startup_seconds: int = Field(default=1800, ge=1, le=_WEEK)
-    """How long an attempt may take from admission until every rank has joined."""
+    """How long the pods may take to be scheduled, start and connect to each other, at each start or restart of the job.
+    Time in a Kueue queue does not count."""
     stall_seconds: int = Field(default=300, ge=1, le=_WEEK)
-    """How long the ranks may go without progress: a micro-batch, a row, a tensor or a chunk of a file."""
+    """How long the job may go without progress before it counts as stalled. Progress is as little as one micro-batch,
+    one row of data, one tensor or one chunk of a file, on any rank."""
     shutdown_seconds: int = Field(default=120, ge=1, le=_WEEK)
-    """How long the ranks have after SIGTERM to finish their step and checkpoint. If it runs out, the last checkpoint
-    stands."""
+    """How long the ranks have after SIGTERM to finish their step and save a checkpoint. If they need longer, the job
+    later resumes from the previous checkpoint."""
 
     @property
     def join_seconds(self) -> int:
@@ -24,37 +28,38 @@ class Timeouts(Section):
 
     @property
     def silence_seconds(self) -> int:
-        """Pod 0 names a stalled rank. After this long, the other pods stop waiting for it to."""
+        """How long the other pods wait for pod 0 to name a stalled rank."""
         return self.stall_seconds + 5
 
     @property
     def collective_seconds(self) -> int:
-        """Of every process group. It names nobody, so it only backs up the stall watch."""
+        """The timeout of every process group. It names no rank, so it only backs up the watchdog."""
         return self.stall_seconds + 30
 
     @property
     def kill_seconds(self) -> int:
-        """torchrun's shutdown timeout. It is told to stop only once there is nothing left to save."""
+        """torchrun's shutdown timeout. It is short, because torchrun is stopped only once nothing is left to save."""
         return 5
 
     @property
     def grace_seconds(self) -> int:
-        """The pod outlives its ranks, so that the supervisor can record why they ended."""
+        """The pod's grace period. The pod outlives its ranks, so that the supervisor can record why they ended."""
         return self.shutdown_seconds + self.kill_seconds + 10
 
     @property
     def dead_node_seconds(self) -> int:
-        """A pod that is still there this long after it was told to stop is on a node that will not answer."""
+        """How long after it was told to stop a pod that is still there is taken to be on a dead node."""
         return self.grace_seconds + KUBELET_SECONDS
 
     def nccl_env(self) -> dict[str, str]:
+        """The variables that set NCCL's watchdog and flight recorder."""
         return {
             # End the process on a timeout. Aborting the communicator first can itself hang.
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
             # The monitor ends a process whose watchdog is stuck too, so it fires after the watchdog would have.
             "TORCH_NCCL_ENABLE_MONITORING": "1",
             "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": str(self.collective_seconds + 30),
-            # The flight recorder's last collectives, for when it comes to that.
+            # On a timeout, save the flight recorder's last collectives.
             "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
             "TORCH_FR_BUFFER_SIZE": "2000",
         }

@@ -25,6 +25,8 @@ FreeForm = Annotated[Json, WithJsonSchema({"type": "object", "x-kubernetes-prese
 
 
 class Resources(Section):
+    """A container's requests and limits."""
+
     requests: dict[str, Quantity] | None = None
     """What each pod is guaranteed. The requested cores are divided among its ranks, as threads."""
     limits: dict[str, Quantity] | None = None
@@ -32,6 +34,8 @@ class Resources(Section):
 
 
 class ObjectRef(Section):
+    """A Secret or a ConfigMap."""
+
     name: Name
     """The object's name, in the job's namespace."""
     optional: bool | None = None
@@ -39,16 +43,22 @@ class ObjectRef(Section):
 
 
 class KeyRef(ObjectRef):
+    """One key of a Secret or a ConfigMap."""
+
     key: Name
     """The key to read."""
 
 
 class FieldRef(Section):
+    """One field of the pod."""
+
     field_path: Name
     """A field of the pod, such as spec.nodeName."""
 
 
 class ValueFrom(Section):
+    """Where a variable's value comes from."""
+
     secret_key_ref: KeyRef | None = None
     """A key of a Secret."""
     config_map_key_ref: KeyRef | None = None
@@ -58,6 +68,8 @@ class ValueFrom(Section):
 
 
 class EnvVar(Section):
+    """An environment variable."""
+
     name: Annotated[str, Field(max_length=253, pattern="^[-._a-zA-Z][-._a-zA-Z0-9]*$")]
     """The variable's name."""
     value: Annotated[str, Field(max_length=65536)] | None = None
@@ -76,6 +88,8 @@ class EnvVar(Section):
 
 
 class EnvFrom(Section):
+    """A Secret or a ConfigMap to read variables from."""
+
     secret_ref: ObjectRef | None = None
     """A Secret whose keys become variables."""
     config_map_ref: ObjectRef | None = None
@@ -94,21 +108,25 @@ class EnvFrom(Section):
 
 
 class ClaimRef(Section):
+    """A PersistentVolumeClaim."""
+
     claim_name: Name
     """The claim's name, in the job's namespace."""
 
 
 class Scratch(Section):
+    """The volume for downloads and caches. Exactly one field is set."""
+
     persistent_volume_claim: ClaimRef | None = None
-    """A claim that all the pods can mount. It keeps downloads across attempts and jobs."""
+    """A claim that all the pods can mount. It keeps downloads across restarts and jobs."""
     nfs: FreeForm | None = None
-    """An NFS share, as in a pod's volumes. It keeps downloads across attempts and jobs."""
+    """An NFS share, as in a pod's volumes. It keeps downloads across restarts and jobs."""
     host_path: FreeForm | None = None
     """A folder on each node, as in a pod's volumes, that user 10001 can write. It keeps downloads for that node."""
     ephemeral: FreeForm | None = None
-    """A claim for each pod, as in a pod's volumes. It gives room, and keeps nothing."""
+    """A new claim for each pod, as in a pod's volumes. It adds disk space, and is deleted with the pod."""
     empty_dir: FreeForm | None = None
-    """A folder for each pod, as in a pod's volumes. It keeps nothing."""
+    """A folder for each pod, as in a pod's volumes. It is deleted with the pod."""
 
     rules = (
         Rule(
@@ -121,6 +139,8 @@ class Scratch(Section):
 
 
 class Workers(Section):
+    """The pods that train."""
+
     replicas: int = Field(default=1, ge=1, le=4096)
     """The number of pods."""
     gpus_per_replica: int = Field(ge=0, le=256)
@@ -128,21 +148,23 @@ class Workers(Section):
     gpu_resource: Name = "nvidia.com/gpu"
     """The resource name under which the cluster offers GPUs."""
     processes_per_replica: Annotated[int, Field(ge=1, le=256)] | None = None
-    """Ranks in each pod. Default: gpusPerReplica, or 1 on CPUs."""
+    """Ranks (training processes) in each pod. Default: gpusPerReplica, or 1 on CPUs."""
     image: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
-    """The trainer image. Default: the chart's trainer.image."""
+    """The trainer's container image. Default: trainer.image in the Helm chart's values."""
     resources: Resources | None = None
     """CPU, memory and other resources of each pod. GPUs come from gpusPerReplica."""
     env: Annotated[list[EnvVar], Field(max_length=256)] | None = None
-    """Environment variables. They win over those that dpojob sets."""
+    """Environment variables for the trainer, such as HF_TOKEN. They override those that dpojob sets."""
     env_from: Annotated[list[EnvFrom], Field(max_length=64)] | None = None
     """Secrets and ConfigMaps to read variables from."""
     service_account_name: Name | None = None
-    """An existing ServiceAccount, for cloud identity; the job's Role is bound to it. Default: one made for the job."""
+    """An existing ServiceAccount for the pods, such as one with a cloud identity. It is given the right to update this
+    job's status. Default: one that is created for the job."""
     scratch: Scratch | None = None
     """A volume for downloads and caches, which pods and jobs may share. Default: the pod's home, on the node's disk."""
     pod_template: FreeForm | None = None
-    """A pod template, with metadata and spec, to merge over the rendered one. The container's name is trainer."""
+    """A pod template, with metadata and spec, that is merged over the one that dpojob generates. Use it for
+    tolerations, node selectors or more volumes. The container's name is trainer."""
 
     rules = (
         Rule(

@@ -10,7 +10,7 @@ from dpojob_api.spec.reserved import refuse_reserved, schema_without
 _BATCH = "is set by training.globalBatchSize and training.microBatchTokens"
 _PRECISION = "is set by training.precision"
 
-# DeepSpeed keys that overrides cannot hold: their JSON type, and why. A dictionary is a level that can be overridden.
+# DeepSpeed keys that overrides cannot hold, each with its JSON type and the reason. A dictionary nests more.
 _RESERVED: Json = {
     "train_batch_size": ("integer", _BATCH),
     "train_micro_batch_size_per_gpu": ("integer", _BATCH),
@@ -39,14 +39,18 @@ Overrides = Annotated[
 
 
 class Zero(Section):
+    """The ZeRO stage and offloading."""
+
     stage: int = Field(default=3, ge=0, le=3)
-    """What is sharded over the ranks: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too."""
+    """The ZeRO stage, which says what is sharded over the ranks: 0 nothing, 1 the optimizer's state, 2 the gradients
+    too, and 3 the weights too."""
     offload_optimizer: bool = False
-    """Keep the optimizer's state in host memory. Needs stage 1 or above."""
+    """Keep the optimizer's state in CPU memory, to save GPU memory. Needs stage 1 or above."""
     offload_parameters: bool = False
-    """Keep the weights in host memory. Needs stage 3."""
+    """Keep the weights in CPU memory, to save GPU memory. Needs stage 3."""
     overrides: Overrides = Field(default={})
-    """Merged into the DeepSpeed configuration. A key that another field sets is refused."""
+    """DeepSpeed settings, as in its JSON configuration, to merge over those that dpojob generates. A key that another
+    field of the spec controls is refused."""
 
     # The API server also checks the default, {}, before it has filled in any field.
     rules = (
@@ -66,7 +70,7 @@ class Zero(Section):
 
 
 def deepspeed_config(zero: Zero, *, max_grad_norm: float, on_gpus: bool) -> Json:
-    """Everything but the precision, which the trainer adds once it has seen the device."""
+    """DeepSpeed's configuration, without the precision, which the trainer adds once it has seen the device."""
     sharding: Json = {"stage": zero.stage, "overlap_comm": on_gpus and zero.stage >= 2}
     if zero.stage == 3:
         # The search for weights worth keeping gathered is quadratic in the modules within this distance, and it is

@@ -7,6 +7,8 @@ from dpojob_api.schema import Record
 
 
 class Reason(StrEnum):
+    """The fixed word for each kind of failure. `reasons.py` explains each."""
+
     BAD_SPEC = "BadSpec"
     BAD_DATA = "BadData"
     BAD_MODEL = "BadModel"
@@ -37,13 +39,13 @@ class Reason(StrEnum):
     JOB_DELETED = "JobDeleted"
 
 
-# It follows any advice to change what a run is known by, which the run's own destination would refuse.
+# Added to any advice that changes a run's fingerprint, because its destination would then refuse it as another run.
 CARRY_ON = (
     "Once the run has a checkpoint, such a change needs a new output.destination, with training.resumeFrom set to the "
     "newest checkpoint."
 )
 JUDGE_REMEDY = f"Mend what the judge depends on and run the job again, or change the judge. {CARRY_ON}"
-# A model on a volume is known by its files, and no checkpoint of the one on the Hub fits it.
+# A model on a volume has another fingerprint than the same model on the Hub, so its checkpoints would be refused.
 DOWNLOAD_REMEDY = (
     "Check the network, or set HF_ENDPOINT in workers.env to a mirror. A run with no checkpoint yet can also take it "
     "from a volume."
@@ -67,21 +69,23 @@ OLDER_CUDA_REMEDY = (
 )
 OLD_DRIVER_REMEDY = f"Update the node's NVIDIA driver: CUDA 13 needs 580 or later. {OLDER_CUDA_REMEDY}"
 
-# What the rest of a gang reports when one part of it dies. The last says the least.
+# Echoes: what the other ranks report when one of them dies. The more informative comes first.
 _ECHOES = (Reason.PEER_LOST, Reason.PREEMPTED)
 
 
 class Failure(Record):
+    """Why an attempt failed."""
+
     reason: str
     """A fixed word for the kind of failure, such as BadData."""
     message: str
     """What happened, and what to do about it."""
     rank: int | None = None
-    """The rank that failed first, or that is behind."""
+    """The rank that failed first, or for Stalled, the one that the others wait for."""
     pod: str | None = None
     """The pod that failed first."""
     tokens: int | None = None
-    """For OutOfMemory: the tokens in the largest micro-batch, or 0 where another attempt would need as much."""
+    """For OutOfMemory: the tokens in the largest micro-batch, or 0 if a smaller micro-batch would not help."""
 
     @property
     def is_echo(self) -> bool:
@@ -89,7 +93,7 @@ class Failure(Record):
         return self.reason in _ECHOES
 
     def brief(self) -> "Failure":
-        """Short enough for a termination message, whose 4,096 bytes are cut without regard for JSON."""
+        """A copy that fits in a termination message, which Kubernetes cuts at 4,096 bytes with no regard for JSON."""
         message = self.message.encode(errors="replace").decode()
         short = self.model_copy(update={"message": message[:3000]})
         while len(short.model_dump_json().encode()) > 2000:
@@ -106,7 +110,7 @@ class JobError(Exception):
 
 
 def root_cause(failures: Iterable[Failure]) -> Failure | None:
-    """The first failure that is no echo of another, or else the most telling echo."""
+    """The first failure that is not an echo of another, or else the most informative echo."""
     return min(
         failures, key=lambda failure: _ECHOES.index(Reason(failure.reason)) if failure.is_echo else -1, default=None
     )

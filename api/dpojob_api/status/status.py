@@ -14,6 +14,8 @@ CURVE_POINTS = 48
 
 
 class Phase(StrEnum):
+    """Where a job is in its life."""
+
     PENDING = "Pending"
     QUEUED = "Queued"
     STARTING = "Starting"
@@ -25,6 +27,8 @@ class Phase(StrEnum):
 
 
 class Activity(StrEnum):
+    """What the trainer is doing."""
+
     LOADING = "Loading"
     REHEARSING = "Rehearsing"
     TRAINING = "Training"
@@ -35,17 +39,20 @@ class Activity(StrEnum):
 
 
 def now() -> datetime:
-    """Kubernetes keeps whole seconds."""
+    """The current time, in whole seconds as Kubernetes stores it."""
     return datetime.now(UTC).replace(microsecond=0)
 
 
 class Metrics(Record):
+    """The metrics of a step or of an evaluation."""
+
     loss: float | None = None
     """The mean loss of a pair."""
     reward_accuracy: float | None = None
-    """The share of pairs whose chosen answer has the higher reward. Before training every pair ties, so it is 0."""
+    """The share of pairs whose chosen answer has the higher implicit reward, which is beta times its log-probability
+    ratio to the reference. Before training every pair ties, so it is 0."""
     reward_margin: float | None = None
-    """The mean of the chosen answer's reward less the rejected one's."""
+    """The mean of the chosen answer's reward minus the rejected one's."""
     likelihood_accuracy: float | None = None
     """The share of pairs whose chosen answer has the higher mean log-probability per token."""
     score: float | None = None
@@ -53,7 +60,8 @@ class Metrics(Record):
     win_rate: float | None = None
     """Online, in an evaluation: the share of answers that beat the starting model's. A tie counts half."""
     kl: float | None = None
-    """Online: an answer's log-probability less the reference's, as a mean over the answers."""
+    """Online: an estimate of the KL divergence from the reference. It is the mean, over the answers, of an answer's
+    log-probability minus the reference's."""
     tie_rate: float | None = None
     """Online: the share of prompts whose two answers tied."""
     failure_rate: float | None = None
@@ -65,26 +73,32 @@ class Metrics(Record):
 
 
 class StepMetrics(Metrics):
+    """The metrics of a training step."""
+
     grad_norm: float | None = None
     """The gradient's norm before clipping."""
     learning_rate: float | None = None
-    """The rate that the step used."""
+    """The learning rate that the step used."""
     tokens_per_second: float | None = None
-    """Tokens of prompts and answers, over all ranks, with each prompt counted once."""
+    """Throughput in tokens of prompts and answers, over all ranks, with each prompt counted once."""
 
 
 class Point(Record):
+    """One point of the training curve."""
+
     step: int
-    """The last of the steps since the point before."""
+    """The last of the steps that this point covers. They begin after the previous point."""
     loss: float | None = None
-    """Their mean loss."""
+    """The mean loss of those steps."""
     reward_accuracy: float | None = None
-    """Their mean reward accuracy."""
+    """The mean reward accuracy of those steps."""
 
 
 class DataCounts(Record):
+    """What became of the data's rows."""
+
     rows: int
-    """Rows read, from both files."""
+    """Rows read, from data.train and data.eval together."""
     train: int
     """Pairs to train on."""
     eval: int
@@ -96,6 +110,8 @@ class DataCounts(Record):
 
 
 class Judgements(Record):
+    """What became of the prompts of an online run."""
+
     decided: int
     """Prompts that gave a pair to train on."""
     tied: int
@@ -105,8 +121,10 @@ class Judgements(Record):
 
 
 class TrainingStatus(Record):
+    """The part of the status that the trainer writes."""
+
     attempt: int | None = None
-    """The attempt that wrote this, from 1."""
+    """The attempt that wrote this. The first is 1, and each restart or resumption begins another."""
     activity: Activity | None = None
     """What the trainer is doing."""
     step: int | None = None
@@ -114,9 +132,9 @@ class TrainingStatus(Record):
     total_steps: int | None = None
     """Steps in the whole run."""
     micro_batch_tokens: int | None = None
-    """The token budget of one forward pass that this attempt uses."""
+    """The most tokens in one micro-batch, in this attempt."""
     gradient_checkpointing: bool | None = None
-    """Whether this attempt recomputes activations."""
+    """Whether this attempt uses gradient checkpointing."""
     eta_seconds: int | None = None
     """Time left until the last step."""
     heartbeat_time: datetime | None = None
@@ -126,20 +144,22 @@ class TrainingStatus(Record):
     eval_metrics: Metrics | None = None
     """Metrics of the last evaluation."""
     curve: Annotated[list[Point], Field(max_length=CURVE_POINTS)] | None = None
-    """All steps so far, thinned to a few points."""
+    """The loss and reward accuracy of the run so far, averaged down to a few points."""
     data: DataCounts | None = None
-    """What became of the rows."""
+    """How many rows were read, used, truncated and dropped."""
     judgements: Judgements | None = None
-    """Online: what became of the prompts of all steps so far."""
+    """Online: how many prompts so far were decided, tied or failed."""
     checkpoint: str | None = None
     """Where the newest complete checkpoint is."""
     model: str | None = None
     """Where the exported model is; with mergeAdapter off, the adapter."""
     warnings: list[str] | None = None
-    """What did not stop the job and may spoil its result, each with a remedy."""
+    """Problems that did not stop the job but may spoil its result, each with a remedy."""
 
 
 class Condition(Record):
+    """A standard Kubernetes condition."""
+
     type: str
     """Running, Suspended, Succeeded, Failed or Finished."""
     status: Literal["True", "False", "Unknown"]
@@ -158,6 +178,8 @@ _BY_TYPE = Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernet
 
 
 class Status(Record):
+    """The whole status of a DPOJob."""
+
     phase: Phase | None = None
     """Where the job is. Succeeded and Failed are final."""
     message: str | None = None

@@ -74,12 +74,14 @@ spec:
               name:
                 type: string
           spec:
+            description: What to train, and on what.
             properties:
               model:
+                description: The model to fine-tune.
                 properties:
                   source:
-                    description: A Hub id (OWNER/NAME or hf://OWNER/NAME), or a folder (pvc://CLAIM/PATH, s3://BUCKET/KEY
-                      or a path).
+                    description: The model's id on the Hugging Face Hub (OWNER/NAME or hf://OWNER/NAME), or its folder (pvc://CLAIM/PATH,
+                      s3://BUCKET/KEY or a path).
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -92,8 +94,8 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: A LoRA adapter to start from, as a Hub id or a folder. With lora it goes on training, in
-                      its own shape; without, it is merged into the model first.
+                    description: A LoRA adapter to start from, as a Hub id or a folder. If lora is set, this adapter is trained
+                      further, and keeps its own rank and target modules. If not, it is merged into the model before training.
                   chatTemplate:
                     maxLength: 131072
                     minLength: 1
@@ -101,7 +103,7 @@ spec:
                     description: A Jinja chat template to use in place of the tokenizer's. It is saved with the export.
                   trustRemoteCode:
                     default: false
-                    description: Run the Python code that comes with the model.
+                    description: Allow the Python code that comes with the model to run, like trust_remote_code in transformers.
                     type: boolean
                 required:
                 - source
@@ -120,15 +122,19 @@ spec:
                 - fieldPath: .revision
                   message: applies only to a model on the Hub
                   rule: '!has(self.revision) || !self.source.matches(''^(pvc://|s3://|/)'')'
-                description: The model to tune.
               reference:
+                description: 'The reference model, which DPO compares the trained model''s log-probabilities with. Default:
+                  the starting model, including model.adapter.'
                 properties:
                   source:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: 'Another model with the same vocabulary, as a Hub id or a folder. Default: the starting model.'
+                    description: 'Another model to use as the reference, as a Hub id or a folder. It must have the same vocabulary.
+                      Default: the starting model.'
                   sync:
+                    description: Periodically move the reference's weights towards those of the policy, which is the model
+                      being trained (TR-DPO). Write {} for the defaults.
                     properties:
                       everySteps:
                         default: 64
@@ -144,7 +150,6 @@ spec:
                         type: number
                         minimum: 0
                     type: object
-                    description: Move the reference towards the model that trains (TR-DPO); {} takes the defaults.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .source
@@ -152,14 +157,16 @@ spec:
                     contain '..'
                   rule: '!has(self.source) || !self.source.contains(''://'') || (self.source.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/]+)*/?|hf://[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)$'')
                     && !self.source.matches(''/[.][.](/|$)''))'
-                description: 'The model that rewards are measured against. Default: the starting model, with its adapter.'
               data:
+                description: The preference pairs; with online, the prompts.
                 properties:
                   train:
+                    description: The data to train on.
                     properties:
                       source:
-                        description: A JSON, JSON Lines, Parquet, CSV or TSV file, a folder or a glob of them, or a save_to_disk
-                          folder, as pvc://CLAIM/PATH, s3://BUCKET/KEY or a path. Or a Hub dataset, as hf://OWNER/NAME.
+                        description: 'Where the rows are: pvc://CLAIM/PATH, s3://BUCKET/KEY, a path, or hf://OWNER/NAME for
+                          a dataset on the Hugging Face Hub. It can be a JSON, JSON Lines, Parquet, CSV or TSV file, a folder
+                          or a glob of such files, or a folder written by the datasets library''s save_to_disk.'
                         maxLength: 1024
                         minLength: 1
                         type: string
@@ -167,8 +174,8 @@ spec:
                         maxLength: 253
                         minLength: 1
                         type: string
-                        description: 'The split of a Hub dataset or a folder. Default: its only one; else train, or for eval,
-                          validation or test.'
+                        description: 'The split to read from a Hub dataset or a folder. Default: the only split, if there
+                          is just one. Otherwise train for data.train, and validation or test for data.eval.'
                       subset:
                         maxLength: 253
                         minLength: 1
@@ -192,12 +199,13 @@ spec:
                     - fieldPath: .revision
                       message: applies only to a dataset on the Hub, given as hf://OWNER/NAME
                       rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
-                    description: The pairs to train on.
                   eval:
+                    description: The held-out data to evaluate on.
                     properties:
                       source:
-                        description: A JSON, JSON Lines, Parquet, CSV or TSV file, a folder or a glob of them, or a save_to_disk
-                          folder, as pvc://CLAIM/PATH, s3://BUCKET/KEY or a path. Or a Hub dataset, as hf://OWNER/NAME.
+                        description: 'Where the rows are: pvc://CLAIM/PATH, s3://BUCKET/KEY, a path, or hf://OWNER/NAME for
+                          a dataset on the Hugging Face Hub. It can be a JSON, JSON Lines, Parquet, CSV or TSV file, a folder
+                          or a glob of such files, or a folder written by the datasets library''s save_to_disk.'
                         maxLength: 1024
                         minLength: 1
                         type: string
@@ -205,8 +213,8 @@ spec:
                         maxLength: 253
                         minLength: 1
                         type: string
-                        description: 'The split of a Hub dataset or a folder. Default: its only one; else train, or for eval,
-                          validation or test.'
+                        description: 'The split to read from a Hub dataset or a folder. Default: the only split, if there
+                          is just one. Otherwise train for data.train, and validation or test for data.eval.'
                       subset:
                         maxLength: 253
                         minLength: 1
@@ -230,27 +238,29 @@ spec:
                     - fieldPath: .revision
                       message: applies only to a dataset on the Hub, given as hf://OWNER/NAME
                       rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
-                    description: Held-out pairs.
                   evalFraction:
                     exclusiveMaximum: true
                     exclusiveMinimum: true
                     type: number
-                    description: The share of train's prompts to hold out, in place of eval. No prompt lands on both sides.
+                    description: The share of the training prompts to hold out for evaluation, in place of eval. All pairs
+                      with the same prompt go to the same side.
                     minimum: 0
                     maximum: 1
                   columns:
+                    description: The columns to read. Needed only if their names are not those of a dataset format that dpojob
+                      recognizes.
                     properties:
                       prompt:
                         maxLength: 253
                         minLength: 1
                         type: string
-                        description: The column with the prompt, as text or messages. In each of these names, a dot reaches
-                          into an object.
+                        description: The column with the prompt, as text or as chat messages. In any of these column names,
+                          a dot selects a key of a nested object, as in meta.question.
                       input:
                         maxLength: 253
                         minLength: 1
                         type: string
-                        description: A column with text to add to the prompt, after a blank line.
+                        description: A column whose text is appended to the prompt after a blank line, like Alpaca's input.
                       system:
                         maxLength: 253
                         minLength: 1
@@ -274,12 +284,13 @@ spec:
                         maxItems: 2
                         minItems: 2
                         type: array
-                        description: Two columns with answers, in place of chosen and rejected. The label says which is better.
+                        description: Two columns with answers in no order of preference, in place of chosen and rejected.
+                          The label column says which is better.
                       label:
                         maxLength: 253
                         minLength: 1
                         type: string
-                        description: The column that says which of two answers is better.
+                        description: The column that says which of the two answers is better.
                       labelValues:
                         items:
                           maxLength: 253
@@ -288,8 +299,9 @@ spec:
                         maxItems: 2
                         minItems: 2
                         type: array
-                        description: 'The label that means the first answer, and the one that means the second. Default: the
-                          ends of their columns'' names, such as a and b.'
+                        description: 'Two values of the label column: the one that means the first answer is better, and the
+                          one that means the second is. Default: the endings of the answers'' column names, such as a and
+                          b for response_a and response_b.'
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .answers
@@ -301,9 +313,9 @@ spec:
                     - fieldPath: .labelValues
                       message: must be two different values
                       rule: '!has(self.labelValues) || size(self.labelValues) != 2 || self.labelValues[0] != self.labelValues[1]'
-                    description: The columns to read, where their names are not those of a known layout.
                   filters:
                     items:
+                      description: A test that a row must pass to be kept.
                       properties:
                         column:
                           description: The column to test. A row with no value there is left out.
@@ -334,19 +346,20 @@ spec:
                         rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
                     maxItems: 64
                     type: array
-                    description: Tests that a row of train or eval must all pass.
+                    description: Keep only the rows of train and eval that pass all of these tests.
                   maxSamples:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Take only this many of train's usable rows, from its start, before evalFraction splits them.
+                    description: Use at most this many usable rows, from the start of train. It applies before evalFraction.
                   applyChatTemplate:
                     type: boolean
-                    description: 'Whether rows of text become a user''s message and the assistant''s answers. Default: false
-                      for TRL''s text layouts and for a model with no chat template, and otherwise true.'
+                    description: 'Whether plain-text rows are put through the model''s chat template, as a user''s message
+                      and the assistant''s answers. Default: false for TRL''s plain-text formats and for a model with no chat
+                      template, and otherwise true.'
                   maxLength:
                     default: 1024
-                    description: The most tokens in a prompt and its longer answer together.
+                    description: The most tokens in a prompt and its longer answer together. A longer pair is truncated.
                     maximum: 16777216
                     minimum: 2
                     type: integer
@@ -354,7 +367,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The most tokens in a prompt. A longer one loses its start.
+                    description: The most tokens in a prompt. A longer prompt is truncated from the left.
                 required:
                 - train
                 type: object
@@ -365,12 +378,12 @@ spec:
                 - fieldPath: .maxPromptLength
                   message: must be less than maxLength
                   rule: '!has(self.maxPromptLength) || self.maxPromptLength < self.maxLength'
-                description: The preference pairs; with online, the prompts.
               loss:
+                description: The training objective.
                 properties:
                   type:
                     default: sigmoid
-                    description: The loss, by its name in TRL.
+                    description: The preference loss, by its loss_type in TRL. sigmoid is the original DPO loss.
                     enum:
                     - sigmoid
                     - sigmoid_norm
@@ -391,26 +404,29 @@ spec:
                     type: string
                   beta:
                     default: 0.1
-                    description: How strongly the model is held to the reference.
+                    description: DPO's beta, which scales the log-probability ratios in the loss. The higher it is, the closer
+                      the model stays to the reference model.
                     exclusiveMinimum: true
                     type: number
                     minimum: 0
                   labelSmoothing:
                     default: 0
-                    description: The share of labels taken to be wrong, below 0.5. For robust, udpo, aot and aot_unpaired;
-                      exo_pair needs it.
+                    description: The share of preference labels that are assumed to be wrong, below 0.5. It applies to the
+                      robust, udpo, aot and aot_unpaired losses, and exo_pair needs it above 0.
                     exclusiveMaximum: true
                     minimum: 0
                     type: number
                     maximum: 1
                   sftWeight:
                     default: 0
-                    description: Adds this times the chosen answers' negative log-likelihood per token (RPO).
+                    description: 'The weight of a supervised term that is added to the loss: the chosen answers'' negative
+                      log-likelihood per token, as in RPO.'
                     minimum: 0
                     type: number
                   routerAuxWeight:
                     default: 0
-                    description: 'For a mixture of experts: adds this times the router''s load-balancing loss to what is minimized.'
+                    description: For a mixture-of-experts model, the weight of the router's load-balancing loss. It affects
+                      the gradient, and is left out of the reported loss.
                     minimum: 0
                     type: number
                 type: object
@@ -426,11 +442,11 @@ spec:
                   message: must be above 0 for exo_pair; its paper uses 0.001
                   rule: '!has(self.type) || self.type != ''exo_pair'' || self.labelSmoothing > 0.0'
                 default: {}
-                description: The objective.
               lora:
+                description: Train a LoRA adapter. Write {} for the defaults. With neither lora nor lisa, all weights train.
                 properties:
                   rank:
-                    description: 'The rank of each adapter. Default: 16.'
+                    description: 'The rank of the adapter''s matrices, which is r in PEFT. Default: 16.'
                     maximum: 65536
                     minimum: 1
                     type: integer
@@ -456,8 +472,8 @@ spec:
                     minItems: 1
                     type: array
                   modulesToSave:
-                    description: 'Names of modules to train whole and save with the adapter, such as embed_tokens. Tied ones
-                      stay tied. Default: [].'
+                    description: 'Names of modules to train in full and save with the adapter, such as embed_tokens. Tied
+                      weights stay tied. Default: [].'
                     items:
                       maxLength: 253
                       minLength: 1
@@ -469,8 +485,8 @@ spec:
                 - fieldPath: .targetModules
                   message: all-linear must be the only entry
                   rule: '!has(self.targetModules) || size(self.targetModules) == 1 || !(''all-linear'' in self.targetModules)'
-                description: Train a LoRA adapter; {} takes the defaults. With neither lora nor lisa, all weights train.
               lisa:
+                description: Train only a few layers at a time, drawn at random (LISA). Write {} for the defaults.
                 properties:
                   activeLayers:
                     default: 2
@@ -481,28 +497,31 @@ spec:
                     type: integer
                   everySteps:
                     default: 20
-                    description: Steps between draws of the layers.
+                    description: Steps between random draws of the layers that train.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                 type: object
-                description: Train a few layers at a time, drawn at random (LISA); {} takes the defaults.
               online:
+                description: 'Train with online DPO: at each step the model generates two answers to each prompt, and a judge
+                  picks the better one.'
                 properties:
                   judge:
+                    description: What picks the better of the two answers. Set exactly one kind.
                     properties:
                       similarity:
+                        description: Prefer the answer that is closer, by edit similarity, to a ground-truth column.
                         properties:
                           column:
-                            description: The column with the answer to come close to.
+                            description: The column with the ground-truth answer.
                             maxLength: 253
                             minLength: 1
                             type: string
                         required:
                         - column
                         type: object
-                        description: The answer with the higher edit similarity to a column wins.
                       rewardModel:
+                        description: Prefer the answer that a reward model scores higher.
                         properties:
                           source:
                             description: A sequence-classification model with one output, as a Hub id or a folder.
@@ -518,12 +537,12 @@ spec:
                             cannot contain '..'
                           rule: '!has(self.source) || !self.source.contains(''://'') || (self.source.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/]+)*/?|hf://[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)$'')
                             && !self.source.matches(''/[.][.](/|$)''))'
-                        description: The answer with the higher reward wins.
                       python:
+                        description: Prefer the answer that your own Python function scores higher.
                         properties:
                           function:
-                            description: FILE.py:NAME, a function with the signature of TRL's reward functions. FILE is a
-                              location, or a key of configMap.
+                            description: The function, as FILE.py:NAME. It has the signature of TRL's reward functions. FILE
+                              is a pvc:// or s3:// location or a path, or with configMap, a key of that ConfigMap.
                             maxLength: 1024
                             minLength: 1
                             type: string
@@ -546,8 +565,9 @@ spec:
                           message: must be pvc://CLAIM/PATH, s3://BUCKET/KEY or a path, and a PATH or KEY cannot contain '..'
                           rule: '!has(self.__function__) || !self.__function__.contains(''://'') || (self.__function__.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/]+)*/?)$'')
                             && !self.__function__.matches(''/[.][.](/|$)''))'
-                        description: The answer to which your function gives the higher score wins.
                       http:
+                        description: Ask a language model behind an OpenAI-compatible API which answer is better. It is asked
+                          in both orders, against position bias.
                         properties:
                           url:
                             description: The base URL of an OpenAI-compatible API, such as http://judge:8000/v1.
@@ -560,6 +580,8 @@ spec:
                             minLength: 1
                             type: string
                           apiKeySecret:
+                            description: The Secret that holds the API key. Pods get it as the variable DPOJOB_JUDGE_API_KEY.
+                              For `dpojob run`, set that variable yourself.
                             properties:
                               name:
                                 description: The Secret's name, in the job's namespace.
@@ -575,13 +597,12 @@ spec:
                             - name
                             - key
                             type: object
-                            description: Where the API's key is. It becomes DPOJOB_JUDGE_API_KEY, which `dpojob run` takes
-                              from its own environment.
                           instructions:
                             maxLength: 65536
                             minLength: 1
                             type: string
-                            description: 'What makes an answer better. Default: being more correct, helpful and honest.'
+                            description: 'The criteria that the judge is told to compare answers by. Default: being more correct,
+                              helpful and honest.'
                           parameters:
                             properties:
                               model:
@@ -604,7 +625,8 @@ spec:
                                   rule: 'false'
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
-                            description: More fields for each request, such as max_tokens. temperature is 0 unless set here.
+                            description: Extra fields for the body of each request, such as max_tokens. temperature is 0 unless
+                              set here.
                           timeoutSeconds:
                             default: 60
                             description: How long to wait for each reply.
@@ -613,13 +635,14 @@ spec:
                             type: integer
                           retries:
                             default: 5
-                            description: Further tries after a timeout, a lost connection, or HTTP 408, 409, 429 or 5xx.
+                            description: How often a request is retried after a timeout, a lost connection, or HTTP 408, 409,
+                              429 or 5xx.
                             maximum: 100
                             minimum: 0
                             type: integer
                           concurrency:
                             default: 16
-                            description: The most requests under way at once, over all ranks.
+                            description: The most requests in flight at once, over all ranks.
                             maximum: 1024
                             minimum: 1
                             type: integer
@@ -631,17 +654,16 @@ spec:
                         - fieldPath: .url
                           message: must be http://HOST/PATH or https://HOST/PATH, with no user, password or query
                           rule: self.url.matches('^https?://[^/@?# ]+(/[^?# ]*)?$')
-                        description: A language model behind an API compares the two, in both orders.
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .similarity
                       message: set exactly one of similarity, rewardModel, python, http
                       rule: '(has(self.similarity) ? 1 : 0) + (has(self.rewardModel) ? 1 : 0) + (has(self.python) ? 1 : 0)
                         + (has(self.http) ? 1 : 0) == 1'
-                    description: What picks the better answer.
                   maxNewTokens:
                     default: 128
-                    description: The most tokens in an answer. A prompt keeps at most the rest of data.maxLength.
+                    description: The most tokens to generate for an answer. Prompts are truncated to data.maxLength minus
+                      this.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -653,17 +675,18 @@ spec:
                     minimum: 0
                   gatherWeights:
                     type: boolean
-                    description: 'Under ZeRO-3, whether each rank holds the whole model while it writes, which is much faster.
-                      It does not change the answers. Default: true where the model fits.'
+                    description: 'Under ZeRO-3, whether each rank holds the whole model while it generates. That is much faster,
+                      takes more memory, and does not change the answers. Default: true where the model fits.'
                 required:
                 - judge
                 type: object
-                description: The model writes two answers to each prompt, and a judge picks one.
               training:
+                description: Batch size, length of the run, and optimizer.
                 properties:
                   globalBatchSize:
                     default: 32
-                    description: Pairs in one optimizer step, over all ranks; with online, prompts.
+                    description: Pairs in one optimizer step, over all ranks; with online, prompts. Gradient accumulation
+                      is automatic, so this does not depend on the number of GPUs.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -671,27 +694,29 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'The most tokens in one forward pass on one rank; a longer pair runs alone. It changes memory
-                      and speed, not the result. Default: what the trainer estimates to fit, up to 16384 on GPUs and 1024
-                      on CPUs.'
+                    description: 'The most tokens in one micro-batch, which is one forward pass on one rank. A longer pair
+                      runs alone. It changes memory and speed, not the result. Default: what the trainer estimates to fit,
+                      up to 16384 on GPUs and 1024 on CPUs.'
                   epochs:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'Passes over the data. Default: 1, unless maxSteps is set.'
+                    description: 'The number of epochs. Default: 1, unless maxSteps is set.'
                   maxSteps:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The number of steps, in place of epochs. It takes as many epochs as it needs.
+                    description: The number of optimizer steps, in place of epochs. The data is repeated as often as needed.
                   evalEverySteps:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Evaluate this often, as well as at the start and the end.
+                    description: Evaluate on the held-out data every this many steps, as well as at the start and the end.
                   packing:
                     default: true
-                    description: Pack pairs with no padding, and compute each prompt once, where the model allows it.
+                    description: Concatenate the pairs of a micro-batch with no padding, and compute each prompt once for
+                      both of its answers. It changes memory and speed, not the result. A model that does not allow it gets
+                      padded rows.
                     type: boolean
                   learningRate:
                     exclusiveMinimum: true
@@ -700,14 +725,14 @@ spec:
                     minimum: 0
                   optimizer:
                     default: adamw
-                    description: The optimizer, with torch's defaults.
+                    description: The optimizer. Its other settings, such as betas and epsilon, are torch's defaults.
                     enum:
                     - adamw
                     - rmsprop
                     type: string
                   schedule:
                     default: cosine
-                    description: How the learning rate falls after warm-up.
+                    description: How the learning rate decays after warm-up.
                     enum:
                     - cosine
                     - linear
@@ -723,7 +748,8 @@ spec:
                     exclusiveMaximum: true
                     minimum: 0
                     type: number
-                    description: Warm-up as a share of all steps, in place of warmupSteps. It never takes the last step.
+                    description: Warm-up as a share of all steps, in place of warmupSteps. Warm-up always ends before the
+                      last step.
                     maximum: 1
                   weightDecay:
                     default: 0
@@ -737,7 +763,7 @@ spec:
                     type: number
                   precision:
                     default: auto
-                    description: The type of weights and activations. auto is bf16 on GPUs that have it, and fp32 elsewhere.
+                    description: The dtype of weights and activations. auto is bf16 on GPUs that support it, and fp32 elsewhere.
                     enum:
                     - auto
                     - bf16
@@ -747,12 +773,12 @@ spec:
                   gradientCheckpointing:
                     type: boolean
                     description: 'Recompute activations in the backward pass, to save memory. It changes memory and speed,
-                      not the result. Default: only if the memory plan leaves too small a micro-batch without it, or the job
-                      has run out of memory.'
+                      not the result. Default: on only if the micro-batch that fits without it is estimated to be too small,
+                      or if the job has run out of memory.'
                   seed:
                     default: 42
-                    description: Seeds the order of the pairs, the held-out split, LoRA's first weights and dropout, LISA's
-                      layers, and online answers.
+                    description: The seed for the order of the pairs, the held-out split, LoRA's initial weights and dropout,
+                      LISA's choice of layers, and online sampling.
                     maximum: 4294967295
                     minimum: 0
                     type: integer
@@ -760,13 +786,13 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: A checkpoint of another run to carry on from, such as pvc://work/run1/checkpoints/step-00000200.
-                      The job takes its weights, optimizer, reference and step, and may have more steps, another learning
-                      rate or other data.
+                    description: A checkpoint of another run to start from, such as pvc://work/run1/checkpoints/step-00000200.
+                      The job takes its weights, optimizer state, reference and step, and may have more steps, another learning
+                      rate or other data. A job resumes from its own checkpoints without this.
                   reportTo:
                     default: []
-                    description: 'Trackers that get the metrics, as one run across restarts: any of tensorboard, wandb and
-                      mlflow. Their own variables, in workers.env, say where.'
+                    description: 'Experiment trackers to send the metrics to: any of tensorboard, wandb and mlflow. Each sees
+                      one run across restarts. Configure them with their usual environment variables, in workers.env.'
                     items:
                       enum:
                       - tensorboard
@@ -788,27 +814,29 @@ spec:
                   rule: '!has(self.resumeFrom) || !self.resumeFrom.contains(''://'') || (self.resumeFrom.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/]+)*/?)$'')
                     && !self.resumeFrom.matches(''/[.][.](/|$)''))'
                 default: {}
-                description: Batch size, length of the run, and optimizer.
               zero:
+                description: How DeepSpeed ZeRO shards the model over the ranks. A rank is one training process, usually one
+                  for each GPU.
                 properties:
                   stage:
                     default: 3
-                    description: 'What is sharded over the ranks: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights
-                      too.'
+                    description: 'The ZeRO stage, which says what is sharded over the ranks: 0 nothing, 1 the optimizer''s
+                      state, 2 the gradients too, and 3 the weights too.'
                     maximum: 3
                     minimum: 0
                     type: integer
                   offloadOptimizer:
                     default: false
-                    description: Keep the optimizer's state in host memory. Needs stage 1 or above.
+                    description: Keep the optimizer's state in CPU memory, to save GPU memory. Needs stage 1 or above.
                     type: boolean
                   offloadParameters:
                     default: false
-                    description: Keep the weights in host memory. Needs stage 3.
+                    description: Keep the weights in CPU memory, to save GPU memory. Needs stage 3.
                     type: boolean
                   overrides:
                     default: {}
-                    description: Merged into the DeepSpeed configuration. A key that another field sets is refused.
+                    description: DeepSpeed settings, as in its JSON configuration, to merge over those that dpojob generates.
+                      A key that another field of the spec controls is refused.
                     properties:
                       train_batch_size:
                         type: integer
@@ -920,8 +948,8 @@ spec:
                   message: needs stage 3
                   rule: '!has(self.offloadParameters) || !self.offloadParameters || self.stage == 3'
                 default: {}
-                description: How DeepSpeed shards the model.
               workers:
+                description: 'The pods that train: how many, their GPUs and their environment.'
                 properties:
                   replicas:
                     default: 1
@@ -944,13 +972,14 @@ spec:
                     maximum: 256
                     minimum: 1
                     type: integer
-                    description: 'Ranks in each pod. Default: gpusPerReplica, or 1 on CPUs.'
+                    description: 'Ranks (training processes) in each pod. Default: gpusPerReplica, or 1 on CPUs.'
                   image:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: 'The trainer image. Default: the chart''s trainer.image.'
+                    description: 'The trainer''s container image. Default: trainer.image in the Helm chart''s values.'
                   resources:
+                    description: CPU, memory and other resources of each pod. GPUs come from gpusPerReplica.
                     properties:
                       requests:
                         additionalProperties:
@@ -965,9 +994,9 @@ spec:
                         type: object
                         description: What each pod may use at most.
                     type: object
-                    description: CPU, memory and other resources of each pod. GPUs come from gpusPerReplica.
                   env:
                     items:
+                      description: An environment variable.
                       properties:
                         name:
                           description: The variable's name.
@@ -979,28 +1008,10 @@ spec:
                           type: string
                           description: 'Its value, taken literally: $(NAME) is not expanded.'
                         valueFrom:
+                          description: Where to read its value.
                           properties:
                             secretKeyRef:
-                              properties:
-                                name:
-                                  description: The object's name, in the job's namespace.
-                                  maxLength: 253
-                                  minLength: 1
-                                  type: string
-                                optional:
-                                  type: boolean
-                                  description: Start the pod even if it is missing.
-                                key:
-                                  description: The key to read.
-                                  maxLength: 253
-                                  minLength: 1
-                                  type: string
-                              required:
-                              - name
-                              - key
-                              type: object
                               description: A key of a Secret.
-                            configMapKeyRef:
                               properties:
                                 name:
                                   description: The object's name, in the job's namespace.
@@ -1019,8 +1030,28 @@ spec:
                               - name
                               - key
                               type: object
+                            configMapKeyRef:
                               description: A key of a ConfigMap.
+                              properties:
+                                name:
+                                  description: The object's name, in the job's namespace.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                                optional:
+                                  type: boolean
+                                  description: Start the pod even if it is missing.
+                                key:
+                                  description: The key to read.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - name
+                              - key
+                              type: object
                             fieldRef:
+                              description: A field of the pod.
                               properties:
                                 fieldPath:
                                   description: A field of the pod, such as spec.nodeName.
@@ -1030,9 +1061,7 @@ spec:
                               required:
                               - fieldPath
                               type: object
-                              description: A field of the pod.
                           type: object
-                          description: Where to read its value.
                       required:
                       - name
                       type: object
@@ -1042,25 +1071,14 @@ spec:
                         rule: '!(has(self.value) && has(self.valueFrom))'
                     maxItems: 256
                     type: array
-                    description: Environment variables. They win over those that dpojob sets.
+                    description: Environment variables for the trainer, such as HF_TOKEN. They override those that dpojob
+                      sets.
                   envFrom:
                     items:
+                      description: A Secret or a ConfigMap to read variables from.
                       properties:
                         secretRef:
-                          properties:
-                            name:
-                              description: The object's name, in the job's namespace.
-                              maxLength: 253
-                              minLength: 1
-                              type: string
-                            optional:
-                              type: boolean
-                              description: Start the pod even if it is missing.
-                          required:
-                          - name
-                          type: object
                           description: A Secret whose keys become variables.
-                        configMapRef:
                           properties:
                             name:
                               description: The object's name, in the job's namespace.
@@ -1073,7 +1091,20 @@ spec:
                           required:
                           - name
                           type: object
+                        configMapRef:
                           description: A ConfigMap whose keys become variables.
+                          properties:
+                            name:
+                              description: The object's name, in the job's namespace.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Start the pod even if it is missing.
+                          required:
+                          - name
+                          type: object
                         prefix:
                           maxLength: 253
                           minLength: 1
@@ -1091,11 +1122,14 @@ spec:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: 'An existing ServiceAccount, for cloud identity; the job''s Role is bound to it. Default:
-                      one made for the job.'
+                    description: 'An existing ServiceAccount for the pods, such as one with a cloud identity. It is given
+                      the right to update this job''s status. Default: one that is created for the job.'
                   scratch:
+                    description: 'A volume for downloads and caches, which pods and jobs may share. Default: the pod''s home,
+                      on the node''s disk.'
                     properties:
                       persistentVolumeClaim:
+                        description: A claim that all the pods can mount. It keeps downloads across restarts and jobs.
                         properties:
                           claimName:
                             description: The claim's name, in the job's namespace.
@@ -1105,11 +1139,10 @@ spec:
                         required:
                         - claimName
                         type: object
-                        description: A claim that all the pods can mount. It keeps downloads across attempts and jobs.
                       nfs:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
-                        description: An NFS share, as in a pod's volumes. It keeps downloads across attempts and jobs.
+                        description: An NFS share, as in a pod's volumes. It keeps downloads across restarts and jobs.
                       hostPath:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
@@ -1118,24 +1151,23 @@ spec:
                       ephemeral:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
-                        description: A claim for each pod, as in a pod's volumes. It gives room, and keeps nothing.
+                        description: A new claim for each pod, as in a pod's volumes. It adds disk space, and is deleted with
+                          the pod.
                       emptyDir:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
-                        description: A folder for each pod, as in a pod's volumes. It keeps nothing.
+                        description: A folder for each pod, as in a pod's volumes. It is deleted with the pod.
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .persistentVolumeClaim
                       message: set exactly one of persistentVolumeClaim, nfs, hostPath, ephemeral, emptyDir
                       rule: '[has(self.persistentVolumeClaim), has(self.nfs), has(self.hostPath), has(self.ephemeral), has(self.emptyDir)].exists_one(it,
                         it)'
-                    description: 'A volume for downloads and caches, which pods and jobs may share. Default: the pod''s home,
-                      on the node''s disk.'
                   podTemplate:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
-                    description: A pod template, with metadata and spec, to merge over the rendered one. The container's name
-                      is trainer.
+                    description: A pod template, with metadata and spec, that is merged over the one that dpojob generates.
+                      Use it for tolerations, node selectors or more volumes. The container's name is trainer.
                 required:
                 - gpusPerReplica
                 type: object
@@ -1143,33 +1175,34 @@ spec:
                 - fieldPath: .processesPerReplica
                   message: cannot exceed gpusPerReplica, because each rank needs a GPU of its own
                   rule: '!has(self.processesPerReplica) || self.gpusPerReplica == 0 || self.processesPerReplica <= self.gpusPerReplica'
-                description: The pods that train.
               timeouts:
+                description: How long the job waits for pods to start, for progress, and for a shutdown.
                 properties:
                   startupSeconds:
                     default: 1800
-                    description: How long an attempt may take from admission until every rank has joined.
+                    description: How long the pods may take to be scheduled, start and connect to each other, at each start
+                      or restart of the job. Time in a Kueue queue does not count.
                     maximum: 604800
                     minimum: 1
                     type: integer
                   stallSeconds:
                     default: 300
-                    description: 'How long the ranks may go without progress: a micro-batch, a row, a tensor or a chunk of
-                      a file.'
+                    description: How long the job may go without progress before it counts as stalled. Progress is as little
+                      as one micro-batch, one row of data, one tensor or one chunk of a file, on any rank.
                     maximum: 604800
                     minimum: 1
                     type: integer
                   shutdownSeconds:
                     default: 120
-                    description: How long the ranks have after SIGTERM to finish their step and checkpoint. If it runs out,
-                      the last checkpoint stands.
+                    description: How long the ranks have after SIGTERM to finish their step and save a checkpoint. If they
+                      need longer, the job later resumes from the previous checkpoint.
                     maximum: 604800
                     minimum: 1
                     type: integer
                 type: object
                 default: {}
-                description: How long the job waits.
               checkpoint:
+                description: How often checkpoints are saved. One is always saved at the last step, and after SIGTERM.
                 properties:
                   everySeconds:
                     maximum: 2147483647
@@ -1184,29 +1217,31 @@ spec:
                     description: Checkpoint at each step that is a multiple of this.
                   keep:
                     default: 2
-                    description: How many checkpoints stay. An old one goes only once a newer one is complete.
+                    description: How many of the newest checkpoints to keep. An old one is deleted only after a newer one
+                      is complete.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                 type: object
                 default: {}
-                description: How often progress is saved. The last step, and a step after SIGTERM, always are.
               output:
+                description: Where the results go.
                 properties:
                   destination:
-                    description: 'The folder for the model, the adapter, checkpoints, metrics and the last status: pvc://CLAIM/PATH,
-                      s3://BUCKET/KEY or a path.'
+                    description: 'The folder for the trained model, the adapter, checkpoints, metrics and the last status:
+                      pvc://CLAIM/PATH, s3://BUCKET/KEY or a path. It holds one run, and a job that finds its own checkpoints
+                      there resumes.'
                     maxLength: 1024
                     minLength: 1
                     type: string
                   mergeAdapter:
                     type: boolean
-                    description: 'With lora, write the merged model as well as the adapter. Default: true.'
+                    description: 'With lora, also export the model with the adapter merged into it. Default: true.'
                   dtype:
                     default: auto
-                    description: 'The type of the exported weights. auto is the training precision. Choose the type that the
-                      model will be served in: a server that narrows the weights as it loads them can round a small update
-                      away.'
+                    description: 'The dtype of the exported weights. auto is the training precision. Choose the dtype that
+                      the model will be served in: a server that casts the weights down as it loads them can round a small
+                      update away.'
                     enum:
                     - auto
                     - bf16
@@ -1221,16 +1256,17 @@ spec:
                   message: must be pvc://CLAIM/PATH, s3://BUCKET/KEY or a path, and a PATH or KEY cannot contain '..'
                   rule: '!has(self.destination) || !self.destination.contains(''://'') || (self.destination.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/]+)*/?)$'')
                     && !self.destination.matches(''/[.][.](/|$)''))'
-                description: Where the results go.
               runPolicy:
+                description: Suspension, restarts and deadlines. These can change at any time.
                 properties:
                   suspend:
                     default: false
-                    description: Checkpoint, and let the pods go until this is false again.
+                    description: 'Set it to true to pause the job: it saves a checkpoint and its pods are deleted. Set it
+                      to false to resume.'
                     type: boolean
                   maxRestarts:
                     default: 3
-                    description: How often the job starts again after a failure. Preemption and suspension do not count.
+                    description: How many times the job may restart after a failure. Preemption and suspension do not count.
                     maximum: 10000
                     minimum: 0
                     type: integer
@@ -1238,16 +1274,16 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Fail once the attempts have taken this long in all. Time spent queued or suspended does not
-                      count.
+                    description: Fail the job once it has been active for this long, over all its restarts. Time spent queued
+                      or suspended does not count.
                   ttlSecondsAfterFinished:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: Delete the DPOJob this long after it has succeeded or failed. The destination stays.
+                    description: Delete the DPOJob this long after it has succeeded or failed. The files at output.destination
+                      stay.
                 type: object
                 default: {}
-                description: Suspension, restarts and deadlines. These can change at any time.
             required:
             - model
             - data
@@ -1443,10 +1479,11 @@ spec:
                 && (!has(self.output.dtype) || self.output.dtype == oldSelf.output.dtype))
               message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
               fieldPath: .output.dtype
-            description: What to train, and on what.
           status:
+            description: How far the job has come.
             properties:
               phase:
+                description: Where the job is. Succeeded and Failed are final.
                 enum:
                 - Pending
                 - Queued
@@ -1457,12 +1494,12 @@ spec:
                 - Succeeded
                 - Failed
                 type: string
-                description: Where the job is. Succeeded and Failed are final.
               message:
                 type: string
                 description: What the job is doing or waiting for.
               conditions:
                 items:
+                  description: A standard Kubernetes condition.
                   properties:
                     type:
                       description: Running, Suspended, Succeeded, Failed or Finished.
@@ -1514,35 +1551,37 @@ spec:
                 type: string
                 description: When it succeeded or failed.
               resolved:
+                description: The values chosen for the defaults that depend on other fields.
                 properties:
                   image:
                     type: string
                     description: The trainer image.
                   processesPerReplica:
-                    description: Ranks in each pod.
+                    description: Ranks (training processes) in each pod.
                     type: integer
                   learningRate:
                     description: The peak learning rate.
                     type: number
                   epochs:
                     type: integer
-                    description: Passes over the data, unless maxSteps is set.
+                    description: The number of epochs, unless maxSteps is set.
                   microBatchTokens:
-                    description: 'The token budget of one forward pass. It is halved each time that the job runs out of memory.
-                      Where the spec sets none the trainer chooses its own, and keeps to this once it has been halved: see
-                      training.microBatchTokens.'
+                    description: 'The limit on the tokens in one micro-batch. It is halved each time that the job runs out
+                      of memory. If the spec sets none, the trainer may choose fewer: status.training.microBatchTokens has
+                      its choice.'
                     type: integer
                   gradientCheckpointing:
-                    description: 'Whether activations are recomputed if memory cannot be estimated. Where the spec does not
-                      say, the trainer makes its own choice: see training.gradientCheckpointing.'
+                    description: 'Whether gradient checkpointing is used if the trainer cannot estimate its memory. If the
+                      spec does not say, the trainer otherwise chooses: status.training.gradientCheckpointing has its choice.'
                     type: boolean
                   checkpointEverySeconds:
                     type: integer
                     description: The time between checkpoints.
                   lora:
+                    description: The settings of a new LoRA adapter. An adapter from model.adapter keeps its own.
                     properties:
                       rank:
-                        description: 'The rank of each adapter. Default: 16.'
+                        description: 'The rank of the adapter''s matrices, which is r in PEFT. Default: 16.'
                         maximum: 65536
                         minimum: 1
                         type: integer
@@ -1568,8 +1607,8 @@ spec:
                         minItems: 1
                         type: array
                       modulesToSave:
-                        description: 'Names of modules to train whole and save with the adapter, such as embed_tokens. Tied
-                          ones stay tied. Default: [].'
+                        description: 'Names of modules to train in full and save with the adapter, such as embed_tokens. Tied
+                          weights stay tied. Default: [].'
                         items:
                           maxLength: 253
                           minLength: 1
@@ -1581,7 +1620,6 @@ spec:
                     - fieldPath: .targetModules
                       message: all-linear must be the only entry
                       rule: '!has(self.targetModules) || size(self.targetModules) == 1 || !(''all-linear'' in self.targetModules)'
-                    description: The settings of a new adapter. One from model.adapter has its own.
                   mergeAdapter:
                     type: boolean
                     description: With lora, whether the merged model is written.
@@ -1591,8 +1629,8 @@ spec:
                 - microBatchTokens
                 - gradientCheckpointing
                 type: object
-                description: The values chosen for the defaults that depend on other fields.
               lastFailure:
+                description: Why the job failed, or why it last started again.
                 properties:
                   reason:
                     description: A fixed word for the kind of failure, such as BadData.
@@ -1602,25 +1640,26 @@ spec:
                     type: string
                   rank:
                     type: integer
-                    description: The rank that failed first, or that is behind.
+                    description: The rank that failed first, or for Stalled, the one that the others wait for.
                   pod:
                     type: string
                     description: The pod that failed first.
                   tokens:
                     type: integer
-                    description: 'For OutOfMemory: the tokens in the largest micro-batch, or 0 where another attempt would
-                      need as much.'
+                    description: 'For OutOfMemory: the tokens in the largest micro-batch, or 0 if a smaller micro-batch would
+                      not help.'
                 required:
                 - reason
                 - message
                 type: object
-                description: Why the job failed, or why it last started again.
               training:
+                description: Progress and metrics, written by the trainer.
                 properties:
                   attempt:
                     type: integer
-                    description: The attempt that wrote this, from 1.
+                    description: The attempt that wrote this. The first is 1, and each restart or resumption begins another.
                   activity:
+                    description: What the trainer is doing.
                     enum:
                     - Loading
                     - Rehearsing
@@ -1630,7 +1669,6 @@ spec:
                     - Exporting
                     - Done
                     type: string
-                    description: What the trainer is doing.
                   step:
                     type: integer
                     description: Steps finished.
@@ -1639,10 +1677,10 @@ spec:
                     description: Steps in the whole run.
                   microBatchTokens:
                     type: integer
-                    description: The token budget of one forward pass that this attempt uses.
+                    description: The most tokens in one micro-batch, in this attempt.
                   gradientCheckpointing:
                     type: boolean
-                    description: Whether this attempt recomputes activations.
+                    description: Whether this attempt uses gradient checkpointing.
                   etaSeconds:
                     type: integer
                     description: Time left until the last step.
@@ -1651,17 +1689,18 @@ spec:
                     type: string
                     description: When rank 0 last made progress.
                   metrics:
+                    description: Metrics of the last step.
                     properties:
                       loss:
                         type: number
                         description: The mean loss of a pair.
                       rewardAccuracy:
                         type: number
-                        description: The share of pairs whose chosen answer has the higher reward. Before training every pair
-                          ties, so it is 0.
+                        description: The share of pairs whose chosen answer has the higher implicit reward, which is beta
+                          times its log-probability ratio to the reference. Before training every pair ties, so it is 0.
                       rewardMargin:
                         type: number
-                        description: The mean of the chosen answer's reward less the rejected one's.
+                        description: The mean of the chosen answer's reward minus the rejected one's.
                       likelihoodAccuracy:
                         type: number
                         description: The share of pairs whose chosen answer has the higher mean log-probability per token.
@@ -1674,7 +1713,8 @@ spec:
                           counts half.'
                       kl:
                         type: number
-                        description: 'Online: an answer''s log-probability less the reference''s, as a mean over the answers.'
+                        description: 'Online: an estimate of the KL divergence from the reference. It is the mean, over the
+                          answers, of an answer''s log-probability minus the reference''s.'
                       tieRate:
                         type: number
                         description: 'Online: the share of prompts whose two answers tied.'
@@ -1692,24 +1732,25 @@ spec:
                         description: The gradient's norm before clipping.
                       learningRate:
                         type: number
-                        description: The rate that the step used.
+                        description: The learning rate that the step used.
                       tokensPerSecond:
                         type: number
-                        description: Tokens of prompts and answers, over all ranks, with each prompt counted once.
+                        description: Throughput in tokens of prompts and answers, over all ranks, with each prompt counted
+                          once.
                     type: object
-                    description: Metrics of the last step.
                   evalMetrics:
+                    description: Metrics of the last evaluation.
                     properties:
                       loss:
                         type: number
                         description: The mean loss of a pair.
                       rewardAccuracy:
                         type: number
-                        description: The share of pairs whose chosen answer has the higher reward. Before training every pair
-                          ties, so it is 0.
+                        description: The share of pairs whose chosen answer has the higher implicit reward, which is beta
+                          times its log-probability ratio to the reference. Before training every pair ties, so it is 0.
                       rewardMargin:
                         type: number
-                        description: The mean of the chosen answer's reward less the rejected one's.
+                        description: The mean of the chosen answer's reward minus the rejected one's.
                       likelihoodAccuracy:
                         type: number
                         description: The share of pairs whose chosen answer has the higher mean log-probability per token.
@@ -1722,7 +1763,8 @@ spec:
                           counts half.'
                       kl:
                         type: number
-                        description: 'Online: an answer''s log-probability less the reference''s, as a mean over the answers.'
+                        description: 'Online: an estimate of the KL divergence from the reference. It is the mean, over the
+                          answers, of an answer''s log-probability minus the reference''s.'
                       tieRate:
                         type: number
                         description: 'Online: the share of prompts whose two answers tied.'
@@ -1736,29 +1778,30 @@ spec:
                         type: number
                         description: 'Online: the share of answers that end within maxNewTokens.'
                     type: object
-                    description: Metrics of the last evaluation.
                   curve:
                     items:
+                      description: One point of the training curve.
                       properties:
                         step:
-                          description: The last of the steps since the point before.
+                          description: The last of the steps that this point covers. They begin after the previous point.
                           type: integer
                         loss:
                           type: number
-                          description: Their mean loss.
+                          description: The mean loss of those steps.
                         rewardAccuracy:
                           type: number
-                          description: Their mean reward accuracy.
+                          description: The mean reward accuracy of those steps.
                       required:
                       - step
                       type: object
                     maxItems: 48
                     type: array
-                    description: All steps so far, thinned to a few points.
+                    description: The loss and reward accuracy of the run so far, averaged down to a few points.
                   data:
+                    description: How many rows were read, used, truncated and dropped.
                     properties:
                       rows:
-                        description: Rows read, from both files.
+                        description: Rows read, from data.train and data.eval together.
                         type: integer
                       train:
                         description: Pairs to train on.
@@ -1781,8 +1824,8 @@ spec:
                     - truncated
                     - dropped
                     type: object
-                    description: What became of the rows.
                   judgements:
+                    description: 'Online: how many prompts so far were decided, tied or failed.'
                     properties:
                       decided:
                         description: Prompts that gave a pair to train on.
@@ -1798,7 +1841,6 @@ spec:
                     - tied
                     - failed
                     type: object
-                    description: 'Online: what became of the prompts of all steps so far.'
                   checkpoint:
                     type: string
                     description: Where the newest complete checkpoint is.
@@ -1809,11 +1851,9 @@ spec:
                     items:
                       type: string
                     type: array
-                    description: What did not stop the job and may spoil its result, each with a remedy.
+                    description: Problems that did not stop the job but may spoil its result, each with a remedy.
                 type: object
-                description: Progress and metrics, written by the trainer.
             type: object
-            description: How far the job has come.
         x-kubernetes-validations:
         - fieldPath: .metadata.name
           message: must be at most 52 characters, to fit in the pods' host names

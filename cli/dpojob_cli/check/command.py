@@ -24,7 +24,7 @@ class Place(Protocol):
         """`spec.workers` for a check without a FILE."""
 
     def run(self, job: DPOJob, base: Path, monitor: CheckMonitor) -> None:
-        """Feeds the monitor until it is over, and leaves nothing behind."""
+        """Runs the ranks and passes their lines to the monitor, until the check is over. Leaves nothing behind."""
 
 
 def _without_a_file(workers: Json) -> Json:
@@ -50,6 +50,7 @@ def _job_to_check(options: argparse.Namespace, place: Place) -> DPOJob:
 
 
 def check(options: argparse.Namespace, place: Place) -> int:
+    """Runs a check, prints its report, and returns the exit code."""
     start = time.monotonic()
     endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
     try:

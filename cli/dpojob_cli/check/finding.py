@@ -21,8 +21,10 @@ def _spans(ranks: list[int]) -> list[str]:
 
 
 class Finding(Record):
+    """A problem or a warning, with the ranks, nodes and pods that it is about."""
+
     check: str
-    """A stage of the ranks, or versions, transport or pods."""
+    """The check that found it: one of the ranks' stages, or versions, transport or pods."""
     message: str
     ranks: list[int]
     nodes: list[str]
@@ -47,7 +49,7 @@ class Finding(Record):
 
 
 def grouped(remarks: Iterable[tuple[RankReport, str, str]]) -> list[Finding]:
-    """Each remark is a rank, a check and a message. Ranks with the same remark share one finding."""
+    """Findings from remarks, each a rank, a check and a message. Ranks with the same remark share one finding."""
     alike: dict[tuple[str, str], list[RankReport]] = {}
     for report, check, message in remarks:
         alike.setdefault((check, message), []).append(report)

@@ -38,14 +38,14 @@ def _require_the_trainer() -> None:
 
 
 def _count_gpus() -> int:
-    """In a process of its own, because the command line loads no torch."""
+    """This machine's GPUs, counted in another process because the command line loads no torch."""
     try:
         command = [sys.executable, "-P", "-c", _COUNT_GPUS]
         count = int(subprocess.check_output(command, timeout=_COUNT_SECONDS).split()[-1])
     except subprocess.SubprocessError:
         sys.exit("torch fails or hangs as it counts this machine's GPUs. Check its installation, and the driver.")
     if not count and shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        # A pass on the CPUs would mislead. A rank that asks for a GPU reports why there is none, such as an old driver.
+        # Success on the CPUs would mislead. A rank that asks for a GPU reports why there is none, as for an old driver.
         note("This machine has NVIDIA's driver, but torch counts no GPU. To try its CPUs, add --gpus-per-replica 0.")
         return 1
     return count
@@ -103,6 +103,8 @@ def _follow(lines: _Lines, monitor: CheckMonitor) -> None:
 
 
 class ThisMachine:
+    """Runs a check's ranks as local processes."""
+
     def __init__(self, volumes: dict[str, str]) -> None:
         self._volumes = volumes
 

@@ -33,6 +33,8 @@ _REMEDIES = {
 
 
 class CheckMonitor:
+    """Keeps each rank's latest report, from the lines that the ranks print."""
+
     def __init__(self, spec: Spec, clock: Callable[[], float] = time.monotonic) -> None:
         self.per_pod = resolve(spec).processes_per_replica
         self._timeout, self._clock = spec.timeouts.stall_seconds, clock
@@ -45,12 +47,12 @@ class CheckMonitor:
         return self.reports[index * self.per_pod : (index + 1) * self.per_pod]
 
     def place(self, index: int, pod: str | None, node: str) -> None:
-        """So that a rank that never prints a line has a node too."""
+        """Notes where a pod runs, so that even a rank that never prints a line has a node."""
         for report in self.ranks_of(index):
             self.reports[report.rank] = report.model_copy(update={"pod": pod, "node": node})
 
     def hear(self, line: str) -> bool:
-        """Whether the line is a rank's report."""
+        """Takes in a line of output. Returns whether it was a rank's report."""
         if (changes := changes_in(line)) is None:
             return False
         with contextlib.suppress(ValidationError):
@@ -62,7 +64,7 @@ class CheckMonitor:
         return True
 
     def give_up(self, message: str, ranks: list[RankReport]) -> None:
-        """For a pod that cannot start, or that has been lost."""
+        """Ends the check, because a pod cannot start or has been lost."""
         self._pod_failure = self._pod_failure or Finding.about(ranks, "pods", message)
 
     @property
@@ -81,14 +83,17 @@ class CheckMonitor:
         return self._progress_at is not None and self._clock() - self._progress_at > self._timeout
 
     def is_over(self) -> bool:
-        """The time limit runs from the first call. After a failure, the others first finish what they can do alone."""
+        """Whether there is nothing more to wait for.
+
+        The time limit runs from the first call. After a failure, the other ranks first finish what they can do alone.
+        """
         if self._progress_at is None:
             self._progress_at = self._clock()
         in_vain = bool(self._causes()) and all(report.needs_peers for report in self._running())
         return bool(self._pod_failure) or not self._running() or in_vain or self._is_stalled()
 
     def _hangs(self) -> Iterator[tuple[RankReport, str, str]]:
-        """One stuck rank stops them all. It is the one whose heartbeat has stopped, or else the one that is behind."""
+        """The ranks that hold up the rest: those whose heartbeat has stopped, or else those that are behind."""
         running = [report for report in self._running() if not (self._causes() and report.needs_peers)]
         if not running:
             return

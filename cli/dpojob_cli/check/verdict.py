@@ -22,6 +22,8 @@ _RDMA_RESOURCE = re.compile(r"rdma|infiniband|roce|mlnx|mellanox|/efa$|/ib\b", r
 
 
 class Report(Record):
+    """The outcome of a check, as `--json` prints it."""
+
     ok: bool
     seconds: float
     destination: str | None
@@ -30,7 +32,7 @@ class Report(Record):
     ranks: list[RankReport]
 
     def to_json(self) -> Json:
-        """Without the counters by which the ranks show progress."""
+        """The report without the counters by which the ranks show progress."""
         counters = {"ranks": {"__all__": {"step", "beat", "modules", "lost_a_peer"}}}
         # Through text, which turns a kernel's error of NaN into null.
         report: Json = json.loads(self.model_dump_json(by_alias=True, exclude_none=True, exclude=counters))
@@ -48,7 +50,7 @@ def _errors(reports: list[RankReport]) -> Iterator[_Remark]:
 
 
 def _versions(reports: list[RankReport]) -> Iterator[_Remark]:
-    """Nodes may have different drivers. Different libraries mean that one tag stands for two images."""
+    """Ranks whose versions differ. Drivers may, but different libraries mean that one tag stands for two images."""
     for name in dict.fromkeys(name for report in reports for name in report.versions):
         usual = Counter(report.versions[name] for report in reports if name in report.versions).most_common(1)[0][0]
         remedy = "" if name == "driver" else " Name the image by its digest, so that every node runs the same one."
@@ -72,7 +74,7 @@ def _matmul(spec: Spec, reports: list[RankReport]) -> Iterator[_Remark]:
 
 
 def _links(reports: list[RankReport]) -> Iterator[_Remark]:
-    """Only links between nodes compare. A rank with both of its links slow is the cause, and its neighbours are not."""
+    """Slow links between nodes. A rank with both of its links slow is the cause, and its neighbours are not."""
     nodes = {report.rank: report.node for report in reports}
     rates = {
         (report.rank, report.link.to_rank): report.link.gigabytes_per_second
@@ -94,7 +96,7 @@ def _links(reports: list[RankReport]) -> Iterator[_Remark]:
 
 
 def _uses_tcp(transport: Transport) -> bool:
-    """libfabric keeps its name in the routes when it has fallen back to TCP."""
+    """Whether NCCL uses TCP. libfabric keeps its name in the routes even when it has fallen back to TCP."""
     on_libfabric = any("libfabric" in route.lower() for route in transport.routes)
     return any(route.startswith("NET/Socket") for route in transport.routes) or (
         on_libfabric and (transport.provider or "").lower() in ("tcp", "sockets")
@@ -129,7 +131,10 @@ def _transport(spec: Spec, report: RankReport) -> Iterator[_Remark]:
 
 
 def _storage(spec: Spec, report: RankReport) -> Iterator[_Remark]:
-    """These matter for GPUs only: gloo does not use /dev/shm, and a model for CPUs has small checkpoints."""
+    """A small /dev/shm or a slow destination.
+
+    These matter for GPUs only: gloo does not use /dev/shm, and a model for CPUs has small checkpoints.
+    """
     free = report.shared_memory.free_bytes if report.shared_memory else None
     if free is not None and free < _LEAST_SHARED_MEMORY:
         message = f"/dev/shm has {free >> 20} MiB free, too little for NCCL between the GPUs of one node."
@@ -143,6 +148,7 @@ def _storage(spec: Spec, report: RankReport) -> Iterator[_Remark]:
 
 
 def judge(spec: Spec, reports: list[RankReport], failures: list[Finding], *, seconds: float) -> Report:
+    """The report that follows from the ranks' measurements and the monitor's `failures`."""
     remarks = [*_errors(reports), *_versions(reports), *_matmul(spec, reports), *_links(reports)]
     for report in reports if spec.workers.gpus_per_replica else ():
         remarks += [*_transport(spec, report), *_storage(spec, report)]

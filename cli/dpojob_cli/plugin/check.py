@@ -28,7 +28,7 @@ from dpojob_operator.render.merge import merge
 from dpojob_operator.render.objects import render_objects
 
 _SUPERVISOR, _PREFLIGHT = "dpojob_trainer.supervisor", "dpojob_trainer.preflight"
-# With these two the operator removes the DPOJob of a client that has died. The ranks end by their own limits first.
+# If this command dies, these two make the operator remove its DPOJob. The ranks' own time limits come first.
 _DEADLINE_IN_TIMEOUTS = 10
 _TTL_SECONDS = 120
 
@@ -51,7 +51,7 @@ def _container(job: DPOJob) -> Json:
 
 
 def stand_in(job: DPOJob) -> Json:
-    """The DPOJob to create. Its name is its own, so that it can run beside the job."""
+    """The DPOJob that runs the check. It has a name of its own, so that it can run beside the real job."""
     resource = job.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude={"status"})
     suffix, timeouts, spec = f"-check-{secrets.token_hex(4)}", job.spec.timeouts, resource["spec"]
     name = job.metadata.name[: MAX_NAME_LENGTH - len(suffix)] + suffix
@@ -72,6 +72,8 @@ def _explain(failure: Failure) -> str:
 
 
 class _Follower:
+    """Follows the check's DPOJob, and passes its pods' logs to the monitor."""
+
     def __init__(self, cluster: Cluster, job: Job, monitor: CheckMonitor, timeouts: Timeouts) -> None:
         self._cluster, self._job, self._monitor, self._timeouts = cluster, job, monitor, timeouts
         self._logs: dict[int, PodLog] = {}
@@ -107,7 +109,7 @@ class _Follower:
                 self._log_errors[index] = error
 
     def _latest_warning(self) -> str | None:
-        """Of a pod that has a node and does not start. Only an Event tells of a volume that cannot be attached."""
+        """The last Warning Event of a pod that has not started. Nothing else shows a volume that cannot attach."""
         if pod := next((pod for pod in self._pods() if not has_started(pod)), None):
             with contextlib.suppress(ClusterError):  # The user need not have the right to read them.
                 events = self._cluster.events(pod["metadata"]["uid"])
@@ -131,7 +133,7 @@ class _Follower:
         return self._latest_warning() if status.phase == Phase.STARTING else None
 
     def _wait_for_pods(self) -> bool:
-        """An image may take long to pull, and a queue to admit. Only an obstacle uses up the time."""
+        """Whether to give up on the pods. Only an obstacle uses up the time: a pull or a queue may take long."""
         obstacle, limit = self._obstacle(), self._timeouts.stall_seconds
         message = self._job.status.message
         self._say((obstacle or message) if message else "Waiting for the operator.")
@@ -143,7 +145,7 @@ class _Follower:
         return False
 
     def _poll(self) -> bool:
-        """Whether the check is over."""
+        """Reads the job and its logs once. Returns whether the check is over."""
         self._job = Job.of(self._cluster.job(self._job.name))
         history = self._job.history
         attempt = history.attempts[0] if history and history.attempts else None
@@ -175,6 +177,8 @@ class _Follower:
 
 
 class Pods:
+    """Runs a check's ranks in pods on a cluster."""
+
     def __init__(self, cluster: Cluster, namespace_flag: str | None) -> None:
         self._cluster, self._namespace_flag = cluster, namespace_flag
 
@@ -182,7 +186,10 @@ class Pods:
         return {"gpusPerReplica": 1}
 
     def _require_rights(self, name: str) -> None:
-        """Before any pod takes a GPU. The API server refuses a request before it looks for the object."""
+        """Tries each request that the check needs, before any pod takes a GPU.
+
+        The objects need not exist: the API server checks the rights before it looks for one.
+        """
         self._cluster.pods({UID_LABEL: name})
         self._cluster.delete_job(name, dryRun="All")
         for request in (lambda: self._cluster.job(name), lambda: list(self._cluster.log(name))):

@@ -17,10 +17,12 @@ from dpojob_api.schema import Json
 from dpojob_cli.plugin import kubeconfig as config_file
 
 _TIMEOUTS = (10, 30)
-"""To connect, and between bytes."""
+"""Seconds to connect, and seconds between bytes."""
 
 
 class ClusterError(Exception):
+    """A request failed. The message is for the user."""
+
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
@@ -28,7 +30,7 @@ class ClusterError(Exception):
 
 
 class Outage(ClusterError):
-    """The same request may work later."""
+    """A retryable error: the same request may work later."""
 
 
 def _error(code: int, body: bytes) -> ClusterError:
@@ -45,6 +47,8 @@ def _error(code: int, body: bytes) -> ClusterError:
 
 
 class Cluster:
+    """A client for one namespace, logged in from a kubeconfig."""
+
     def __init__(self, namespace: str | None = None, context: str | None = None, kubeconfig: str | None = None) -> None:
         self._paths, self._context = kubeconfig or os.environ.get("KUBECONFIG") or config_file.DEFAULT, context
         usual = self._log_in()
@@ -84,7 +88,7 @@ class Cluster:
         )
         response = self._api.call_api(*request, _request_timeout=_TIMEOUTS).response
         if response.status == 401 and self._has_answered:
-            # A job outlasts most credentials.
+            # Credentials often expire while a job is being followed.
             self._has_answered = False
             self._log_in()
             return self._open(method, path, body, query)
@@ -121,7 +125,7 @@ class Cluster:
         return self._call("POST", self._jobs(), resource, fieldValidation="Strict")
 
     def delete_job(self, name: str, **query: str) -> None:
-        """If it is there. Kubernetes then deletes what it owns."""
+        """Deletes the DPOJob if it exists. Kubernetes then deletes what it owns."""
         try:
             self._call("DELETE", f"{self._jobs()}/{name}", None, **query)
         except ClusterError as error:
@@ -129,6 +133,7 @@ class Cluster:
                 raise
 
     def job(self, name: str, changes: Json | None = None) -> Json:
+        """Reads the DPOJob, or with `changes` patches it, and returns it."""
         try:
             return self._call("PATCH" if changes else "GET", f"{self._jobs()}/{name}", changes)
         except ClusterError as error:
@@ -150,6 +155,6 @@ class Cluster:
         return found
 
     def log(self, pod: str, **query: str) -> Iterator[bytes]:
-        """In chunks, as they come."""
+        """A pod's log, in chunks as they arrive."""
         with self._reaching(), self._open("GET", self._path("/api/v1", f"pods/{pod}/log"), None, query) as response:
             yield from iter(lambda: response.read1(2**16), b"")

@@ -35,6 +35,7 @@ def _rank(text: str) -> int:
 
 
 def add_to(parser: argparse.ArgumentParser, commands: Any, check: argparse.ArgumentParser) -> None:
+    """Adds the cluster's commands and flags to the parser."""
     added = {
         name: commands.add_parser(name, help=text, description=f"{text.capitalize()}.")
         for name, text in COMMANDS.items()

@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 
 
 def _readable_part(kind: type[_R], given: Json) -> _R:
+    """The model, without any field that does not validate."""
     try:
         return kind.model_validate(given)
     except ValidationError as error:
@@ -29,6 +30,8 @@ def _readable_part(kind: type[_R], given: Json) -> _R:
 
 @dataclass(frozen=True)
 class Job:
+    """One reading of a DPOJob."""
+
     metadata: Json
     spec: Json
     status: Status
@@ -38,7 +41,7 @@ class Job:
 
     @classmethod
     def of(cls, resource: Json) -> Self:
-        """Pods can write anything to the status, so the history says how the job failed and whether it is over."""
+        """Reads a resource. Pods can write anything to the status, so the history decides how the job ended."""
         metadata, given = resource["metadata"], dict(resource.get("status") or {})
         training = _readable_part(TrainingStatus, given.pop("training", {}))
         status = _readable_part(Status, given)
@@ -65,6 +68,7 @@ class Job:
         return int(bool(self.history and self.history.failed))
 
     def again(self, cluster: Cluster) -> "Job":
+        """Reads the same job again. Raises ClusterError if it has been deleted or replaced."""
         try:
             job = Job.of(patiently(lambda: cluster.job(self.name)))
             if job.metadata["uid"] == self.metadata["uid"]:
@@ -76,7 +80,7 @@ class Job:
 
 
 def patiently(request: Callable[[], _T]) -> _T:
-    """Training goes on through an outage of the API server, and so does whoever follows it."""
+    """Retries a request for as long as the API server is out, because training goes on meanwhile."""
     complained = False
     while True:
         try:

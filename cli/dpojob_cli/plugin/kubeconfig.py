@@ -16,7 +16,7 @@ ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 class _RaiseOnError(logging.Handler):
-    """The library only logs that a credential plugin failed, and then goes on as nobody."""
+    """Raises a credential plugin's failure. The library would only log it, and go on unauthenticated."""
 
     def emit(self, record: logging.LogRecord) -> None:
         raise ConfigException(f"The credential plugin failed: {record.getMessage()}")
@@ -50,7 +50,7 @@ def _log_in(loader: Any) -> Any:
         logging.root.removeHandler(handler)
     if token := getattr(loader, "token", None):
         loader.token = settings.api_key["BearerToken"] = token.strip()
-        # The HTTP client's own complaint would quote it.
+        # The HTTP client's own error would quote it.
         if not (loader.token.isascii() and loader.token.isprintable()):
             raise ConfigException("Its token has a line break or another odd character in it.")
     return settings

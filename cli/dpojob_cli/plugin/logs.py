@@ -28,7 +28,7 @@ def _state(pod: Json) -> Json:
 
 
 def _started_pods(cluster: Cluster, job: Job, index: int) -> dict[int, Json]:
-    """By attempt."""
+    """The pods with this index that have a log, by attempt."""
     found = cluster.pods({UID_LABEL: job.metadata["uid"], INDEX_LABEL: str(index)})
     started = (pod for pod in found if _state(pod).keys() & {"running", "terminated"})
     return {int(pod["metadata"]["labels"][ATTEMPT_LABEL]): pod for pod in started}
@@ -70,7 +70,10 @@ def _announce(attempt: int, pod: Json) -> str:
 
 
 def _follow_pod(cluster: Cluster, job: Job, index: int, attempt: int, first: Json) -> None:
-    """A connection can end at any time, so the log is whole only after a read that began once the pod had ended."""
+    """Prints one pod's log until the pod has ended.
+
+    A connection can end at any time, so the log is whole only after a read that began once the pod had ended.
+    """
     pod: Json | None = first
     log, tries, complained = PodLog(cluster, _announce(attempt, first)), 0, False
     while pod:
@@ -84,7 +87,7 @@ def _follow_pod(cluster: Cluster, job: Job, index: int, attempt: int, first: Jso
         except ClusterError as error:
             if error.code in (401, 403):
                 raise
-            # No answer may be only a quiet pod, and a pod that is going loses its log first.
+            # A timeout may only mean that the pod is quiet, and a pod that is being deleted loses its log first.
             expected = error.code is None or (log.has_begun and "deletionTimestamp" in pod["metadata"])
             tries += is_last
             if tries == _LAST_TRIES:

@@ -10,7 +10,10 @@ _LARGEST = 1e30
 
 
 def plot(title: str, points: Iterable[tuple[int, float | None]], width: int, shades: str) -> list[str]:
-    """A column shows the first point at or after its step. `shades` fill a cell from not at all to whole."""
+    """The lines of a bar chart of (step, value) points.
+
+    A column shows the first point at or after its step. `shades` are the characters for a cell, from empty to full.
+    """
     known = {step: value for step, value in points if value is not None and abs(value) < _LARGEST and step > 0}
     if len(known) < 2:
         return []

@@ -14,7 +14,10 @@ _OVERLAP = timedelta(seconds=5)
 
 
 class PodLog:
-    """The API starts a log at a whole second, so each read overlaps the last, and skips the lines that it has seen."""
+    """One pod's log, read in parts.
+
+    The API starts a log at a whole second, so each read overlaps the last, and skips the lines that it has seen.
+    """
 
     def __init__(self, cluster: Cluster, pod: str) -> None:
         self._cluster, self._pod = cluster, pod
@@ -34,7 +37,7 @@ class PodLog:
             self._recent.popleft()
 
     def read(self, *, follow: bool) -> Iterator[str]:
-        """The whole lines that are new."""
+        """Yields the complete lines that no earlier read gave."""
         query = {"container": CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
         if self._since:
             query["sinceTime"] = f"{self._since.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
@@ -49,17 +52,17 @@ class PodLog:
                     self._unfinished = b""
                     yield match[2].decode(errors="replace")
                 elif line:
-                    raise _complaint(line)
+                    raise _node_error(line)
         if match := _STAMPED.fullmatch(rest):
             self._unfinished = match[2]
         elif rest:
-            raise _complaint(rest)
+            raise _node_error(rest)
 
     def rest(self) -> list[str]:
-        """A last line that has no end."""
+        """The last line, if it has no newline yet."""
         return [self._unfinished.decode(errors="replace")] if self._unfinished else []
 
 
-def _complaint(line: bytes) -> Outage:
-    """A kubelet that has begun to answer can only put its error in the log, where it has no time stamp."""
+def _node_error(line: bytes) -> Outage:
+    """The error that a line with no time stamp stands for. A kubelet that has begun to answer puts it in the log."""
     return Outage(f"The node answered: {line[:300].decode(errors='replace')}", 500)

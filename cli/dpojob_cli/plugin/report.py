@@ -86,7 +86,7 @@ def _attempts(job: Job, now: datetime) -> Rows:
 
 
 def _lines(rows: Rows, width: int) -> list[str]:
-    """Every line of a value is indented, so that it cannot pass for another row."""
+    """The rows, wrapped. Every line of a value is indented, so that it cannot pass for another row."""
     return [
         line
         for name, text in rows

@@ -7,7 +7,7 @@ from dpojob_api.spec.workers import EnvVar
 
 
 class Defaults(Section):
-    """Read at the start of each attempt. The job's own settings win."""
+    """The settings for every job, read at the start of each attempt. A job's own settings override them."""
 
     env: list[EnvVar] = Field(default=[])
     tolerations: list[Json] = Field(default=[])

@@ -24,7 +24,7 @@ def _metadata(job: DPOJob, name: str) -> Json:
 
 
 def _access(job: DPOJob) -> list[Json]:
-    """The pods may patch their own DPOJob's status, and nothing else."""
+    """The ServiceAccount, Role and RoleBinding that let the pods patch their DPOJob's status, and nothing else."""
     name, borrowed = shared_name(job), job.spec.workers.service_account_name
     rule = {
         "apiGroups": [GROUP],
@@ -46,7 +46,7 @@ def _access(job: DPOJob) -> list[Json]:
 
 
 def _network_policy(job: DPOJob) -> Json:
-    """Ranks also listen on ports that they choose, so every port is closed to others, but for the probe's."""
+    """A policy that closes every port but the probe's to other pods, because ranks listen on ports of their choice."""
     own = {"matchLabels": selector(job)}
     ingress = [{"from": [{"podSelector": own}]}, {"ports": [{"protocol": "TCP", "port": HEALTH_PORT}]}]
     return {
@@ -58,7 +58,10 @@ def _network_policy(job: DPOJob) -> Json:
 
 
 def render_objects(job: DPOJob, history: History, defaults: Defaults = _NO_DEFAULTS) -> list[Json]:
-    """In the order to create them: the Job comes last. Raises JobError for a spec that no pod could run."""
+    """An attempt's objects, in the order to create them, with the Job last.
+
+    Raises JobError for a spec that no pod could run.
+    """
     name, replicas = attempt_name(job, history.attempt.number), job.spec.workers.replicas
     job_config = JobConfig(
         name=job.metadata.name,

@@ -37,6 +37,7 @@ def _judge_config_map(job: DPOJob) -> str | None:
 
 
 def mount_points(job: DPOJob) -> dict[str, str]:
+    """Where the pod mounts each claim, and the judge's ConfigMap."""
     return _claims(job) | ({CONFIG_MAP + name: _JUDGE} if (name := _judge_config_map(job)) else {})
 
 
@@ -68,7 +69,7 @@ def _volumes(job: DPOJob, attempt: int) -> tuple[list[Json], list[Json]]:
 
 
 def _literal(variables: list[EnvVar]) -> list[Json]:
-    """The kubelet expands $(NAME) and halves $$."""
+    """The variables with each $ doubled, because the kubelet expands $(NAME) and halves $$."""
     return [entry.to_json() | ({"value": entry.value.replace("$", "$$")} if entry.value else {}) for entry in variables]
 
 
@@ -86,7 +87,7 @@ def _env(job: DPOJob, defaults: Defaults) -> list[Json]:
     http = job.spec.online.judge.http if job.spec.online else None
     if http and http.api_key_secret:
         ours.append({"name": API_KEY_VARIABLE, "valueFrom": {"secretKeyRef": http.api_key_secret.to_json()}})
-    # The cluster's never replace ours, which follow from the job's own settings.
+    # The chart's variables never replace ours, which follow from the job's own settings.
     env: list[Json] = merge(merge(_literal(defaults.env), ours, "env"), _literal(workers.env or []), "env")
     return env
 
@@ -109,7 +110,7 @@ def _at(value: Any, *path: str) -> Any:
 
 
 def _seal_root(pod: Json) -> None:
-    """Root is asked for in order to write to the image, so only its files stay writable."""
+    """Makes the root file system read-only, unless the pod runs as root, which users do to write to the image."""
     container = pod["containers"][0]
     contexts = [
         context for context in (pod.get("securityContext"), container["securityContext"]) if isinstance(context, dict)
@@ -120,6 +121,7 @@ def _seal_root(pod: Json) -> None:
 
 
 def _check_template(ours: Json, merged: Json) -> None:
+    """Refuses a `podTemplate` that changes what dpojob depends on."""
     fixed = [("spec", key) for key in ("restartPolicy", "subdomain", "hostname", "serviceAccountName")]
     for path in fixed + [("metadata", "labels", key) for key in ours["metadata"]["labels"]]:
         if _at(merged, *path) != _at(ours, *path):
@@ -134,6 +136,7 @@ def _check_template(ours: Json, merged: Json) -> None:
 
 
 def _check_destination(job_config: JobConfig, pod: Json) -> None:
+    """Refuses a destination that is on no lasting volume."""
     destination = posixpath.normpath(job_config.destination) + "/"
     mounts = [
         mount

@@ -8,7 +8,7 @@ from dpojob_api.schema import Json
 
 
 def mappings_in(value: Any) -> list[Json]:
-    """A pod template can hold anything. The API server will name what is wrong with it."""
+    """The mappings in a list. Anything else in a pod template is skipped, for the API server to refuse."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
@@ -23,7 +23,10 @@ def _holds_a_secret(volume: Json) -> bool:
 
 
 def mark_secrets(pod: Json) -> None:
-    """Only the kubelet knows the keys of a Secret in `envFrom`. So it is asked to repeat them under a prefix."""
+    """Repeats each variable that comes from a Secret under a prefix, and lists the Secrets' mount paths.
+
+    Only the kubelet knows the keys of a Secret in `envFrom`, so the kubelet has to do the repeating.
+    """
     container = pod["containers"][0]
     variables = [entry for entry in mappings_in(container["env"]) if _has(entry.get("valueFrom"), "secretKeyRef")]
     sources = [entry for entry in mappings_in(container.get("envFrom")) if _has(entry, "secretRef")]

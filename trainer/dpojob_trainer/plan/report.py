@@ -1,4 +1,4 @@
-"""What `dpojob plan` finds. Sizes are in bytes."""
+"""Builds the report of `dpojob plan`. Sizes are in bytes."""
 
 from dataclasses import asdict, replace
 
@@ -74,6 +74,7 @@ def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Choice:
 
 
 def report(job: JobConfig, gpu_memory: int | None) -> PlanReport:
+    """Estimates the job with its own ZeRO settings, and with each of the other choices."""
     spec, (device, memory, origin) = job.spec, hardware(job, gpu_memory)
     configs = Configs(Sources(job, Alone(), {}, only_configs=True))
     pair, all_prompt = _longest_pairs(spec, configs.most_positions())

@@ -1,4 +1,4 @@
-"""What `dpojob validate` finds in the data and the models. It goes the trainer's way, up to the weights."""
+"""Checks the data and the models for `dpojob validate`, with the trainer's own code, and loads no weights."""
 
 import itertools
 import os
@@ -64,6 +64,7 @@ def _sample(item: Any, tokenizer: Any) -> dict[str, SamplePart]:
 
 
 def _origin(job: JobConfig) -> Origin | None:
+    """Where the run starts in the checkpoint of `training.resumeFrom`, if it has one."""
     run = identify(job)
     if (parent := open_parent(job, run)) is None:
         return None
@@ -99,7 +100,7 @@ def _add_rows(report: ValidateReport, job: JobConfig, fields: list[str], templat
 
 
 def examine(job: JobConfig, report: ValidateReport) -> None:
-    """Adds to the report what it finds, and to its "notChecked" what is out of reach. What is wrong raises JobError."""
+    """Fills in the report, and lists in its "notChecked" what is out of reach. Raises JobError for what is wrong."""
     refuse_answer_columns(job.spec)
     locations, workers = job.spec.locations(), job.spec.workers
     in_secrets = (
@@ -142,7 +143,7 @@ def examine(job: JobConfig, report: ValidateReport) -> None:
             report["checked"].append("reward model")
     fields = [field for field in data_files(job) if is_mounted(f"{field}.source")]
     origin, training = None, job.spec.training
-    # A checkpoint is held against all that the job reads.
+    # A checkpoint is compared with all that the job reads, so all of it must be here.
     if training.resume_from and all(map(is_mounted, sorted(locations.keys() - {"output.destination"}))):
         with if_in_reach():
             origin = _origin(job)
