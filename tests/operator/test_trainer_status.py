@@ -27,7 +27,7 @@ def trainer_of(kube, plane):
 
 
 def send(trainer, name, body):
-    """Patches a job's status directly, because kubectl would first read the job."""
+    """Sends the patch directly, because kubectl would first read the job."""
     config = json.loads(trainer.kubeconfig.read_text())
     cluster, token = config["clusters"][0]["cluster"], config["users"][0]["user"]["token"]
     with requests.Session() as session:
