@@ -7,6 +7,11 @@ metadata:
   namespace: {{ .Release.Namespace }}
 spec:
   replicas: {{ $operator.replicas }}
+  # Kubernetes' defaults, written out so that Helm owns them. Otherwise they would stay at a rollback to the first
+  # release, and the API server would refuse that release's strategy, Recreate.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 25%, maxUnavailable: 25%}
   selector:
     matchLabels: {{- include "dpojob.labels" . | nindent 6 }}
   template:
