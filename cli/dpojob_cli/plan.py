@@ -5,7 +5,7 @@ import importlib
 import sys
 from pathlib import Path
 
-from dpojob_api.schema import Json
+from dpojob_api.reports.plan import PlanReport
 from dpojob_api.spec.locations import claim_of
 from dpojob_api.spec.manifest import ManifestError
 from dpojob_api.spec.resource import DPOJob
@@ -19,9 +19,13 @@ _MODELS = ("model.source", "model.adapter", "reference.source", "online.judge.re
 
 
 def plan(job: DPOJob, file: Path, volumes: dict[str, str], gpu_memory: int | None, *, as_json: bool) -> int:
-    claims = {claim for field, it in job.spec.locations().items() if field in _MODELS and (claim := claim_of(it))}
+    claims = {
+        claim for field, location in job.spec.locations().items() if field in _MODELS and (claim := claim_of(location))
+    }
     if missing := sorted(claims - volumes.keys()):
-        raise ManifestError("\n".join(f"pvc://{it} needs a folder here: add --volume {it}=DIR" for it in missing))
+        raise ManifestError(
+            "\n".join(f"pvc://{claim} needs a folder here: add --volume {claim}=DIR" for claim in missing)
+        )
     if gpu_memory and not job.spec.workers.gpus_per_replica:
         raise ManifestError("--gpu-memory does not apply, because spec.workers.gpusPerReplica is 0.")
     if not has_trainer_extra():
@@ -31,7 +35,7 @@ def plan(job: DPOJob, file: Path, volumes: dict[str, str], gpu_memory: int | Non
     try:
         with contextlib.redirect_stdout(sys.stderr):
             # By name, because the command line must load without torch.
-            report: Json = importlib.import_module("dpojob_trainer.plan.report").report(job_config, gpu_memory)
+            report: PlanReport = importlib.import_module("dpojob_trainer.plan.report").report(job_config, gpu_memory)
     except JobError as error:
         note(f"No plan ({error.failure.reason}): {error.failure.message}")
         return 2 if error.failure.reason == Reason.BAD_SPEC else 1

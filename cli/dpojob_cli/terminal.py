@@ -1,7 +1,8 @@
-"""All that the command line prints. It holds no secret, and text that others wrote cannot steer the terminal."""
+"""Prints for the command line, with secrets redacted and control characters escaped."""
 
 import json
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from dpojob_trainer.runtime.output import encodable, guarded, sanitize
@@ -9,17 +10,23 @@ from dpojob_trainer.runtime.redaction import redact_values
 
 
 def say(message: str) -> None:
+    """Prints a message to standard output."""
     print(message, file=guarded(sys.stdout), flush=True)
 
 
 def note(message: str) -> None:
+    """Prints a message to standard error."""
     print(message, file=guarded(sys.stderr), flush=True)
 
 
+def printable(page: str) -> str:
+    """A report of many lines, redacted and escaped. Its author must pass others' text through `as_message`."""
+    return encodable(sanitize(page), sys.stdout)
+
+
 def show(page: str) -> None:
-    """For a report of many lines. Its author passes each line that holds others' text through `as_message`."""
-    print(encodable(sanitize(page), sys.stdout), flush=True)
+    print(printable(page), flush=True)
 
 
-def show_json(report: dict[str, Any]) -> None:
-    print(json.dumps(redact_values(report), indent=2), flush=True)
+def show_json(report: Mapping[str, Any]) -> None:
+    print(json.dumps(redact_values(dict(report)), indent=2), flush=True)

@@ -1,4 +1,4 @@
-"""From the history and what was observed to the job's next state, one change at a time. No I/O."""
+"""Decides a job's next state from its history and what was observed, one change at a time. No I/O."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,16 +14,18 @@ from dpojob_operator.attempt import Observed
 
 @dataclass(frozen=True)
 class Decision:
+    """The outcome of one reconcile."""
+
     history: History
     waiting: Waiting | None = None
     requeue_after: float | None = None
-    """Seconds until the next look, for what no watch would report."""
+    """Seconds until the next reconcile, for what no watch would report."""
     expired: bool = False
     """The DPOJob is to be deleted."""
 
 
 def _soonest(*seconds: float | None) -> float | None:
-    return min((it for it in seconds if it is not None), default=None)
+    return min((wait for wait in seconds if wait is not None), default=None)
 
 
 def _finished(spec: Spec, history: History, end: datetime, now: datetime) -> Decision:
@@ -43,7 +45,7 @@ def _stopping(history: History) -> Waiting | None:
 def _between_attempts(spec: Spec, history: History, observed: Observed, now: datetime) -> Decision:
     ended = history.attempt.end_time if history.attempts else None
     since = (now - ended).total_seconds() if ended else 0
-    gone = all(pods.has_ended(it) or pods.is_given_up(it, now) for it in observed.pods)
+    gone = all(pods.has_ended(pod) or pods.is_given_up(pod, now) for pod in observed.pods)
     if not gone and ended and since < spec.timeouts.dead_node_seconds:
         return Decision(history, _stopping(history), spec.timeouts.dead_node_seconds - since)
     if history.suspended != spec.run_policy.suspend:
@@ -71,7 +73,7 @@ def _during_attempt(spec: Spec, history: History, observed: Observed, now: datet
         history = refused or restart.end_attempt(history, policy, ending.failure, now)
         return Decision(history.noting(abandoned=ending.abandoned), requeue_after=0)
     history = _noting_the_job(history, observed, now)
-    # A job can be suspended, changed and resumed between two looks.
+    # A job can be suspended, changed and resumed between two reconciles.
     if policy.suspend or observed.is_outdated:
         history = restart.stop_attempt(history, now).noting(abandoned=True)
         return Decision(history, _stopping(history), requeue_after=0)
@@ -81,9 +83,9 @@ def _during_attempt(spec: Spec, history: History, observed: Observed, now: datet
         return Decision(history.noting(abandoned=True), requeue_after=0)
 
     quiet = attempt.quietest(spec, observed, now)
-    doom = attempt.patience(spec, observed.job, now) if observed.job else None
+    failing = attempt.seconds_left_to_fail(spec, observed.job, now) if observed.job else None
     # A silent pod is not judged while another's failure waits for its cause.
-    later = _soonest(deadline, doom, max(1, quiet[0]) if quiet else None)
+    later = _soonest(deadline, failing, max(1, quiet[0]) if quiet else None)
     waiting = None if history.attempt.running_time else attempt.waiting(spec, observed)
     if waiting is None:
         return Decision(history.noting(running_time=history.attempt.running_time or now), requeue_after=later)
@@ -107,6 +109,6 @@ def decide(spec: Spec, history: History, observed: Observed, now: datetime) -> D
 
 
 def attempts_to_keep(history: History) -> set[int]:
-    """Those whose Jobs stay: the last, and the last that failed, whose pod has the logs."""
-    failed = [it for it in history.attempts if it.failure and it.failure.reason != Reason.PREEMPTED]
-    return {it.number for it in (*failed[-1:], *history.attempts[-1:]) if not it.abandoned}
+    """The attempts whose Jobs are kept: the last, and the last that failed, whose pod has the logs."""
+    failed = [past for past in history.attempts if past.failure and past.failure.reason != Reason.PREEMPTED]
+    return {past.number for past in (*failed[-1:], *history.attempts[-1:]) if not past.abandoned}

@@ -42,13 +42,15 @@ def register(
         key, pod = note_child(event), event["object"]
         # A pod that the scheduler has yet to see changes nothing, unless pods were being refused.
         unseen = event["type"] == "ADDED" and not pod["spec"].get("nodeName") and not pod["status"].get("conditions")
-        if not unseen or any(warning_events.about(it["uid"]) for it in pod["metadata"].get("ownerReferences", ())):
+        if not unseen or any(
+            warning_events.about(owner["uid"]) for owner in pod["metadata"].get("ownerReferences", ())
+        ):
             queue.wake(key)
 
     async def on_job(event: Any, memo: Any, **_: Any) -> None:
         key, job = note_child(event), event["object"]
         state = job["spec"].get("suspend"), job["status"].get("conditions"), job["metadata"].get("deletionTimestamp")
-        # The look that added it has seen it, and its counts only repeat what its pods say.
+        # The reconcile that created it has seen it, and its counts only repeat what its pods say.
         unchanged = event["type"] == "MODIFIED" and memo.get("state") == state
         if not unchanged and (event["type"] != "ADDED" or warning_events.about(job["metadata"]["uid"])):
             queue.wake(key)

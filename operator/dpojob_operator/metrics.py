@@ -22,14 +22,16 @@ _PROGRESS = {
 
 
 def progress_of(resource: Json) -> dict[str, float]:
-    """Users' code writes these, so they only ever become values, and never labels."""
+    """A job's progress gauges. Users' code can write the status, so these become values and never labels."""
     training = resource.get("status", {}).get("training", {})
     last = training.get("metrics", {})
     values = training.get("step"), training.get("totalSteps"), last.get("loss"), last.get("tokensPerSecond")
-    return {name: float(it) for name, it in zip(_PROGRESS, values, strict=True) if isinstance(it, int | float)}
+    return {name: float(value) for name, value in zip(_PROGRESS, values, strict=True) if isinstance(value, int | float)}
 
 
 class Metrics(Collector):
+    """The operator's own counters, and a collector of each job's gauges."""
+
     def __init__(self, cache: ReconcileCache, leads: Callable[[], bool]) -> None:
         self._cache, self._leads = cache, leads
         self.registry = registry = CollectorRegistry()
@@ -43,12 +45,12 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        """Runs in the server's thread. Only the leader speaks of jobs, so that sums count each once."""
+        """Yields the gauges, in the server's thread. Only the leader reports jobs, so that sums count each once."""
         leads = self._leads()
         yield GaugeMetricFamily("dpojob_leader", "Whether this replica leads.", leads)
         if not leads:
             return
-        jobs = [(key, it, phase) for key, it in self._cache.copy().items() if (phase := it.phase)]
+        jobs = [(key, entry, phase) for key, entry in self._cache.copy().items() if (phase := entry.phase)]
         counts = collections.Counter(phase for _, _, phase in jobs)
         totals = GaugeMetricFamily("dpojob_jobs", "DPOJobs in each phase.", labels=["phase"])
         for phase in Phase:

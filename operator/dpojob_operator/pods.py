@@ -10,6 +10,7 @@ from dpojob_api.lifecycle.history import Waiting
 from dpojob_api.schema import Json
 from dpojob_api.spec.timeouts import KUBELET_SECONDS
 from dpojob_api.status.failures import HOST_MEMORY_REMEDY, OLD_DRIVER_REMEDY, Failure, Reason
+from dpojob_api.status.reasons import REASONS
 from dpojob_api.status.status import Phase
 from dpojob_operator.names import CONTAINER
 
@@ -21,23 +22,18 @@ _WAITING_REASONS = {
     "CreateContainerConfigError": Reason.CONTAINER_CONFIG,
     "CreateContainerError": Reason.CONTAINER_CONFIG,
 }
-_REMEDIES = {
-    Reason.IMAGE_PULL: "Check the image's name and the pull secrets.",
-    Reason.CONTAINER_CONFIG: "Create the Secret, ConfigMap or key, or correct its name.",
-    Reason.MISSING_VOLUME: "Create the claim or other source of the volume, or correct its name.",
-    Reason.UNSCHEDULABLE: "Add nodes or tolerations, or ask for less in workers.",
-}
 # The kubelet's reasons for ending a pod that has done nothing wrong.
 _NOT_ITS_FAULT = ("NodeShutdown", "Terminated", "Shutdown", "Preempting", "NodeLost")
 
 
 def blocked(phase: Phase, reason: Reason, message: str) -> Waiting:
-    return Waiting(phase=phase, reason=reason, message=f"{message.rstrip('. ')}. {_REMEDIES[reason]}")
+    """A wait for the given reason, with that reason's remedy after the message."""
+    return Waiting(phase=phase, reason=reason, message=f"{message.rstrip('. ')}. {REASONS[reason].remedy}")
 
 
 def condition(resource: Json, kind: str, status: str = "True") -> Json | None:
     conditions: list[Json] = resource.get("status", {}).get("conditions", [])
-    return next((it for it in conditions if (it["type"], it["status"]) == (kind, status)), None)
+    return next((entry for entry in conditions if (entry["type"], entry["status"]) == (kind, status)), None)
 
 
 def _containers(pod: Json) -> list[Json]:
@@ -46,7 +42,10 @@ def _containers(pod: Json) -> list[Json]:
 
 
 def has_started(pod: Json) -> bool:
-    return any(it["name"] == CONTAINER and it["state"].keys() & {"running", "terminated"} for it in _containers(pod))
+    return any(
+        container["name"] == CONTAINER and container["state"].keys() & {"running", "terminated"}
+        for container in _containers(pod)
+    )
 
 
 def has_ended(pod: Json) -> bool:
@@ -63,36 +62,36 @@ def was_taken(pod: Json) -> bool:
 
 
 def ending_order(pod: Json) -> tuple[str, bool]:
-    """Times are in whole seconds. Within one, what the cluster did comes first."""
-    times = [it["state"].get("terminated", {}).get("finishedAt") for it in _containers(pod)]
+    """A sort key for the order in which pods ended. Times are whole seconds, and a pod that was taken wins a tie."""
+    times = [container["state"].get("terminated", {}).get("finishedAt") for container in _containers(pod)]
     return min(filter(None, times), default=""), not was_taken(pod)
 
 
 def is_given_up(pod: Json, now: datetime) -> bool:
-    """Its grace period is long over, so its node will not answer."""
+    """Whether the pod's grace period is so long over that its node must be dead."""
     deadline = pod["metadata"].get("deletionTimestamp")
     return deadline is not None and (now - datetime.fromisoformat(deadline)).total_seconds() >= KUBELET_SECONDS
 
 
 def deletion_order(pod: Json) -> tuple[bool, str]:
-    """The cluster marks the pod that it takes. The Job controller then deletes the others."""
+    """A sort key that puts first the pod that the cluster took. The Job controller deleted the others after it."""
     return not was_taken(pod), pod["metadata"]["deletionTimestamp"]
 
 
 def silent_since(pod: Json) -> tuple[datetime, bool] | None:
     """Since when a running trainer, or its node, has not answered, and whether it ever did."""
     unready, containers = condition(pod, "Ready", "False"), _containers(pod)
-    trainer = next((it for it in containers if it["name"] == CONTAINER), None)
+    trainer = next((container for container in containers if container["name"] == CONTAINER), None)
     if not (unready and trainer and (running := trainer["state"].get("running"))):
         return None
-    if trainer["ready"] and not all(it["ready"] for it in containers):
+    if trainer["ready"] and not all(container["ready"] for container in containers):
         return None  # Only a sidecar.
-    since, started = (datetime.fromisoformat(it) for it in (unready["lastTransitionTime"], running["startedAt"]))
+    since, started = (datetime.fromisoformat(time) for time in (unready["lastTransitionTime"], running["startedAt"]))
     return max(since, started), since > started
 
 
 def _refused_by_gpu_runtime(pod: Json, message: str) -> Failure | None:
-    """NVIDIA's runtime does not start an image whose CUDA is too new for the driver, or on a GPU that it cannot use."""
+    """The failure, if NVIDIA's runtime refused the pod: its CUDA is too new for the driver, or a GPU is unusable."""
     if not (refusal := re.search(r"nvidia-container-cli\S*: .*", message)):
         return None
     remedy = OLD_DRIVER_REMEDY if "unsatisfied condition: cuda" in refusal[0] else "Check the node's GPUs and driver."
@@ -118,12 +117,12 @@ def obstacle(pod: Json) -> Waiting | None:
 
 
 def _reported(text: Any) -> Failure | None:
-    """The supervisor's termination message. Users' code can write anything there."""
+    """The failure in the supervisor's termination message, if it is valid. Users' code can write anything there."""
     try:
         failure = Failure.model_validate_json(text or "")
     except ValidationError:
         return None
-    sane = all(0 <= (it or 0) < 2**31 for it in (failure.rank, failure.tokens))
+    sane = all(0 <= (number or 0) < 2**31 for number in (failure.rank, failure.tokens))
     return failure if sane and failure.reason in set(Reason) else None
 
 
@@ -157,6 +156,7 @@ def _cause(pod: Json) -> Failure:
 
 
 def failure(pod: Json) -> Failure | None:
+    """Why the pod failed, or None if it has not."""
     if pod.get("status", {}).get("phase") != "Failed":
         return None
     cause = _cause(pod)

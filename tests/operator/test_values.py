@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from dpojob_operator.render.defaults import Defaults
 from tests.support.kube.client import CHART, Kube
 
-PROMETHEUS = [f"--api-versions=monitoring.coreos.com/v1/{it}" for it in ("ServiceMonitor", "PrometheusRule")]
+PROMETHEUS = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("ServiceMonitor", "PrometheusRule")]
 
 
 @pytest.fixture
@@ -20,7 +19,7 @@ def render(tmp_path):
         images = "--set=operator.image=operator,trainer.image=trainer"
         text = Kube(Path("/dev/null"), tmp_path).helm("template", "dpojob", chart, images, *options)
         found = yaml.load_all(text, yaml.CSafeLoader)
-        return {f"{it['kind']}/{it['metadata']['name']}": it for it in found if it}
+        return {f"{resource['kind']}/{resource['metadata']['name']}": resource for resource in found if resource}
 
     return objects
 
@@ -40,17 +39,10 @@ def test_bad_value_is_refused_by_name(render, value, words):
         render(f"--set={value}")
 
 
-def test_release_that_reuses_the_first_charts_values_gets_todays_defaults(render, tmp_path):
+def test_release_that_reuses_the_first_releases_values_gets_todays_defaults(render, tmp_path):
     older = shutil.copytree(CHART, tmp_path / "older")
-    resources = {"requests": {"cpu": "50m", "memory": "192Mi"}}
-    first = {"imagePullPolicy": "IfNotPresent", "imagePullSecrets": [], "resources": resources}
-    (older / "values.yaml").write_text(json.dumps({"operator": first, "trainer": {}}))
-
-    def read(objects):
-        arguments = objects["Deployment/dpojob-operator"]["spec"]["template"]["spec"]["containers"][0]["args"]
-        return objects, Defaults.model_validate_json(arguments.pop(2).removeprefix("--job-defaults="))
-
-    assert read(render(chart=older)) == read(render())
+    shutil.copy(Path(__file__).parent / "stored" / "values.yaml", older)
+    assert render(chart=older) == render()
 
 
 def test_operators_values_reach_its_pod_and_rights_that_are_turned_off_are_gone(render):
@@ -80,7 +72,7 @@ def test_monitoring_objects_lead_to_the_operators_metrics_port(render):
     )
     objects = render(wanted, *PROMETHEUS)
     added = {name: objects[name] for name in objects.keys() - render("--set=monitoring.metrics=true").keys()}
-    assert [it["metadata"]["labels"]["release"] for it in added.values()] == ["mine"] * 3
+    assert [resource["metadata"]["labels"]["release"] for resource in added.values()] == ["mine"] * 3
 
     monitor, service = added["ServiceMonitor/dpojob-operator"]["spec"], objects["Service/dpojob-metrics"]
     pod, (port,) = objects["Deployment/dpojob-operator"]["spec"]["template"], service["spec"]["ports"]

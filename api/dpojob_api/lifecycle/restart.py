@@ -9,24 +9,10 @@ from dpojob_api.spec.policy import RunPolicy
 from dpojob_api.spec.resolved import resolve
 from dpojob_api.spec.spec import Spec
 from dpojob_api.status.failures import Failure, Reason
+from dpojob_api.status.reasons import REASONS, Restart
 
 _REMEMBERED = 10
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 5, 300
-
-# Another attempt might get past these. The rest would only happen again.
-_RETRYABLE = {
-    Reason.CRASHED,
-    Reason.DEVICE_ERROR,
-    Reason.DOWNLOAD_FAILED,
-    Reason.EVICTED,
-    Reason.JOB_DELETED,
-    Reason.JUDGE_FAILED,
-    Reason.OUT_OF_MEMORY,
-    Reason.PEER_LOST,
-    Reason.STALLED,
-    Reason.STARTUP_TIMEOUT,
-    Reason.STORAGE_ERROR,
-}
 
 
 def new_history(spec: Spec, now: datetime, uid: str | None = None, default_image: str | None = None) -> History:
@@ -34,6 +20,7 @@ def new_history(spec: Spec, now: datetime, uid: str | None = None, default_image
 
 
 def begin_attempt(history: History, spec: Spec, now: datetime) -> History:
+    """The history with a new attempt. If the spec has changed, its defaults are resolved again."""
     last, resolved = history.attempts[-1] if history.attempts else None, history.resolved
     if last is None or last.shape != shape_of(spec):
         # What decides the result stays as the first attempt had it.
@@ -46,7 +33,7 @@ def begin_attempt(history: History, spec: Spec, now: datetime) -> History:
 
 
 def _smaller_budget(history: History, failure: Failure) -> int:
-    """0 where there is none."""
+    """The `microBatchTokens` to try after running out of memory, or 0 if no smaller one can help."""
     budget = history.resolved.micro_batch_tokens
     used = min(budget, budget if failure.tokens is None else failure.tokens)
     # After its first shortage the trainer saves memory in other ways too, so even a budget of 1 is tried again.
@@ -54,47 +41,57 @@ def _smaller_budget(history: History, failure: Failure) -> int:
 
 
 def _shortages(history: History) -> list[Failure]:
-    """Since the last change to what decides the need for memory."""
-    alike = takewhile(lambda it: need_the_same_memory(it.shape, history.attempt.shape), reversed(history.attempts))
-    return [it.failure for it in alike if it.failure and it.failure.reason == Reason.OUT_OF_MEMORY]
+    """The OutOfMemory failures since the last change to a setting that affects memory."""
+    alike = takewhile(
+        lambda attempt: need_the_same_memory(attempt.shape, history.attempt.shape), reversed(history.attempts)
+    )
+    return [attempt.failure for attempt in alike if attempt.failure and attempt.failure.reason == Reason.OUT_OF_MEMORY]
 
 
 def unmeasured_shortages(history: History) -> int:
-    """How often these workers ran out of memory without a word of how large the micro-batch was."""
-    return sum(it.tokens is None for it in _shortages(history))
+    """How often these workers ran out of memory without reporting the size of the micro-batch."""
+    return sum(failure.tokens is None for failure in _shortages(history))
 
 
 def has_run_short(history: History, spec: Spec) -> bool:
-    """Whether these workers have run out of memory. A lowered budget still shows it once the attempt is forgotten."""
-    return bool(_shortages(history)) or history.resolved.micro_batch_tokens < resolve(spec).micro_batch_tokens
+    """Whether these workers have run out of memory.
+
+    Once the history has dropped that attempt, only the lowered budget shows it. Until then a low budget proves nothing,
+    because the first release's operator started from 4,096 tokens on GPUs.
+    """
+    may_have_forgotten = history.restarts > 0 and history.attempts[0].number > 1
+    is_lowered = history.resolved.micro_batch_tokens < resolve(spec).micro_batch_tokens
+    return bool(_shortages(history)) or (may_have_forgotten and is_lowered)
 
 
 def should_restart(failure: Failure, history: History, policy: RunPolicy) -> bool:
-    """A preemption is not the job's fault, so it never uses up a restart."""
-    if failure.reason == Reason.PREEMPTED:
-        return True
-    if failure.reason == Reason.OUT_OF_MEMORY and not _smaller_budget(history, failure):
-        return False
-    # Nodes that were there for an earlier attempt may come back.
-    ran = history.last_failure is not None or any(it.running_time for it in history.attempts)
-    retryable = failure.reason in _RETRYABLE or (failure.reason == Reason.UNSCHEDULABLE and ran)
-    return retryable and history.restarts < policy.max_restarts
+    """Whether another attempt follows. A reason that this release does not know ends the job."""
+    restart = REASONS[failure.reason].restart if failure.reason in REASONS else Restart.NEVER
+    has_run = history.last_failure is not None or any(attempt.running_time for attempt in history.attempts)
+    retryable = (
+        restart == Restart.RETRYABLE
+        or (restart == Restart.WITH_LESS_MEMORY and _smaller_budget(history, failure) > 0)
+        or (restart == Restart.IF_IT_HAS_RUN and has_run)
+    )
+    return restart == Restart.FREE or (retryable and history.restarts < policy.max_restarts)
 
 
 def stop_attempt(history: History, now: datetime) -> History:
-    """Ends the attempt, and says nothing of the job."""
+    """Ends the current attempt, without deciding whether the job has ended."""
     return history.noting(end_time=now).with_(
         seconds_active=history.seconds_active + history.attempt.seconds_active(now)
     )
 
 
 def fail_job(history: History, failure: Failure, now: datetime) -> History:
+    """Ends the job as failed, and its attempt with it."""
     if history.is_attempting:
         history = stop_attempt(history, now).noting(failure=failure)
     return history.with_(last_failure=failure, failed=True, end_time=now)
 
 
 def end_attempt(history: History, policy: RunPolicy, failure: Failure | None, now: datetime) -> History:
+    """Ends the attempt, and decides whether the job has succeeded, has failed or restarts."""
     if failure is None:
         return stop_attempt(history, now).with_(end_time=now)
     failure = failure.brief()
@@ -111,14 +108,21 @@ def end_attempt(history: History, policy: RunPolicy, failure: Failure | None, no
 
 
 def backoff_seconds(history: History) -> int:
-    """From the end of the last attempt to the start of the next."""
+    """The wait between the end of the last attempt and the start of the next."""
     failure = history.attempt.failure if history.attempts else None
     if failure is None:
         return 0
     count = history.restarts
     if failure.reason == Reason.PREEMPTED:
-        # Something that takes away every pod before it runs must not set the operator spinning.
-        count = len(list(takewhile(lambda it: it.failure and not it.running_time, reversed(history.attempts)))) - 1
+        # Back off if pods keep being taken away before they run, or the operator would restart in a tight loop.
+        count = (
+            len(
+                list(
+                    takewhile(lambda attempt: attempt.failure and not attempt.running_time, reversed(history.attempts))
+                )
+            )
+            - 1
+        )
     return min(_FIRST_BACKOFF << (count - 1), _LONGEST_BACKOFF) if count > 0 else 0
 
 

@@ -11,13 +11,14 @@ from pydantic import ValidationError
 from dpojob_api import KIND
 from dpojob_api.schema import Json, explain, without_nulls
 from dpojob_api.spec.resource import DPOJob
+from dpojob_api.text import decode
 
 
 class ManifestError(Exception):
     """The file is not a valid DPOJob. The message names the field or the line."""
 
     def lines(self, file: object) -> list[str]:
-        """One for each mistake."""
+        """A line for each mistake, led by the file's name."""
         return [f"{file}: {line}" for line in str(self).split("\n")]
 
 
@@ -53,6 +54,8 @@ def _plain_scalar(text: str) -> Any:
 
 
 class _KubectlLoader(yaml.SafeLoader):
+    """A YAML loader that reads scalars as kubectl does, limits a document's size, and notes repeated keys."""
+
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
     def __init__(self, text: str) -> None:
@@ -62,7 +65,7 @@ class _KubectlLoader(yaml.SafeLoader):
         self._sizes: dict[yaml.Node, tuple[int, int, int]] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        """Measures the document as it will be once its aliases are written out, before anything writes them out."""
+        """Measures the document as it would be with its aliases expanded, and refuses it before they are."""
         event = self.peek_event()  # type: ignore[no-untyped-call]
         line, is_alias = event.start_mark.line + 1, isinstance(event, yaml.AliasEvent)
         values, characters = self._values, self._characters
@@ -75,10 +78,10 @@ class _KubectlLoader(yaml.SafeLoader):
             parts = node.value if isinstance(node.value, list) else []
             if isinstance(node, yaml.MappingNode):
                 self._note_repeats(node)
-                parts = [it for entry in parts for it in entry]
+                parts = [part for entry in parts for part in entry]
             self._values += 1
             self._characters += 0 if parts else len(node.value)
-            height = 1 + max((self._sizes[it][2] for it in parts), default=0)
+            height = 1 + max((self._sizes[part][2] for part in parts), default=0)
             self._sizes[node] = (self._values - values, self._characters - characters, height)
         elif node in self._sizes:
             self._values += self._sizes[node][0]
@@ -96,7 +99,7 @@ class _KubectlLoader(yaml.SafeLoader):
             raise ManifestError(f"line {line}: holds more than {limits}, with its aliases written out")
 
     def _note_repeats(self, node: yaml.MappingNode) -> None:
-        """kubectl would take the last without a word, and so drop a whole section."""
+        """Notes each key that is given twice. kubectl would silently take the last, and so drop a whole section."""
         lines: dict[Any, int] = {}
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
@@ -113,6 +116,7 @@ _KubectlLoader.add_constructor("!plain", lambda _, node: _plain_scalar(node.valu
 
 
 def parse(document: Any) -> DPOJob:
+    """Validates a DPOJob that is already a mapping. Raises ManifestError."""
     try:
         return DPOJob.model_validate(without_nulls(document))
     except ValidationError as error:
@@ -128,7 +132,7 @@ def _text(path: Path) -> str:
     if len(content) > MAX_BYTES:
         raise ManifestError(f"is larger than {MAX_BYTES >> 20} MiB. Is it the job, and not its data?")
     try:
-        return content.decode(json.detect_encoding(content))
+        return decode(content)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ManifestError(f"line {line}: is not UTF-8 text. Save the file as UTF-8") from None
@@ -156,8 +160,8 @@ def _read(path: Path) -> list[Any]:
 
 
 def _documents(path: Path) -> list[Json]:
-    documents = [it for it in _read(path) if it is not None]
-    if not all(isinstance(it, dict) for it in documents):
+    documents = [document for document in _read(path) if document is not None]
+    if not all(isinstance(document, dict) for document in documents):
         raise ManifestError("must hold a mapping with apiVersion, kind, metadata and spec")
     return documents
 
@@ -178,7 +182,7 @@ def load_config_map(path: Path, name: str) -> dict[str, str] | None:
 def load(path: Path) -> DPOJob:
     """The one DPOJob in a file. Objects of other kinds, such as its volume claims, may stand beside it."""
     documents = _documents(path)
-    jobs = documents if len(documents) == 1 else [it for it in documents if it.get("kind") == KIND]
+    jobs = documents if len(documents) == 1 else [document for document in documents if document.get("kind") == KIND]
     if len(jobs) != 1:
         raise ManifestError(f"must hold one object of kind {KIND}, and holds {len(jobs)}")
     return parse(jobs[0])

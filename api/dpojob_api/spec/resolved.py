@@ -5,24 +5,26 @@ from dpojob_api.spec.spec import Lora, Spec
 
 
 class Resolved(Record):
+    """The values that a job uses for the defaults that depend on other fields."""
+
     image: str | None = None
     """The trainer image."""
     processes_per_replica: int
-    """Ranks in each pod."""
+    """Ranks (training processes) in each pod."""
     learning_rate: float
     """The peak learning rate."""
     epochs: int | None = None
-    """Passes over the data, unless maxSteps is set."""
+    """The number of epochs, unless maxSteps is set."""
     micro_batch_tokens: int
-    """The token budget of one forward pass. It is halved each time that the job runs out of memory. Where the spec
-    sets none the trainer chooses its own, and keeps to this once it has been halved: see training.microBatchTokens."""
+    """The limit on the tokens in one micro-batch. It is halved each time that the job runs out of memory. If the spec
+    sets none, the trainer may choose fewer: status.training.microBatchTokens has its choice."""
     gradient_checkpointing: bool
-    """Whether activations are recomputed if memory cannot be estimated. Where the spec does not say, the trainer
-    makes its own choice: see training.gradientCheckpointing."""
+    """Whether gradient checkpointing is used if the trainer cannot estimate its memory. If the spec does not say, the
+    trainer otherwise chooses: status.training.gradientCheckpointing has its choice."""
     checkpoint_every_seconds: int | None = None
     """The time between checkpoints."""
     lora: Lora | None = None
-    """The settings of a new adapter. One from model.adapter has its own."""
+    """The settings of a new LoRA adapter. An adapter from model.adapter keeps its own."""
     merge_adapter: bool | None = None
     """With lora, whether the merged model is written."""
 
@@ -35,7 +37,7 @@ class Resolved(Record):
 
 
 def resolve(spec: Spec, default_image: str | None = None) -> Resolved:
-    """`default_image` is None where no image is used."""
+    """Works out the defaults for a spec. `default_image` is None where no image is used."""
     training, workers = spec.training, spec.workers
     on_gpus = workers.gpus_per_replica > 0
     return Resolved(
@@ -43,7 +45,7 @@ def resolve(spec: Spec, default_image: str | None = None) -> Resolved:
         processes_per_replica=workers.processes_per_replica or workers.gpus_per_replica or 1,
         learning_rate=training.learning_rate or (5e-6 if spec.lora else 5e-7),
         epochs=None if training.max_steps else training.epochs or 1,
-        micro_batch_tokens=training.micro_batch_tokens or (4096 if on_gpus else 1024),
+        micro_batch_tokens=training.micro_batch_tokens or (16384 if on_gpus else 1024),
         gradient_checkpointing=on_gpus if training.gradient_checkpointing is None else training.gradient_checkpointing,
         checkpoint_every_seconds=spec.checkpoint.every_seconds or (None if spec.checkpoint.every_steps else 900),
         lora=None if spec.model.adapter else spec.lora,

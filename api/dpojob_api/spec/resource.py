@@ -32,6 +32,8 @@ _SERVER_METADATA = {
 
 
 class Metadata(Section):
+    """The parts of an object's metadata that dpojob reads."""
+
     name: str
     namespace: Annotated[str, Field(max_length=63, pattern="^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$")] | None = None
     uid: str | None = None
@@ -40,6 +42,8 @@ class Metadata(Section):
 
 
 class DPOJob(Section):
+    """One DPOJob, from a file or from the API server."""
+
     api_version: Literal["dpojob.dev/v1alpha1"]
     kind: Literal["DPOJob"]
     metadata: Metadata
@@ -51,13 +55,13 @@ class DPOJob(Section):
             "metadata.name",
             f"must be at most {MAX_NAME_LENGTH} characters, to fit in the pods' host names",
             f"size(self.metadata.name) <= {MAX_NAME_LENGTH}",
-            lambda it: len(it.metadata.name) <= MAX_NAME_LENGTH,
+            lambda job: len(job.metadata.name) <= MAX_NAME_LENGTH,
         ),
         Rule(
             "metadata.name",
             "must be lower-case letters, digits and '-', starting with a letter, because it becomes a host name",
             f"self.metadata.name.matches('^{_NAME}$')",
-            lambda it: bool(re.fullmatch(_NAME, it.metadata.name)),
+            lambda job: bool(re.fullmatch(_NAME, job.metadata.name)),
         ),
     )
 

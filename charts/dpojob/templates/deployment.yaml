@@ -6,10 +6,12 @@ metadata:
   name: {{ .Release.Name }}-operator
   namespace: {{ .Release.Namespace }}
 spec:
-  replicas: {{ dig "replicas" 1 $operator }}
-  # So that two versions never run together: one may not know the Lease. Jobs train on meanwhile.
+  replicas: {{ $operator.replicas }}
+  # Kubernetes' defaults, written out so that Helm owns them. Otherwise they would stay at a rollback to the first
+  # release, and the API server would refuse that release's strategy, Recreate.
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 25%, maxUnavailable: 25%}
   selector:
     matchLabels: {{- include "dpojob.labels" . | nindent 6 }}
   template:

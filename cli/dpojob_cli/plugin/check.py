@@ -16,7 +16,7 @@ from dpojob_api.spec.resource import MAX_NAME_LENGTH, DPOJob
 from dpojob_api.spec.timeouts import Timeouts
 from dpojob_api.status.failures import Failure, JobError, Reason
 from dpojob_api.status.status import Phase, now
-from dpojob_cli.check.watch import Watch
+from dpojob_cli.check.monitor import CheckMonitor
 from dpojob_cli.plugin.cluster import Cluster, ClusterError, Outage
 from dpojob_cli.plugin.job import POLL_SECONDS, Job
 from dpojob_cli.plugin.logs import INDEX_LABEL
@@ -28,7 +28,7 @@ from dpojob_operator.render.merge import merge
 from dpojob_operator.render.objects import render_objects
 
 _SUPERVISOR, _PREFLIGHT = "dpojob_trainer.supervisor", "dpojob_trainer.preflight"
-# With these two the operator removes the DPOJob of a client that has died. The ranks end by their own limits first.
+# If this command dies, these two make the operator remove its DPOJob. The ranks' own time limits come first.
 _DEADLINE_IN_TIMEOUTS = 10
 _TTL_SECONDS = 120
 
@@ -51,7 +51,7 @@ def _container(job: DPOJob) -> Json:
 
 
 def stand_in(job: DPOJob) -> Json:
-    """The DPOJob to create. Its name is its own, so that it can run beside the job."""
+    """The DPOJob that runs the check. It has a name of its own, so that it can run beside the real job."""
     resource = job.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude={"status"})
     suffix, timeouts, spec = f"-check-{secrets.token_hex(4)}", job.spec.timeouts, resource["spec"]
     name = job.metadata.name[: MAX_NAME_LENGTH - len(suffix)] + suffix
@@ -72,8 +72,10 @@ def _explain(failure: Failure) -> str:
 
 
 class _Follower:
-    def __init__(self, cluster: Cluster, job: Job, watch: Watch, timeouts: Timeouts) -> None:
-        self._cluster, self._job, self._watch, self._timeouts = cluster, job, watch, timeouts
+    """Follows the check's DPOJob, and passes its pods' logs to the monitor."""
+
+    def __init__(self, cluster: Cluster, job: Job, monitor: CheckMonitor, timeouts: Timeouts) -> None:
+        self._cluster, self._job, self._monitor, self._timeouts = cluster, job, monitor, timeouts
         self._logs: dict[int, PodLog] = {}
         self._log_errors: dict[int, ClusterError] = {}
         self._said = ""
@@ -88,26 +90,26 @@ class _Follower:
         return self._cluster.pods({UID_LABEL: self._job.metadata["uid"], ATTEMPT_LABEL: "1"})
 
     def _find_pods(self) -> None:
-        if len(self._logs) * self._watch.per_pod == len(self._watch.reports):
+        if len(self._logs) * self._monitor.per_pod == len(self._monitor.reports):
             return
         for pod in self._pods():
             index, name = int(pod["metadata"]["labels"][INDEX_LABEL]), pod["metadata"]["name"]
             if node := pod["spec"].get("nodeName"):
-                self._watch.place(index, name, node)
+                self._monitor.place(index, name, node)
                 self._logs.setdefault(index, PodLog(self._cluster, name))
 
     def _read_logs(self) -> None:
         for index, log in self._logs.items():
             self._log_errors.pop(index, None)
             try:
-                if not all(report.has_ended for report in self._watch.ranks_of(index)):
+                if not all(report.has_ended for report in self._monitor.ranks_of(index)):
                     for line in log.read(follow=False):
-                        self._watch.hear(line)
+                        self._monitor.hear(line)
             except ClusterError as error:
                 self._log_errors[index] = error
 
     def _latest_warning(self) -> str | None:
-        """Of a pod that has a node and does not start. Only an Event tells of a volume that cannot be attached."""
+        """The last Warning Event of a pod that has not started. Nothing else shows a volume that cannot attach."""
         if pod := next((pod for pod in self._pods() if not has_started(pod)), None):
             with contextlib.suppress(ClusterError):  # The user need not have the right to read them.
                 events = self._cluster.events(pod["metadata"]["uid"])
@@ -131,19 +133,19 @@ class _Follower:
         return self._latest_warning() if status.phase == Phase.STARTING else None
 
     def _wait_for_pods(self) -> bool:
-        """An image may take long to pull, and a queue to admit. Only an obstacle uses up the time."""
+        """Whether to give up on the pods. Only an obstacle uses up the time: a pull or a queue may take long."""
         obstacle, limit = self._obstacle(), self._timeouts.stall_seconds
         message = self._job.status.message
         self._say((obstacle or message) if message else "Waiting for the operator.")
         if obstacle is None:
             self._unblocked_at = time.monotonic()
         elif time.monotonic() - self._unblocked_at > limit:
-            self._watch.give_up(f"The pods have not started in {limit} s. {obstacle}", [])
+            self._monitor.give_up(f"The pods have not started in {limit} s. {obstacle}", [])
             return True
         return False
 
-    def _look(self) -> bool:
-        """Whether the check is over."""
+    def _poll(self) -> bool:
+        """Reads the job and its logs once. Returns whether the check is over."""
         self._job = Job.of(self._cluster.job(self._job.name))
         history = self._job.history
         attempt = history.attempts[0] if history and history.attempts else None
@@ -152,19 +154,19 @@ class _Follower:
         self._find_pods()
         self._read_logs()
         if failure := attempt.failure:
-            ranks = [report for report in self._watch.reports if failure.pod and report.pod == failure.pod]
-            self._watch.give_up(_explain(failure), ranks)
-        if not self._watch.is_over():
-            self._say(self._watch.doing)
+            ranks = [report for report in self._monitor.reports if failure.pod and report.pod == failure.pod]
+            self._monitor.give_up(_explain(failure), ranks)
+        if not self._monitor.is_over():
+            self._say(self._monitor.doing)
             return False
         for index, error in self._log_errors.items():
-            self._watch.give_up(f"Its log cannot be read. {error}", self._watch.ranks_of(index))
+            self._monitor.give_up(f"Its log cannot be read. {error}", self._monitor.ranks_of(index))
         return True
 
     def follow(self) -> None:
         while True:
             try:
-                if self._look():
+                if self._poll():
                     return
                 self._answered_at = time.monotonic()
             except Outage:
@@ -175,6 +177,8 @@ class _Follower:
 
 
 class Pods:
+    """Runs a check's ranks in pods on a cluster."""
+
     def __init__(self, cluster: Cluster, namespace_flag: str | None) -> None:
         self._cluster, self._namespace_flag = cluster, namespace_flag
 
@@ -182,7 +186,10 @@ class Pods:
         return {"gpusPerReplica": 1}
 
     def _require_rights(self, name: str) -> None:
-        """Before any pod takes a GPU. The API server refuses a request before it looks for the object."""
+        """Tries each request that the check needs, before any pod takes a GPU.
+
+        The objects need not exist: the API server checks the rights before it looks for one.
+        """
         self._cluster.pods({UID_LABEL: name})
         self._cluster.delete_job(name, dryRun="All")
         for request in (lambda: self._cluster.job(name), lambda: list(self._cluster.log(name))):
@@ -192,7 +199,7 @@ class Pods:
                 if error.code != 404:
                     raise
 
-    def run(self, job: DPOJob, base: Path, watch: Watch) -> None:
+    def run(self, job: DPOJob, base: Path, monitor: CheckMonitor) -> None:
         if namespace := job.metadata.namespace:
             if self._namespace_flag not in (None, namespace):
                 raise ManifestError(f"metadata.namespace is {namespace}, and --namespace differs. Remove one of them.")
@@ -203,7 +210,7 @@ class Pods:
         try:
             created = Job.of(self._cluster.create_job(resource))
             note(f"--- Created dpojob/{name} in the namespace {self._cluster.namespace}")
-            _Follower(self._cluster, created, watch, job.spec.timeouts).follow()
+            _Follower(self._cluster, created, monitor, job.spec.timeouts).follow()
         finally:
             try:
                 self._cluster.delete_job(name)

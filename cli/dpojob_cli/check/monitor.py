@@ -32,7 +32,9 @@ _REMEDIES = {
 }
 
 
-class Watch:
+class CheckMonitor:
+    """Keeps each rank's latest report, from the lines that the ranks print."""
+
     def __init__(self, spec: Spec, clock: Callable[[], float] = time.monotonic) -> None:
         self.per_pod = resolve(spec).processes_per_replica
         self._timeout, self._clock = spec.timeouts.stall_seconds, clock
@@ -45,12 +47,12 @@ class Watch:
         return self.reports[index * self.per_pod : (index + 1) * self.per_pod]
 
     def place(self, index: int, pod: str | None, node: str) -> None:
-        """So that a rank that never prints a line has a node too."""
+        """Notes where a pod runs, so that even a rank that never prints a line has a node."""
         for report in self.ranks_of(index):
             self.reports[report.rank] = report.model_copy(update={"pod": pod, "node": node})
 
     def hear(self, line: str) -> bool:
-        """Whether the line is a rank's report."""
+        """Takes in a line of output. Returns whether it was a rank's report."""
         if (changes := changes_in(line)) is None:
             return False
         with contextlib.suppress(ValidationError):
@@ -62,7 +64,7 @@ class Watch:
         return True
 
     def give_up(self, message: str, ranks: list[RankReport]) -> None:
-        """For a pod that cannot start, or that has been lost."""
+        """Ends the check, because a pod cannot start or has been lost."""
         self._pod_failure = self._pod_failure or Finding.about(ranks, "pods", message)
 
     @property
@@ -81,21 +83,26 @@ class Watch:
         return self._progress_at is not None and self._clock() - self._progress_at > self._timeout
 
     def is_over(self) -> bool:
-        """The time limit runs from the first call. After a failure, the others first finish what they can do alone."""
+        """Whether there is nothing more to wait for.
+
+        The time limit runs from the first call. After a failure, the other ranks first finish what they can do alone.
+        """
         if self._progress_at is None:
             self._progress_at = self._clock()
         in_vain = bool(self._causes()) and all(report.needs_peers for report in self._running())
         return bool(self._pod_failure) or not self._running() or in_vain or self._is_stalled()
 
     def _hangs(self) -> Iterator[tuple[RankReport, str, str]]:
-        """One stuck rank stops them all. It is the one whose heartbeat has stopped, or else the one that is behind."""
+        """The ranks that hold up the rest: those whose heartbeat has stopped, or else those that are behind."""
         running = [report for report in self._running() if not (self._causes() and report.needs_peers)]
         if not running:
             return
         lately = max(self._heard_at.values(), default=self._clock()) - self._timeout / 2
-        silent = [it for it in running if it.rank not in self._heard_at or self._heard_at[it.rank] < lately]
+        silent = [
+            report for report in running if report.rank not in self._heard_at or self._heard_at[report.rank] < lately
+        ]
         lowest = min(report.step for report in running)
-        for report in silent or [it for it in running if it.step == lowest or not it.needs_peers]:
+        for report in silent or [report for report in running if report.step == lowest or not report.needs_peers]:
             if silent:
                 how, remedy = "Stopped answering", "Its process is frozen, or its node is. Check the node."
             else:
@@ -106,7 +113,9 @@ class Watch:
         """Why not every rank finished. Ranks that only lost a peer are named when no other explains it."""
 
         def failures(reports: list[RankReport]) -> list[Finding]:
-            return grouped((it, it.stage, f"Failed while {_DOING[it.stage]}. {it.failure}") for it in reports)
+            return grouped(
+                (report, report.stage, f"Failed while {_DOING[report.stage]}. {report.failure}") for report in reports
+            )
 
         found = failures(self._causes())
         if self._pod_failure:
