@@ -1,6 +1,7 @@
 """One attempt of `dpojob run`: the supervisors of a job's pods, as processes on this machine."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -49,6 +50,9 @@ class _Replica:
     def failure(self) -> Failure | None:
         if self._report.exists():
             return Failure.model_validate_json(self._report.read_bytes())
+        # A supervisor handles the signal only once Python has loaded it.
+        if self.process.returncode == -signal.SIGTERM:
+            return Failure(reason=Reason.PREEMPTED, message="The trainer was told to stop before it began.")
         return diagnose_exit("A supervisor", self.process.returncode) if self.process.returncode else None
 
 

@@ -145,7 +145,7 @@ def test_long_outage_damage_a_resize_and_a_bad_export_lose_nothing(work, store, 
     kept = store.keys(f"{prefix}/model")
     assert "already finished" in go(1).log() and store.keys(f"{prefix}/model") == kept
     kept = snapshot(store, prefix)
-    with pytest.raises(JobError, match=r"of another run, which differs in spec\.loss"):
+    with pytest.raises(JobError, match=r"of another run: loss\.beta was 0\.1, and is now 0\.3"):
         guard(handoff(work, f"s3://work/{prefix}", **spec, loss={"beta": 0.3}))
     assert snapshot(store, prefix) == kept
 
