@@ -66,6 +66,7 @@ lint: $(TOOLS)
 
 generate: $(INSTALLED)
 	$(BIN)/python -m dpojob_api.codegen.generate
+	$(BIN)/python -m dpojob_cli.reference
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Needs Python 3.11 or later: set PYTHON.")'

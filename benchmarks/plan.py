@@ -107,7 +107,7 @@ def estimated(work, ranks, spec):
     from dpojob_trainer.data.prompts import load_prompts
     from dpojob_trainer.model.source import Sources
     from dpojob_trainer.plan.advice import Advisor
-    from dpojob_trainer.plan.budget import first_layout, longest_pairs
+    from dpojob_trainer.plan.budget import first_parallel_config, longest_pairs
     from dpojob_trainer.plan.estimate import Estimator
     from dpojob_trainer.plan.report import hardware
     from dpojob_trainer.plan.skeleton import Configs
@@ -118,7 +118,7 @@ def estimated(work, ranks, spec):
     device, *_ = hardware(job, None)
     pairs = longest_pairs(job, (load_prompts if job.spec.online else load_dataset)(job, tiny.make_tokenizer()))
     estimator = Estimator(job, Configs(Sources(job, Alone(), {})), device, pairs)
-    return Advisor(job, estimator).best(first_layout(job, estimator, ranks, device.total_bytes(ranks)))
+    return Advisor(job, estimator).best(first_parallel_config(job, estimator, ranks, device.total_bytes(ranks)))
 
 
 def measured(work, ranks, spec, gpus):

@@ -16,7 +16,7 @@ from kubernetes.aio import client, config
 
 from dpojob_api.status.status import now
 from dpojob_operator.client import Client, collection, connect
-from dpojob_operator.record import path_of
+from dpojob_operator.history_store import path_of
 from tests.support.kube.audit import is_write, resource
 from tests.support.kube.client import CHART
 from tests.support.kube.controlplane import ControlPlane

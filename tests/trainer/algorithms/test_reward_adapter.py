@@ -147,6 +147,7 @@ def validated(work, tmp_path):
     return found
 
 
+@pytest.mark.heavy
 def test_validate_and_plan_read_the_adapters_base(work, tmp_path):
     model = save_adapter(tmp_path / "reward", work / "deep")
     (tmp_path / "reward" / "adapter_model.safetensors").unlink()

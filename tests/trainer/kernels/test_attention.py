@@ -40,6 +40,7 @@ def test_any_lengths_match_a_dense_mask(lead, examples, window):
 )
 @example(*LAYOUT, (3, 1, 1), 2)
 @example(*MIXED_LAYOUT, (3, 1, 1), 2)
+@pytest.mark.heavy
 def test_kept_weights_match_a_dense_mask(lead, examples, heads, threads):
     blocks = Blocks(layout := PackedLayout(lead, tuple(examples)))
     with mock.patch("torch.get_num_threads", return_value=threads):

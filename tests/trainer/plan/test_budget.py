@@ -89,7 +89,7 @@ def test_each_shortage_at_least_halves_the_budget_in_use(tmp_path, chosen, seen)
         failure = Failure(reason="OutOfMemory", message="Full.", tokens=budgets[-1] if seen else None)
         history = restart.end_attempt(job.history, job.spec.run_policy, failure, now())
         job = job.model_copy(update={"history": restart.begin_attempt(history, job.spec, now())})
-    assert budgets == ([1024, 512, 256, 128] if chosen == 1024 else [chosen, 2048, 1024, 512])
+    assert budgets == [chosen >> shortages for shortages in range(4)]
 
 
 def test_shortages_of_unknown_size_count_until_the_workers_change(tmp_path):

@@ -20,6 +20,7 @@ LLAMA_70B = {
 SHORT = {"data": {"maxLength": 16}, "training": {"globalBatchSize": 1}}
 
 
+@pytest.mark.heavy
 def test_70b_with_lora_fits_8_gpus_of_80_gb_under_stage_3_and_no_lighter(plan, configure):
     configure(**LLAMA_70B)
     spec = {"lora": {}, "workers": {"gpusPerReplica": 8}, "training": {"globalBatchSize": 8}}
@@ -54,6 +55,7 @@ def test_70b_with_lora_fits_8_gpus_of_80_gb_under_stage_3_and_no_lighter(plan, c
     ("memory", "given", "chosen"),
     [("80Gi", None, False), ("22Gi", None, True), ("80Gi", True, True), ("22Gi", False, False)],
 )
+@pytest.mark.heavy
 def test_7b_with_lora_recomputes_only_on_a_small_gpu_unless_the_spec_says(plan, tmp_path, memory, given, chosen):
     AutoConfig.for_model(**SHAPES["7b"]).save_pretrained(tmp_path / "model")
     spec = {"lora": {}, "workers": {"gpusPerReplica": 1}, "training": {"gradientCheckpointing": given}}
@@ -75,6 +77,7 @@ def test_job_that_does_not_fit_exits_3_and_names_what_would(plan, configure):
     assert "With its own settings it needs 8 GPUs." in text
 
 
+@pytest.mark.heavy
 def test_without_a_gpu_it_says_how_large_one_must_be_and_that_one_is_enough(plan):
     spec = SHORT | {"workers": {"gpusPerReplica": 2}}
     code, report = plan("--json", **spec)

@@ -113,6 +113,7 @@ def test_layers_that_are_not_traced_count_as_if_they_were(configure, tmp_path, a
     ("architecture", "spec", "precision"),
     [("qwen3", {"lora": {}}, "bf16"), ("llama", {}, "fp32"), ("mixtral", {}, "fp16"), ("gemma2", {"lora": {}}, "bf16")],
 )
+@pytest.mark.heavy
 def test_gpu_branches_are_traced_without_a_gpu_and_recomputation_keeps_less(
     configure, tmp_path, architecture, spec, precision
 ):

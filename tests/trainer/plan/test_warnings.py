@@ -63,6 +63,7 @@ def test_plan_warns_of_each_waste_until_its_remedy_is_followed(plan, configure):
     [limited("8Gi", gpusPerReplica=2) | {"zero": {"offloadOptimizer": True}}, limited("8Gi", processesPerReplica=2)],
     ids=["offloaded", "on-cpus"],
 )
+@pytest.mark.heavy
 def test_memory_limit_that_the_plan_advises_makes_the_job_fit(plan, configure, spec):
     configure(**WIDE)
     code, report = plan("--json", **SHORT | spec)
@@ -77,7 +78,7 @@ def estimated(folder, spec, memory, pair):
     device = Device(torch.device("cuda"), "bf16") if job.on_gpus else Device(torch.device("cpu"), "fp32")
     estimator = Estimator(job, Configs(Sources(job, Alone(), {})), device, [pair] * job.spec.training.global_batch_size)
     ranks = job.spec.workers.replicas * job.resolved.processes_per_replica
-    return job, estimator, budget.first_layout(job, estimator, ranks, memory)
+    return job, estimator, budget.first_parallel_config(job, estimator, ranks, memory)
 
 
 def trainers_warnings(folder, spec, memory):

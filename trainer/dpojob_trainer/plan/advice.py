@@ -49,7 +49,7 @@ class Advisor:
 
     def host_need(self, estimate: Estimate) -> float:
         """The bytes of tensors that a pod keeps in host memory."""
-        return estimate.host.total * min(self._job.resolved.processes_per_replica, estimate.layout.ranks)
+        return estimate.host.total * min(self._job.resolved.processes_per_replica, estimate.parallel.ranks)
 
     def least_memory(self, parallel: ParallelConfig) -> int:
         """What a rank's device must have for the job to fit."""
@@ -61,7 +61,7 @@ class Advisor:
 
     def pod_need(self, estimate: Estimate) -> int:
         """The least that a pod's memory limit must be: its tensors in host memory, and its processes."""
-        parallel, here = estimate.layout, self._job.resolved.processes_per_replica
+        parallel, here = estimate.parallel, self._job.resolved.processes_per_replica
         if not self._estimator.device.is_gpu:
             return here * self.least_memory(parallel)
         waiting = min(PART_BYTES, self._estimator.checkpoint_bytes() // parallel.ranks)
@@ -72,7 +72,7 @@ class Advisor:
         return limit is None or self.host_need(estimate) <= limit
 
     def fits_on_device(self, estimate: Estimate) -> bool:
-        return estimate.peak <= estimate.layout.usable(self._estimator.device)
+        return estimate.peak <= estimate.parallel.usable(self._estimator.device)
 
     def fits(self, estimate: Estimate) -> bool:
         return self.fits_on_device(estimate) and self.fits_on_host(estimate)
@@ -89,7 +89,7 @@ class Advisor:
         """Halves the budget until it fits. Such coarse steps keep a small difference in memory from changing it."""
         if not self.fits_on_device(smallest := self._smallest(parallel)):
             return None
-        while parallel.budget > smallest.layout.budget:
+        while parallel.budget > smallest.parallel.budget:
             if self.fits_on_device(estimate := self._estimator.at(parallel)):
                 return estimate
             parallel = replace(parallel, budget=parallel.budget // 2)
@@ -116,7 +116,7 @@ class Advisor:
         Recomputation costs a forward pass, so it is chosen only where the micro-batch would be too small without it.
         """
         kept = self._fitting(parallel)
-        is_enough = kept and kept.layout.budget >= min(parallel.budget, self._worthwhile_budget(parallel))
+        is_enough = kept and kept.parallel.budget >= min(parallel.budget, self._worthwhile_budget(parallel))
         if self.may_recompute and not is_enough:
             recomputed = self._fitting(replace(parallel, recomputes=True))
             if recomputed and (kept is None or recomputed.tokens > kept.tokens):

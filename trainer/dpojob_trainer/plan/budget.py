@@ -24,7 +24,7 @@ from dpojob_trainer.reporting.progress import Progress
 _MOST_WITHOUT_AN_ESTIMATE = 4096
 
 
-def first_layout(job: JobConfig, estimator: Estimator, ranks: int, memory: int | None) -> ParallelConfig:
+def first_parallel_config(job: JobConfig, estimator: Estimator, ranks: int, memory: int | None) -> ParallelConfig:
     """The settings that the search starts from.
 
     After a shortage the estimate has proved too low, so activations are recomputed.
@@ -60,38 +60,38 @@ def longest_pairs(job: JobConfig, data: Dataset[Any]) -> Sequence[Example]:
     return [Example(prompt.ids, (answer, answer)) for prompt in prompts]
 
 
-def _remedy(job: JobConfig, advisor: Advisor, layout: ParallelConfig, device: Device) -> str:
+def _remedy(job: JobConfig, advisor: Advisor, parallel: ParallelConfig, device: Device) -> str:
     """The least change that makes the job fit on the device."""
-    if advisor.is_given and (smaller := advisor.largest_that_fits(advisor.least(layout).layout)):
-        return f"Lower training.microBatchTokens to {smaller.layout.budget}, or leave it out."
-    if advisor.forbids_recomputing and advisor.fits_on_device(advisor.least(replace(layout, recomputes=True))):
+    if advisor.is_given and (smaller := advisor.largest_that_fits(advisor.least(parallel).parallel)):
+        return f"Lower training.microBatchTokens to {smaller.parallel.budget}, or leave it out."
+    if advisor.forbids_recomputing and advisor.fits_on_device(advisor.least(replace(parallel, recomputes=True))):
         return "Set training.gradientCheckpointing to true."
-    if lightest := advisor.lightest(layout):
-        ours, theirs = (config.zero.model_dump(by_alias=True) for config in (layout, lightest.layout))
+    if lightest := advisor.lightest(parallel):
+        ours, theirs = (config.zero.model_dump(by_alias=True) for config in (parallel, lightest.parallel))
         changes = [f"zero.{name} to {str(value).lower()}" for name, value in theirs.items() if value != ours[name]]
         return f"Set {' and '.join(changes)}."
-    memory = advisor.least_memory(layout)
+    memory = advisor.least_memory(parallel)
     if not device.is_gpu:
         pod = as_quantity(memory * job.resolved.processes_per_replica)
         return f"Give each pod {pod} of memory: on a cluster, in workers.resources. dpojob plan shows the choices."
-    ranks = advisor.fewest_ranks(layout)
+    ranks = advisor.fewest_ranks(parallel)
     more = f"{ranks} of these GPUs, or " if ranks else ""
     return f"Use {more}GPUs of {as_quantity(memory)} or more. dpojob plan shows the choices."
 
 
 def _choose(
-    job: JobConfig, estimator: Estimator, layout: ParallelConfig, device: Device, progress: Progress
+    job: JobConfig, estimator: Estimator, parallel: ParallelConfig, device: Device, progress: Progress
 ) -> ParallelConfig:
     """The settings that fit, or come nearest. Warns if the job is unlikely to fit even then."""
     advisor = Advisor(job, estimator)
-    if advisor.fits(estimator.bound(layout)):
-        return layout
-    estimate = advisor.best(layout)
-    need = f"about {in_units(estimate.peak)} for tensors on each rank, which has {in_units(layout.usable(device))}"
+    if advisor.fits(estimator.bound(parallel)):
+        return parallel
+    estimate = advisor.best(parallel)
+    need = f"about {in_units(estimate.peak)} for tensors on each rank, which has {in_units(parallel.usable(device))}"
     if advisor.fits(estimate):
         progress.say(f"The job needs {need} for them")
     if not advisor.fits_on_device(estimate):
-        remedy = _remedy(job, advisor, layout, device)
+        remedy = _remedy(job, advisor, parallel, device)
         progress.warn(f"The job is unlikely to fit: it needs {need} for them. {remedy}")
     if not advisor.fits_on_host(estimate):
         pod, limit = in_units(advisor.host_need(estimate)), in_units(memory_limit(job) or 0)
@@ -99,7 +99,7 @@ def _choose(
             f"The job is unlikely to fit: a pod needs about {pod} of host memory, and its limit is {limit}. "
             f"Set workers.resources.limits.memory to {as_quantity(advisor.pod_need(estimate))} or more."
         )
-    return estimate.layout
+    return estimate.parallel
 
 
 def choose_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: Device, progress: Progress) -> Budget:
@@ -112,10 +112,10 @@ def choose_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: 
     def choose() -> tuple[int, bool]:
         try:
             estimator = Estimator(job, configs, device, longest_pairs(job, data))
-            layout = _choose(
-                job, estimator, first_layout(job, estimator, coordinator.size, min(totals)), device, progress
+            parallel = _choose(
+                job, estimator, first_parallel_config(job, estimator, coordinator.size, min(totals)), device, progress
             )
-            return layout.budget, layout.recomputes
+            return parallel.budget, parallel.recomputes
         except Exception as error:  # If the model or the spec is wrong, loading it says so better.
             if not isinstance(error, JobError):
                 progress.say(f"Memory cannot be estimated for this model ({type(error).__name__}: {str(error)[:200]})")

@@ -58,7 +58,7 @@ def memory_for(peak: int, device: Device) -> int:
 class Estimate:
     """The memory that one rank needs."""
 
-    layout: ParallelConfig
+    parallel: ParallelConfig
     tokens: int
     """The tokens in the largest micro-batch."""
     moments: dict[str, Memory]
@@ -134,7 +134,7 @@ class Estimator:
         """An upper bound that needs no trace: far above the estimate of `at`, and far quicker."""
         cautious = copy.copy(self)
         cautious._pass_memory = {name: Bound(trace.rough) for name, trace in self._traces.items()}
-        return replace(cautious.at(replace(parallel, recomputes=False)), layout=parallel)
+        return replace(cautious.at(replace(parallel, recomputes=False)), parallel=parallel)
 
     def _sharding(self, name: str, parallel: ParallelConfig) -> Sharding:
         spec = self._job.spec.model_copy(update={"zero": parallel.zero})

@@ -11,7 +11,7 @@ from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device, precision_of
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.advice import Advisor, memory_limit, name_of
-from dpojob_trainer.plan.budget import first_layout
+from dpojob_trainer.plan.budget import first_parallel_config
 from dpojob_trainer.plan.estimate import Estimate, Estimator, memory_for
 from dpojob_trainer.plan.memory import Memory
 from dpojob_trainer.plan.skeleton import Configs
@@ -54,22 +54,22 @@ def _parts(memory: Memory) -> MemoryParts:
 
 
 def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Choice:
-    layout, known = estimate.layout, estimate.layout.memory is not None
+    parallel, known = estimate.parallel, estimate.parallel.memory is not None
     return {
-        "name": name_of(layout.zero),
+        "name": name_of(parallel.zero),
         "zero": {
-            "stage": layout.zero.stage,
-            "offloadOptimizer": layout.zero.offload_optimizer,
-            "offloadParameters": layout.zero.offload_parameters,
+            "stage": parallel.zero.stage,
+            "offloadOptimizer": parallel.zero.offload_optimizer,
+            "offloadParameters": parallel.zero.offload_parameters,
         },
-        "microBatchTokens": layout.budget,
-        "gradientCheckpointing": layout.recomputes,
+        "microBatchTokens": parallel.budget,
+        "gradientCheckpointing": parallel.recomputes,
         "peak": estimate.peak,
         "host": estimate.host.total,
-        "leastMemory": memory_for(advisor.least(layout).peak, device),
+        "leastMemory": memory_for(advisor.least(parallel).peak, device),
         "fits": advisor.fits(estimate) if known else None,
         "fitsOnHost": advisor.fits_on_host(estimate),
-        "fewestRanks": advisor.fewest_ranks(layout) if known and device.is_gpu else None,
+        "fewestRanks": advisor.fewest_ranks(parallel) if known and device.is_gpu else None,
     }
 
 
@@ -81,25 +81,25 @@ def report(job: JobConfig, gpu_memory: int | None) -> PlanReport:
     count = min(spec.training.global_batch_size, _MOST_PAIRS)
     estimator = Estimator(job, configs, device, [pair] * count, all_prompt)
     advisor, ranks = Advisor(job, estimator), spec.workers.replicas * job.resolved.processes_per_replica
-    layout = first_layout(job, estimator, ranks, memory)
+    parallel = first_parallel_config(job, estimator, ranks, memory)
     run = advisor.least if memory is None else advisor.best
-    own = run(layout)
-    choices = [_summary(advisor, run(choice), device) for choice in advisor.choices(layout)]
+    own = run(parallel)
+    choices = [_summary(advisor, run(choice), device) for choice in advisor.choices(parallel)]
     smaller = None
     if memory and not advisor.fits_on_device(own):
-        smaller = advisor.largest_that_fits(replace(layout, recomputes=own.layout.recomputes))
+        smaller = advisor.largest_that_fits(replace(parallel, recomputes=own.parallel.recomputes))
     checkpoint, export = estimator.checkpoint_bytes(), estimator.export_bytes()
     return {
         "model": {"weights": sum(estimator.counts.sizes), "trained": sum(estimator.counts.trained)},
         "precision": device.precision,
         # The trainer's choice depends on the memory.
-        "gradientCheckpointing": None if memory is None and advisor.may_recompute else own.layout.recomputes,
+        "gradientCheckpointing": None if memory is None and advisor.may_recompute else own.parallel.recomputes,
         "ranks": ranks,
         "ranksInPod": job.resolved.processes_per_replica,
         "device": {
             "isGpu": device.is_gpu,
             "memory": memory,
-            "usable": memory and layout.usable(device),
+            "usable": memory and parallel.usable(device),
             "from": origin,
         },
         "hostLimit": memory_limit(job),
@@ -107,7 +107,7 @@ def report(job: JobConfig, gpu_memory: int | None) -> PlanReport:
         "job": {
             **_summary(advisor, own, device),
             "tokens": own.tokens,
-            "smallerBudget": smaller.layout.budget if smaller else None,
+            "smallerBudget": smaller.parallel.budget if smaller else None,
             "moments": {name: _parts(held) for name, held in own.moments.items()},
             "onHost": _parts(own.host),
         },

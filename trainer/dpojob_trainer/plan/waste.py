@@ -49,7 +49,7 @@ def _small_memory_limit(job: JobConfig, advisor: Advisor, estimate: Estimate) ->
 def warnings(job: JobConfig, estimator: Estimator, advisor: Advisor, estimate: Estimate) -> list[str]:
     found = (
         _slow_checkpoint(job, estimator.checkpoint_bytes()),
-        _idle_ranks(job, estimate.layout.ranks),
+        _idle_ranks(job, estimate.parallel.ranks),
         _small_memory_limit(job, advisor, estimate),
     )
     return [warning for warning in found if warning]

@@ -4,12 +4,17 @@ Only torch's private operators give that number. `test_attention.py` fails when 
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from dpojob_trainer.distributed.torch_patches import cpu_flash_attention, cpu_flash_attention_backward
 from dpojob_trainer.kernels.attention.layout import PackedLayout
+
+# The kernel skips little of a causal square, so above this size two smaller squares and a rectangle are less work.
+_SMALL = 192
+Parts = Iterator[tuple[slice, slice]]
 
 
 def _causal(start: int, end: int) -> Parts:
