@@ -91,7 +91,7 @@ def main():
     parser.add_argument("--chat", action="store_true", help="conversations, which go through a template")
     options = parser.parse_args()
     os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-    import dpojob_trainer.run  # noqa: F401
+    import dpojob_trainer.training.run  # noqa: F401
 
     small, large = (measure(options.pairs * factor, options.chat) for factor in (1, 10))
     slowdown, growth = (b / a for a, b in zip(small, large, strict=True))

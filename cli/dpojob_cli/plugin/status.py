@@ -5,6 +5,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from rich.console import Console
 from rich.live import Live
@@ -20,6 +21,14 @@ from dpojob_cli.plugin.report import describe
 def _text(job: Job) -> str:
     shades = " ▁▂▃▄▅▆▇█" if (sys.stdout.encoding or "").lower().startswith("utf") else " _#"
     return describe(job, now(), max(60, shutil.get_terminal_size((120, 24)).columns), shades)
+
+
+def _frame(job: Job, height: int) -> Text:
+    """The live view is cropped at the bottom, where the failure is. So on a short terminal the curves give way."""
+    text = _text(job)
+    if text.count("\n") >= height:
+        text = _text(replace(job, training=job.training.model_copy(update={"curve": None})))
+    return Text(terminal.printable(text))
 
 
 def _follow(cluster: Cluster, job: Job, draw: Callable[[Job, Job | None], None]) -> int:
@@ -48,4 +57,4 @@ def show(cluster: Cluster, name: str, *, watch: bool) -> int:
         return _follow(cluster, job, _print_if_changed)
     # A note on standard error, as of an outage, goes above the view if it shares the terminal.
     with Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=os.isatty(2)) as view:
-        return _follow(cluster, job, lambda job, _: view.update(Text(terminal.printable(_text(job))), refresh=True))
+        return _follow(cluster, job, lambda job, _: view.update(_frame(job, console.height), refresh=True))

@@ -18,11 +18,12 @@ from dpojob_trainer.checkpoints import parts
 from dpojob_trainer.export import tensorfiles
 from tests.support.bucket_jobs import SPEC, in_the_bucket, outage_from, snapshot
 from tests.support.command import Job
-from tests.support.compare import assert_undisturbed
+from tests.support.compare import assert_undisturbed, assert_weights
 from tests.support.destinations import guard
+from tests.support.export_command import export
 from tests.support.faults import fault_env
 from tests.support.manifests import overlay
-from tests.support.ranks import attempt, job_config, train
+from tests.support.ranks import Run, attempt, job_config, train
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -151,6 +152,17 @@ def test_adapter_and_reference_come_from_the_bucket_and_only_the_files_needed(
     # The reference is the model with that adapter merged in.
     assert run.metrics("train")[0]["rewardMargin"] == pytest.approx(0, abs=1e-4)
     assert not relay.seen("GET", ".bin")
+
+
+def test_checkpoint_in_a_bucket_is_carried_on_and_exported(work, store, relay, prefix, tmp_path, calm):
+    spec = in_the_bucket(f"{prefix}/first")
+    train(work, tmp_path, 1, **overlay(spec, {"checkpoint": {"keep": 9}}))
+    checkpoint = f"s3://work/{prefix}/first/checkpoints/step-00000004"
+    spec = overlay(in_the_bucket(f"{prefix}/second"), {"training": {"resumeFrom": checkpoint}})
+    assert re.findall(r"^step (\d)/", train(work, tmp_path, 1, **spec).log(), re.MULTILINE) == ["5", "6"]
+
+    assert export(work, spec["output"]["destination"], tmp_path / "to", spec)[0] == 0
+    assert_weights(Run(tmp_path / "to", [], []).weights(), calm.weights())
 
 
 def test_missing_model_is_named(work, relay, tmp_path):

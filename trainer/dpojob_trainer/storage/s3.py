@@ -197,11 +197,11 @@ class Client:
         thread, which is left behind once the whole call's time is up. That is never followed by another try, which
         a late request could undo.
         """
-        send, pending = getattr(_botocore_client(self._settings, self._quiet, self._at_once), method), Future[Json]()
+        client, pending = _botocore_client(self._settings, self._quiet, self._at_once), Future[Json]()
 
         def exchange() -> None:
             try:
-                pending.set_result(_exchange(send, {"Bucket": self.bucket, **options}, timer))
+                pending.set_result(_exchange(getattr(client, method), {"Bucket": self.bucket, **options}, timer))
             except Exception as error:
                 pending.set_exception(error)
 
@@ -213,6 +213,8 @@ class Client:
                 raise TimeoutError(f"no answer for {self._quiet:g} s")
         # botocore calls an upload that timed out a closed connection.
         if isinstance(pending.exception(), exceptions.HTTPClientError) and timer.silent_seconds >= self._quiet:
+            # The pool's other connections may be as dead as this one. The client opens new ones as it needs them.
+            client.close()
             raise TimeoutError(f"no answer for {self._quiet:g} s")
         return pending.result()
 
