@@ -524,7 +524,8 @@ spec:
                         description: Prefer the answer that a reward model scores higher.
                         properties:
                           source:
-                            description: A sequence-classification model with one output, as a Hub id or a folder.
+                            description: A sequence-classification model with one output, or a LoRA adapter that makes one,
+                              as a Hub id or a folder.
                             maxLength: 1024
                             minLength: 1
                             type: string
@@ -642,7 +643,8 @@ spec:
                             type: integer
                           concurrency:
                             default: 16
-                            description: The most requests in flight at once, over all ranks.
+                            description: The most requests in flight at once, over all ranks. Each rank may always have one,
+                              even if that is more.
                             maximum: 1024
                             minimum: 1
                             type: integer
@@ -695,8 +697,8 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'The most tokens in one micro-batch, which is one forward pass on one rank. A longer pair
-                      runs alone. It changes memory and speed, not the result. Default: what the trainer estimates to fit,
-                      up to 16384 on GPUs and 1024 on CPUs.'
+                      runs alone. It changes memory and speed, and the result only with lora.dropout or loss.routerAuxWeight.
+                      Default: what the trainer estimates to fit, up to 16384 on GPUs and 1024 on CPUs.'
                   epochs:
                     maximum: 2147483647
                     minimum: 1
@@ -836,7 +838,9 @@ spec:
                   overrides:
                     default: {}
                     description: DeepSpeed settings, as in its JSON configuration, to merge over those that dpojob generates.
-                      A key that another field of the spec controls is refused.
+                      The keys for batch size, gradient accumulation, averaging and clipping, the optimizer, the scheduler,
+                      precision, activation checkpointing, the ZeRO stage and the offload devices are refused, because dpojob
+                      sets them.
                     properties:
                       train_batch_size:
                         type: integer
@@ -1187,8 +1191,8 @@ spec:
                     type: integer
                   stallSeconds:
                     default: 300
-                    description: How long the job may go without progress before it counts as stalled. Progress is as little
-                      as one micro-batch, one row of data, one tensor or one chunk of a file, on any rank.
+                    description: How long the job may go without progress before it counts as stalled. Progress is any small
+                      piece of work on any rank, such as a forward pass or a row of data read.
                     maximum: 604800
                     minimum: 1
                     type: integer
@@ -1545,7 +1549,7 @@ spec:
               startTime:
                 format: date-time
                 type: string
-                description: When the job was admitted.
+                description: When the operator first saw the job. This is before any wait in a queue.
               completionTime:
                 format: date-time
                 type: string
@@ -1571,8 +1575,8 @@ spec:
                       its choice.'
                     type: integer
                   gradientCheckpointing:
-                    description: 'Whether gradient checkpointing is used if the trainer cannot estimate its memory. If the
-                      spec does not say, the trainer otherwise chooses: status.training.gradientCheckpointing has its choice.'
+                    description: A fallback, for when the trainer cannot estimate its memory and so cannot choose whether
+                      to use gradient checkpointing. status.training.gradientCheckpointing has the value in use.
                     type: boolean
                   checkpointEverySeconds:
                     type: integer
@@ -1687,7 +1691,8 @@ spec:
                   heartbeatTime:
                     format: date-time
                     type: string
-                    description: When rank 0 last made progress.
+                    description: When rank 0 last reported progress, such as a finished step. It stands still while that rank
+                      is stuck.
                   metrics:
                     description: Metrics of the last step.
                     properties:

@@ -22,7 +22,8 @@ spec:
   workers:
     gpusPerReplica: 4
     resources:
-      # The offloaded optimizer runs on these cores, and takes 20 bytes of this memory for each weight: 152 GB.
+      # The offloaded optimizer runs on these cores. For each weight it keeps five fp32 values in this memory (the
+      # weight, two moments and two gradient buffers): 20 bytes, or 152 GB in all.
       requests: {cpu: 32, memory: 200Gi}
   timeouts:
     shutdownSeconds: 600 # Time for one long step and a checkpoint.

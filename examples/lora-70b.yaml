@@ -1,4 +1,4 @@
-# A 70B model with LoRA, on one node with eight 80 GB GPUs. ZeRO-3 leaves 18 GB of its weights on each.
+# A 70B model with LoRA, on one node with eight 80 GB GPUs. docs/planning.md shows its memory plan.
 # It needs a claim named "work" with 200 GB free, and a token that has access to this gated model:
 #   kubectl create secret generic hub --from-literal=token=...
 apiVersion: dpojob.dev/v1alpha1

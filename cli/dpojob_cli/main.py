@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
         "export",
         help="make a model from one of a DPOJob's checkpoints",
         description="Make a model from a checkpoint in a DPOJob's destination, in one process and with no GPU. "
-        "Exits 0 if it did, 1 if it could not, and 2 for a bad spec.",
+        "Exits 0 if it did, 1 if it could not, and 2 for a spec that is bad or does not fit the checkpoint.",
     )
     export.add_argument(
         "--step", type=int, metavar="N", help="the checkpoint's step; default: the newest undamaged one"

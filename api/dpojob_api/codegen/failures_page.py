@@ -27,11 +27,13 @@ The first failure of an attempt decides its reason, and the reason decides wheth
 | Yes | The job uses one of `runPolicy.maxRestarts`, and fails when none is left. It first waits 5 s, doubling with \
 each restart up to 5 minutes. |
 | With less memory | As Yes, with half the tokens of the largest micro-batch, and with \
-[gradient checkpointing](planning.md) unless the spec forbids it. The job fails at once if the weights never fitted, \
-or if a single pair does not fit and there is nothing left to save. |
-| If it has run | As Yes if the job has run before, since its nodes may come back. Otherwise as No. |
-| Always | The job starts again at once, and uses no restart. It waits only if its pods keep being taken away before \
-they run. |
+[gradient checkpointing](planning.md) unless the spec forbids it. The job fails at once if the weights do not fit. It \
+also does if a single pair does not fit before step 1, and the next attempt could neither turn on gradient \
+checkpointing nor shard weights that [stayed gathered](performance.md#zero-3). |
+| If it has run | As Yes if an earlier attempt has run, since the nodes that it had may come back. On the first \
+attempt, as No. |
+| Always | The job starts again at once, and this does not count toward `runPolicy.maxRestarts`. If several attempts \
+in a row are preempted before their pods run, it waits as under Yes. |
 
 ## Before the pods start
 

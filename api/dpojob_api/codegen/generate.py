@@ -20,7 +20,8 @@ A job's name has at most 52 lower-case letters, digits and dashes, and starts wi
 
 After `kubectl apply`, `runPolicy` can change at any time. These fields can change
 [while the job is suspended](recovery.md#preemption-suspension-and-resizing): {changeable}.
-To change any other, delete the DPOJob and apply it again.
+To change any other, delete the DPOJob and apply it again. If the run has a checkpoint and the change affects what the
+model learns, it also needs [a new `output.destination`](recovery.md#one-run-for-each-destination).
 """
 
 

@@ -31,7 +31,7 @@ class RewardModel(Section):
     """A judge that scores each answer with a reward model."""
 
     source: Location
-    """A sequence-classification model with one output, as a Hub id or a folder."""
+    """A sequence-classification model with one output, or a LoRA adapter that makes one, as a Hub id or a folder."""
 
     rules = (location_rule("source", hub=True),)
 
@@ -107,7 +107,7 @@ class Http(Section):
     retries: int = Field(default=5, ge=0, le=100)
     """How often a request is retried after a timeout, a lost connection, or HTTP 408, 409, 429 or 5xx."""
     concurrency: int = Field(default=16, ge=1, le=1024)
-    """The most requests in flight at once, over all ranks."""
+    """The most requests in flight at once, over all ranks. Each rank may always have one, even if that is more."""
 
     rules = (
         Rule(

@@ -19,8 +19,8 @@ class Resolved(Record):
     """The limit on the tokens in one micro-batch. It is halved each time that the job runs out of memory. If the spec
     sets none, the trainer may choose fewer: status.training.microBatchTokens has its choice."""
     gradient_checkpointing: bool
-    """Whether gradient checkpointing is used if the trainer cannot estimate its memory. If the spec does not say, the
-    trainer otherwise chooses: status.training.gradientCheckpointing has its choice."""
+    """A fallback, for when the trainer cannot estimate its memory and so cannot choose whether to use gradient
+    checkpointing. status.training.gradientCheckpointing has the value in use."""
     checkpoint_every_seconds: int | None = None
     """The time between checkpoints."""
     lora: Lora | None = None

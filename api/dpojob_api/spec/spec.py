@@ -107,8 +107,8 @@ class Training(Section):
     does not depend on the number of GPUs."""
     micro_batch_tokens: Count | None = None
     """The most tokens in one micro-batch, which is one forward pass on one rank. A longer pair runs alone. It changes
-    memory and speed, not the result. Default: what the trainer estimates to fit, up to 16384 on GPUs and 1024 on
-    CPUs."""
+    memory and speed, and the result only with lora.dropout or loss.routerAuxWeight. Default: what the trainer estimates
+    to fit, up to 16384 on GPUs and 1024 on CPUs."""
     epochs: Count | None = None
     """The number of epochs. Default: 1, unless maxSteps is set."""
     max_steps: Count | None = None

@@ -15,8 +15,8 @@ class Timeouts(Section):
     """How long the pods may take to be scheduled, start and connect to each other, at each start or restart of the job.
     Time in a Kueue queue does not count."""
     stall_seconds: int = Field(default=300, ge=1, le=_WEEK)
-    """How long the job may go without progress before it counts as stalled. Progress is as little as one micro-batch,
-    one row of data, one tensor or one chunk of a file, on any rank."""
+    """How long the job may go without progress before it counts as stalled. Progress is any small piece of work on any
+    rank, such as a forward pass or a row of data read."""
     shutdown_seconds: int = Field(default=120, ge=1, le=_WEEK)
     """How long the ranks have after SIGTERM to finish their step and save a checkpoint. If they need longer, the job
     later resumes from the previous checkpoint."""

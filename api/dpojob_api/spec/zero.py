@@ -49,8 +49,9 @@ class Zero(Section):
     offload_parameters: bool = False
     """Keep the weights in CPU memory, to save GPU memory. Needs stage 3."""
     overrides: Overrides = Field(default={})
-    """DeepSpeed settings, as in its JSON configuration, to merge over those that dpojob generates. A key that another
-    field of the spec controls is refused."""
+    """DeepSpeed settings, as in its JSON configuration, to merge over those that dpojob generates. The keys for batch
+    size, gradient accumulation, averaging and clipping, the optimizer, the scheduler, precision, activation
+    checkpointing, the ZeRO stage and the offload devices are refused, because dpojob sets them."""
 
     # The API server also checks the default, {}, before it has filled in any field.
     rules = (

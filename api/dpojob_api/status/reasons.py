@@ -86,10 +86,10 @@ RUN_REASONS: dict[str, Explanation] = {
     ),
     Reason.BAD_MODEL: Explanation(
         Restart.NEVER,
-        "A model or adapter does not exist, is gated, quantized or damaged, needs its own code, or does not fit the "
-        "others.",
+        "A model or adapter does not exist, is gated, quantized or damaged, needs remote code, or does not match "
+        "the job's other models, like a reference with another vocabulary.",
         "Check the model that the message names. A private or gated one needs HF_TOKEN in workers.env.",
-        "One with its own code needs `model.trustRemoteCode`.",
+        "One with remote code needs `model.trustRemoteCode`.",
     ),
     Reason.BAD_JUDGE: Explanation(
         Restart.NEVER,
@@ -121,6 +121,7 @@ RUN_REASONS: dict[str, Explanation] = {
         Restart.RETRYABLE,
         "A model or dataset cannot be downloaded, because the Hub cannot be reached.",
         DOWNLOAD_REMEDY,
+        "For that, copy the model or dataset to a claim, and set its `source` to the `pvc://` location.",
     ),
     Reason.DESTINATION_IN_USE: Explanation(
         Restart.NEVER,
@@ -130,7 +131,8 @@ RUN_REASONS: dict[str, Explanation] = {
     ),
     Reason.STORAGE_FULL: Explanation(
         Restart.NEVER,
-        "The destination or the pod's home is full, or has no room for the export and a checkpoint.",
+        "The destination, the pod's home or [`/dev/shm`](troubleshooting.md#devshm-is-full) is full, or the "
+        "destination has no room for the export and a checkpoint.",
         STORAGE_FULL_REMEDY,
     ),
     Reason.STORAGE_ERROR: Explanation(

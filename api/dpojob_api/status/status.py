@@ -138,7 +138,7 @@ class TrainingStatus(Record):
     eta_seconds: int | None = None
     """Time left until the last step."""
     heartbeat_time: datetime | None = None
-    """When rank 0 last made progress."""
+    """When rank 0 last reported progress, such as a finished step. It stands still while that rank is stuck."""
     metrics: StepMetrics | None = None
     """Metrics of the last step."""
     eval_metrics: Metrics | None = None
@@ -191,7 +191,7 @@ class Status(Record):
     observed_generation: int | None = None
     """The generation that this status describes."""
     start_time: datetime | None = None
-    """When the job was admitted."""
+    """When the operator first saw the job. This is before any wait in a queue."""
     completion_time: datetime | None = None
     """When it succeeded or failed."""
     resolved: Resolved | None = None
