@@ -148,11 +148,13 @@ def test_online_training_generates_the_oracles_answers(tmp_path, changes, weight
 
 @pytest.fixture
 def alpaca_files(tmp_path):
-    """A file of Alpaca rows, which DPOJOB_TEST_DATA may name, and the same pairs as TRL takes them."""
-    if not (file := os.environ.get("DPOJOB_TEST_DATA")):
+    """A file of Alpaca rows, from the folder in DPOJOB_TEST_DATA if that is set, and the same pairs as TRL takes them."""
+    if folder := os.environ.get("DPOJOB_TEST_DATA"):
+        file = Path(folder, "polite.json")
+    else:
         made = [{"instruction": row.pop("prompt"), "input": ""} | row for row in tiny.text_rows(22)]
         (file := tmp_path / "alpaca.json").write_text(json.dumps(made))
-    rows = [row for row in json.loads(Path(file).read_text()) if row["chosen"] != row["rejected"]]
+    rows = [row for row in json.loads(file.read_text()) if row["chosen"] != row["rejected"]]
     pairs = [
         {
             "prompt": [{"role": "user", "content": "\n".join(filter(None, [row["instruction"], row.get("input")]))}],
