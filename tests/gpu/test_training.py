@@ -148,7 +148,7 @@ def test_online_training_generates_the_oracles_answers(tmp_path, changes, weight
 
 @pytest.fixture
 def alpaca_files(tmp_path):
-    """A file of Alpaca rows, from the folder in DPOJOB_TEST_DATA if that is set, and the same pairs as TRL takes them."""
+    """A file of Alpaca rows, real ones if DPOJOB_TEST_DATA is set, and the same pairs as TRL takes them."""
     if folder := os.environ.get("DPOJOB_TEST_DATA"):
         file = Path(folder, "polite.json")
     else:
