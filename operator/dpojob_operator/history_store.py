@@ -15,6 +15,9 @@ from dpojob_operator.reconcile_cache import Entry, operators_part
 
 _LARGEST_STATUS = 256 * 1024
 _CLOCK_SKEW = timedelta(minutes=5)
+# The API server's JSON patch compares strings as they are encoded. It escapes these characters and its clients do not,
+# so no test matches a value that has one.
+_ESCAPES = str.maketrans({character: f"\\u{ord(character):04x}" for character in "<>&"})
 
 
 def path_of(namespace: str, name: str) -> str:
@@ -74,15 +77,16 @@ class HistoryStore:
         """Stores the history, unless another was written since this one was read, as by a replica that took over."""
         metadata, number = self._metadata, history.attempt.number if history.attempts else 0
         old = metadata.get("annotations", {})
-        new = {HISTORY_ANNOTATION: json.dumps(history.to_json()), ATTEMPT_ANNOTATION: str(number)}
+        new = {HISTORY_ANNOTATION: json.dumps(history.to_json()).translate(_ESCAPES), ATTEMPT_ANNOTATION: str(number)}
+        stored = old.get(HISTORY_ANNOTATION)
         # Not by resourceVersion once there are pods: their progress keeps changing it.
         changes: Json | list[Json] = (
             [
                 {"op": "test", "path": "/metadata/uid", "value": metadata["uid"]},
-                {"op": "test", "path": _pointer(HISTORY_ANNOTATION), "value": old[HISTORY_ANNOTATION]},
+                {"op": "test", "path": _pointer(HISTORY_ANNOTATION), "value": stored},
                 *({"op": "add", "path": _pointer(key), "value": value} for key, value in new.items()),
             ]
-            if HISTORY_ANNOTATION in old
+            if stored is not None and stored == stored.translate(_ESCAPES)
             else {"metadata": {"resourceVersion": metadata["resourceVersion"], "annotations": new}}
         )
         self._metadata = metadata | {"annotations": old | new}

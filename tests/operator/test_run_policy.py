@@ -41,6 +41,20 @@ def test_all_pods_restart_together_once_the_old_ones_are_gone_until_the_restarts
     assert ("Warning", "OutOfMemory") in kube.events("job")
 
 
+def test_job_restarts_after_a_message_with_characters_that_the_api_server_escapes(kube):
+    message = "<TOKEN> & <class 'KeyError'> \u2028 é"
+    kube.apply(manifest())
+    kubelet.end(kube, *kubelet.start_all(kube, "job", 1), 1, json.dumps({"reason": "Crashed", "message": message}))
+    (pod,) = kubelet.start_all(kube, "job", 1, attempt=2)
+    assert kube.status("job")["lastFailure"]["message"] == message
+
+    # As the first release stored it.
+    history = json.loads(kube.get("dpojob", "job")["metadata"]["annotations"]["dpojob.dev/history"])
+    kube("annotate", "dpojob/job", "--overwrite", f"dpojob.dev/history={json.dumps(history)}")
+    kubelet.end(kube, pod, 0)
+    kube.await_phase("job", "Succeeded")
+
+
 def test_deleted_pod_stops_its_siblings_and_uses_no_restart(kube):
     kube.apply(manifest(workers=TWO, runPolicy={"maxRestarts": 0}))
     pods = kubelet.start_all(kube, "job", 2)
