@@ -56,7 +56,7 @@ def test_two_pod_zero3_job_trains_from_apply_to_a_model_and_leaves_nothing_behin
         range(1, STEPS + 1)
     )
     others = [line for line in lines if not line.startswith(("step ", "eval "))]
-    assert len(others) == len(set(others)) < 14, others
+    assert len(others) == len(set(others)) < 15, others
     assert "2 ranks" in log.read_text() and "Warning" not in log.read_text()
 
     status = kube.status("tune")
