@@ -67,7 +67,7 @@ def without_room_to_keep_activations(history, _rank):
 
 
 def test_single_pair_that_does_not_fit_turns_recomputation_on_and_the_same_run_goes_on(work, tmp_path):
-    spec = SPEC | {"training": {"globalBatchSize": 1, "maxSteps": 1}}
+    spec = SPEC | {"training": {"globalBatchSize": 1, "maxSteps": 1}, "workers": {"processesPerReplica": 1}}
     first = attempt(work, tmp_path, 1, functools.partial(without_room_to_keep_activations, None), **spec)
     assert first.progress().gradient_checkpointing is False and "Chose gradientCheckpointing false" in first.log()
 
