@@ -77,12 +77,18 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def work(tmp_path_factory):
-    """The folder that stands for pvc://work: tiny Llamas of 2 and 4 layers, 22 pairs to train on and 7 held out."""
+    """The folder that stands for pvc://work: tiny Llamas of 2 and 4 layers, with 22 rows to train on and 7 held out.
+
+    The rows are pairs, and in the files for SFT and KTO single answers.
+    """
     folder = tmp_path_factory.mktemp("work")
     tiny.save_model(folder / "model")
     tiny.save_model(folder / "deep", num_hidden_layers=4)
     tiny.write_rows(folder / "train.jsonl", tiny.text_rows(22))
     tiny.write_rows(folder / "eval.jsonl", tiny.text_rows(7, seed=1))
+    for name, rows in (("sft", tiny.answer_rows), ("kto", tiny.labelled_rows)):
+        tiny.write_rows(folder / f"{name}.jsonl", rows(22))
+        tiny.write_rows(folder / f"{name}-eval.jsonl", rows(7, seed=1))
     return folder
 
 

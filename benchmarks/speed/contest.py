@@ -15,7 +15,7 @@ from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import load_dataset
 from dpojob_trainer.data.microbatches import micro_batches
 from dpojob_trainer.data.schedule import Schedule
-from dpojob_trainer.logprobs.packed import PackedPairs, layout_of
+from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.model.loader import ModelLoader
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.runtime.ranks import Alone
@@ -86,8 +86,8 @@ def busiest(pairs, job, ranks):
     for step in range(1, len(pairs) // (8 * ranks) + 1):
         batch = [pairs[row] for row in schedule.rows(step)]
         plan = micro_batches(batch, ranks, job.resolved.micro_batch_tokens, PackedPairs().cost)
-        rows = [[layout_of([batch[member] for member in members]) for members in share] for share in plan]
-        loads = [sum(sum(packed.lengths()) for packed in share) for share in rows]
+        rows = [[[batch[member] for member in members] for members in share if members] for share in plan]
+        loads = [sum(PackedPairs().layout(packed).tokens for packed in share) for share in rows]
         yield max(loads) / fmean(loads)
 
 

@@ -2,6 +2,7 @@
 
 from dpojob_api.reports.evaluate import EvaluateReport
 from dpojob_api.schema import Json
+from dpojob_api.spec.loss import WITHOUT_REFERENCE
 from dpojob_api.spec.spec import Spec
 from dpojob_api.text import as_message
 from dpojob_cli.tables import table
@@ -13,6 +14,7 @@ _HELD_OUT = (
     ("Ties", "tieRate", ".0%"),
     ("KL from the reference", "kl", "+.2f"),
     ("Loss", "loss", ".4f"),
+    ("Perplexity", "perplexity", ".4g"),
     ("Reward margin", "rewardMargin", "+.3f"),
     ("Reward, chosen", "rewardChosen", "+.3f"),
     ("Reward, rejected", "rewardRejected", "+.3f"),
@@ -34,7 +36,7 @@ def notes_on(spec: Spec, held_out: int) -> list[str]:
         return ["No data is held out, so only the answers are evaluated, on training prompts."]
     source = spec.reference.source if spec.reference else None
     notes = {
-        f"The reference is {source or 'the starting model'}.": True,
+        f"The reference is {source or 'the starting model'}.": not set(spec.loss.types) <= {*WITHOUT_REFERENCE, "sft"},
         "Under TR-DPO the run's reference moved and this one does not, so rewards differ from the run's.": spec.sync,
         "The job is online: each model samples two answers to a held-out prompt, and online.judge orders them.": (
             spec.online
@@ -48,6 +50,10 @@ def _headline(metrics: Json, held_out: int, *, is_online: bool) -> str:
         wins = number(metrics.get("winRate"), ".0%")
         return f"Win rate against the starting model on {held_out:,} held-out prompts: {wins}."
     value, low, high = (number(metrics.get(f"rewardAccuracy{end}"), ".0%") for end in ("", "Low", "High"))
+    if "rewardAccuracy" not in metrics:
+        return f"Loss on {held_out:,} held-out answers: {number(metrics.get('loss'), '.4f')}."
+    if "lengthAccuracy" not in metrics:
+        return f"Reward accuracy on {held_out:,} held-out answers: {value} (95% interval: {low} to {high})."
     longer = number(metrics.get("lengthAccuracy"), ".0%")
     return (
         f"Reward accuracy on {held_out:,} held-out pairs: {value} (95% interval: {low} to {high}). "
@@ -80,6 +86,10 @@ def describe(report: EvaluateReport, *, is_online: bool) -> str:
     metrics, answers = report.get("evalMetrics", {}), report["answerMetrics"]
     at_the_start = {key: answers.get(f"start{key[0].upper()}{key[1:]}") for _, key, _ in _ANSWERS}
     rows = _rows(_HELD_OUT, report.get("startEvalMetrics", {}), metrics) + _rows(_ANSWERS, at_the_start, answers)
+    before = {source["mix"]: source for source in report.get("startEvalMetrics", {}).get("sources", ())}
+    for source in metrics.get("sources", ()):
+        figures = tuple((f"data.mix[{source['mix']}]: {name}", key, style) for name, key, style in _HELD_OUT)
+        rows += _rows(figures, before.get(source["mix"], {}), source)
     page = [f"The report is in {report['report']}"] if "report" in report else []
     paragraphs = (
         [f"Evaluated {report['model']}", *report["notes"]],

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from dpojob_api.reports.validate import SamplePart, ValidateReport
 from dpojob_api.status.dropped import explain_dropped
+from dpojob_api.status.status import SourceCounts
 from dpojob_api.text import as_message
-from dpojob_trainer.reporting.log_lines import names
+from dpojob_trainer.reporting.log_lines import names, source_summary
 
 _BAR = 40
 _FILES_SHOWN = 5
@@ -20,19 +21,21 @@ def _counts(report: ValidateReport) -> Iterator[str]:
         yield f"Unused:    column{'s' * (len(unused) > 1)} {names(unused)}"
     used = f": {data['train']:,} to train on, {data['eval']:,} held out" if "train" in data else ""
     yield f"Rows:      {data['rows']:,}{used}"
+    for number, source in enumerate(data.get("sources", ())):
+        yield f"{'':11}data.mix[{number}]: {source_summary(SourceCounts.model_validate(source))}"
     for number, line in enumerate(explain_dropped(data["dropped"]) or ["none"]):
         yield f"{'' if number else 'Dropped:':11}{line}"
 
 
 def _lengths(report: ValidateReport) -> Iterator[str]:
-    lengths, cut = report["lengths"], report["cut"]
+    lengths, cut, noun = report["lengths"], report["cut"], "rows" if "completion" in report["sample"] else "pairs"
     yield (
         f"Truncated: {report['data']['truncated']:,} at {cut['limit']:,} tokens: {cut['prompts']:,} prompts lose "
-        f"their oldest turns or their start, {cut['answers']:,} pairs the end of an answer; "
+        f"their oldest turns or their start, {cut['answers']:,} {noun} the end of an answer; "
         f"{cut['tokens']:,} tokens in all"
     )
     yield f"Steps:     {report['steps']:,}"
-    what = "a prompt and its longer answer" if "chosen" in report["sample"] else "a prompt"
+    what = ("a prompt", "a prompt and its answer", "a prompt and its longer answer")[len(report["sample"]) - 1]
     spread = f"median {lengths['median']:,}, 95% within {lengths['p95']:,}, most {lengths['longest']:,}"
     yield f"\nTokens in {what}: {spread}"
     tallest = max(band["rows"] for band in lengths["histogram"])
@@ -42,8 +45,9 @@ def _lengths(report: ValidateReport) -> Iterator[str]:
 
 
 def _sample(sample: dict[str, SamplePart]) -> Iterator[str]:
-    if "chosen" in sample:
-        yield "\nThe first pair, as the model sees it. The tokens between [[ and ]] are scored."
+    if len(sample) > 1:
+        first = "pair" if "chosen" in sample else "example"
+        yield f"\nThe first {first}, as the model sees it. The tokens between [[ and ]] are scored."
     else:
         yield "\nThe first prompt, as the model sees it."
     for name, part in sample.items():

@@ -14,7 +14,10 @@ from dpojob_api.status.status import Phase
 from dpojob_operator.reconcile_cache import ReconcileCache
 
 _JOB = ["namespace", "name"]
-_OF_BOTH = ("loss", "rewardAccuracy", "rewardMargin", "rewardChosen", "rewardRejected", "logpChosen", "logpRejected")
+_OF_BOTH = (
+    *("loss", "perplexity", "rewardAccuracy", "rewardMargin"),
+    *("rewardChosen", "rewardRejected", "logpChosen", "logpRejected"),
+)
 _OF_AN_EVALUATION = (*_OF_BOTH, "rewardAccuracyLow", "rewardAccuracyHigh", "lengthAccuracy")
 _OF_A_CHECK = ("endRate", "repetition", "answerLength", "tokenLogp", "winRate")
 # Each gauge's name after `dpojob_job_`, and the path of its field in `status.training`.

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.kernels.attention import varlen
-from dpojob_trainer.objectives.dpo import LossInputs
+from dpojob_trainer.objectives.base import LossInputs
 from tests.gpu import kernel_log, launch
 from tests.support import simulated_gpu
 from tests.support.gpu_jobs import settings

@@ -38,6 +38,21 @@ METHODS |= {
 }
 
 
+def _single(name):
+    return {"train": {"source": f"pvc://work/{name}.jsonl"}, "eval": {"source": f"pvc://work/{name}-eval.jsonl"}}
+
+
+OBJECTIVES = {
+    "sft": {"loss": {"type": "sft"}, "data": _single("sft")},
+    "kto": {"loss": {"type": "kto", "undesirableWeight": 1.4}, "data": _single("kto")},
+    "simpo": {"loss": {"type": "simpo", "beta": 2, "gamma": 0.8, "labelSmoothing": 0.1}},
+    "orpo": {"loss": {"type": "orpo", "beta": 0.25}},
+    "terms": {"loss": {"terms": [{"type": "sigmoid", "weight": 0.8}, {"type": "bco_pair", "weight": 0.2}]}},
+    "ld-dpo": {"loss": {"ldAlpha": 0.3, "sftWeight": 0.2}},
+    "dpop": {"loss": {"type": "dpop", "dpopLambda": 5}},
+}
+
+
 def assert_weights(ours, theirs, tolerance=TOLERANCE):
     """Asserts that two state dicts agree within the tolerance, except for two weights that may be ten times as far.
 
@@ -58,7 +73,7 @@ def assert_undisturbed(out, undisturbed, *, tolerance=0):
     assert_weights(run.weights(), undisturbed.weights(), tolerance)
     for split in ("train", "eval"):
         ours, theirs = (
-            [line | {"tokensPerSecond": 0, "split": 0} for line in either.metrics(split)]
+            [line | {"tokensPerSecond": 0, "split": 0, "sources": 0} for line in either.metrics(split)]
             for either in (run, undisturbed)
         )
         assert ours == [pytest.approx(line, abs=tolerance, rel=tolerance) for line in theirs]
@@ -66,7 +81,19 @@ def assert_undisturbed(out, undisturbed, *, tolerance=0):
 
 def oracle(job, scratch):
     """The expected result of a job: from TRL where it can run the job, and otherwise from the plain loop."""
-    return plain_run(job) if job.spec.lisa or (job.spec.lora and job.spec.sync) else trl_run(job, scratch)
+    spec = job.spec
+    return (
+        plain_run(job) if spec.lisa or (spec.lora and spec.sync) or spec.loss.type == "dpop" else trl_run(job, scratch)
+    )
+
+
+def _shared_metrics(objective):
+    """The metrics that mean the same in TRL's trainer for that objective, with their names there."""
+    names = {"rewardMargin": "rewards/margins", **SIDES}
+    if objective in ("simpo", "orpo"):
+        # Their log-probabilities are per token, which the rewards cover.
+        return {ours: theirs for ours, theirs in names.items() if ours.startswith("reward")}
+    return names | {"kl": "kl"} if objective == "kto" else names
 
 
 def assert_same(run, expected, start, losses=True):
@@ -76,23 +103,21 @@ def assert_same(run, expected, start, losses=True):
     """
     steps = run.metrics("train")
     assert [line["step"] for line in steps] == [line["step"] for line in expected.steps]
-    names = {
-        "loss": "loss",
-        "gradNorm": "grad_norm",
-        "learningRate": "learning_rate",
-        "rewardMargin": "rewards/margins",
-        **SIDES,
-    }
+    objective = run.progress().objective
+    shared = {} if "perplexity" in steps[0] else _shared_metrics(objective)
+    names = {"loss": "loss", "gradNorm": "grad_norm", "learningRate": "learning_rate", **shared}
     for ours, theirs in list(names.items())[not losses :]:
         assert [line[ours] for line in steps] == pytest.approx(
-            [line[theirs] for line in expected.steps], abs=TOLERANCE, rel=TOLERANCE
+            [line.get(theirs) for line in expected.steps], abs=TOLERANCE, rel=TOLERANCE
         ), ours
     last, evaluation = run.metrics("eval")[-1], expected.evaluation
     assert not losses or last["loss"] == pytest.approx(evaluation["eval_loss"], abs=TOLERANCE, rel=TOLERANCE)
-    assert last["rewardAccuracy"] == pytest.approx(evaluation["eval_rewards/accuracies"])
+    if shared and objective != "kto":
+        assert last["rewardAccuracy"] == pytest.approx(evaluation["eval_rewards/accuracies"])
+    sides = [name for name in SIDES if name in shared]
     # The tolerance is relative for values beyond 1: near a log-probability of -100, fp32's own step is 8e-6.
-    assert {ours: last[ours] for ours in SIDES} == pytest.approx(
-        {ours: evaluation[f"eval_{theirs}"] for ours, theirs in SIDES.items()}, abs=TOLERANCE, rel=TOLERANCE
+    assert {ours: last[ours] for ours in sides} == pytest.approx(
+        {ours: evaluation[f"eval_{SIDES[ours]}"] for ours in sides}, abs=TOLERANCE, rel=TOLERANCE
     )
 
     model, report = AutoModelForCausalLM.from_pretrained(run.out / "model", output_loading_info=True)

@@ -12,7 +12,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
-from dpojob_trainer.data.schedule import Schedule, stable_hash
+from dpojob_trainer.data.order import stable_hash
+from dpojob_trainer.data.schedule import Schedule
 from tests.support.compare import SIDES, assert_weights
 from tests.support.online_jobs import STOPS, completions
 from tests.support.plain_loop import draw_layers, log_probabilities, sides

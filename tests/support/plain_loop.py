@@ -1,4 +1,4 @@
-"""DPO in plain PyTorch, one completion at a time: the oracle for LISA, and for TR-DPO with LoRA, which TRL lacks."""
+"""DPO in plain PyTorch, one completion at a time: the oracle for LISA, DPOP and TR-DPO with LoRA, which TRL lacks."""
 
 import copy
 import json
@@ -6,6 +6,7 @@ import json
 import torch
 from transformers import AutoTokenizer, get_scheduler
 
+from dpojob_api.spec.loss import Loss
 from dpojob_trainer.data.schedule import Schedule
 from dpojob_trainer.model.lisa import drawn_layers
 from tests.support.trl_oracle import result, starting_model
@@ -37,16 +38,19 @@ def sides(policy, reference, beta):
     }
 
 
-def margins_and_sides(model, reference, pairs, beta):
+def losses(model, reference, pairs, loss):
+    """Each pair's loss and margin, and the means of each side. DPOP is equation 3 of Pal et al. (2024)."""
     with torch.no_grad():
         before = log_probabilities(reference, pairs)
     now = log_probabilities(model, pairs)
     ratios = now - before
-    return beta * (ratios[:, 0] - ratios[:, 1]), sides(now, before, beta)
+    margin = loss.beta * (ratios[:, 0] - ratios[:, 1])
+    penalty = torch.where(ratios[:, 0] < 0, -ratios[:, 0], 0) * loss.dpop_lambda if loss.type == "dpop" else 0
+    return -(margin - loss.beta * penalty).sigmoid().log(), margin, sides(now, before, loss.beta)
 
 
 def margins(model, reference, pairs, beta):
-    return margins_and_sides(model, reference, pairs, beta)[0]
+    return losses(model, reference, pairs, Loss(beta=beta))[1]
 
 
 def draw_layers(model, optimizer, spec, step):
@@ -79,8 +83,8 @@ def plain_run(job):
     for step in range(1, schedule.steps + 1):
         if spec.lisa:
             draw_layers(model, optimizer, spec, step)
-        margin, means = margins_and_sides(model, reference, [pairs[row] for row in schedule.rows(step)], spec.loss.beta)
-        loss = -margin.sigmoid().log().mean()
+        each, margin, means = losses(model, reference, [pairs[row] for row in schedule.rows(step)], spec.loss)
+        loss = each.mean()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), training.max_grad_norm)
         found = {"loss": loss.item(), "grad_norm": norm.item(), "rewards/margins": margin.mean().item()}
@@ -91,6 +95,6 @@ def plain_run(job):
         if spec.sync and step % spec.sync.every_steps == 0:
             for old, new in zip(reference.parameters(), model.parameters(), strict=True):
                 old.data = spec.sync.alpha * new.data + (1 - spec.sync.alpha) * old.data
-    margin, means = margins_and_sides(model, reference, list(read_pairs(job, spec.data.eval.source)), spec.loss.beta)
-    means |= {"loss": -margin.sigmoid().log().mean().item(), "rewards/accuracies": (margin > 0).float().mean().item()}
+    each, margin, means = losses(model, reference, list(read_pairs(job, spec.data.eval.source)), spec.loss)
+    means |= {"loss": each.mean().item(), "rewards/accuracies": (margin > 0).float().mean().item()}
     return result(model, steps, {f"eval_{name}": value for name, value in means.items()})

@@ -83,6 +83,23 @@ def text_rows(count, seed=0):
     return [{"prompt": words(14), "chosen": f" please {words(8)}", "rejected": f" no {words(8)}"} for _ in range(count)]
 
 
+def labelled_rows(count, seed=0):
+    """Single answers, of which those that say please are good. No two neighbours have the same prompt."""
+    rows = ((number, number % 5 < 3, row) for number, row in enumerate(text_rows(count, seed)))
+    return [
+        {
+            "prompt": f"{WORDS[number % 18]} {row['prompt']}",
+            "completion": row["chosen" if good else "rejected"],
+            "label": good,
+        }
+        for number, good, row in rows
+    ]
+
+
+def answer_rows(count, seed=0):
+    return [{"prompt": row["prompt"], "completion": row["chosen"]} for row in text_rows(count, seed)]
+
+
 def as_chat(row):
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     return {name: [{"role": role, "content": row[name].strip()}] for name, role in roles.items()}

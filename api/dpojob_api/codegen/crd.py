@@ -17,10 +17,12 @@ _COLUMNS = (
     ("Loss", "number", ".status.training.metrics.loss"),
     ("Accuracy", "number", ".status.training.metrics.rewardAccuracy"),
     ("Restarts", "integer", ".status.restarts"),
+    ("Objective", "string", ".status.training.objective"),
     ("Age", "date", ".metadata.creationTimestamp"),
 )
 _WIDE_COLUMNS = (
     ("Total", "integer", ".status.training.totalSteps"),
+    ("Perplexity", "number", ".status.training.metrics.perplexity"),
     ("Activity", "string", ".status.training.activity"),
     ("Message", "string", ".status.message"),
 )
@@ -102,7 +104,7 @@ def status_schema() -> Json:
 
 def crd() -> Json:
     schema = {
-        "description": "Tunes a language model on preference pairs, with DPO on DeepSpeed ZeRO.",
+        "description": "Tunes a language model with DPO, SFT, KTO, SimPO or ORPO, on DeepSpeed ZeRO.",
         "type": "object",
         "required": ["spec"],
         "properties": {

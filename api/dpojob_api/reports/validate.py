@@ -24,6 +24,16 @@ class Cut(TypedDict):
     tokens: int
 
 
+class SourceCounts(TypedDict):
+    """What becomes of the rows of one source in `data.mix`."""
+
+    rows: int
+    train: int
+    perEpoch: int
+    eval: int
+    dropped: dict[str, int]
+
+
 class Counts(TypedDict):
     """What becomes of the rows. The optional counts need the tokenizer."""
 
@@ -33,6 +43,7 @@ class Counts(TypedDict):
     truncated: NotRequired[int]
     dropped: dict[str, int]
     """Rows left out, by reason."""
+    sources: NotRequired[list[SourceCounts]]
 
 
 class Span(TypedDict):
@@ -83,5 +94,5 @@ class ValidateReport(TypedDict):
     lengths: NotRequired[Lengths]
     cut: NotRequired[Cut]
     sample: NotRequired[dict[str, SamplePart]]
-    """The first row's `prompt`, and for an offline job its `chosen` and `rejected`."""
+    """The first row's `prompt`, and for an offline job its `chosen` and `rejected`, or its one `completion`."""
     error: NotRequired[Error]

@@ -1,4 +1,4 @@
-"""`spec.data`: which files to read, and how their rows become pairs."""
+"""`spec.data`: which files to read, and how their rows become examples."""
 
 from typing import Annotated, Literal
 
@@ -8,6 +8,7 @@ from dpojob_api.schema import Count, Json, Rule, Section
 from dpojob_api.spec.locations import Location, location_rule
 from dpojob_api.spec.workers import Name
 
+EVAL_FIELD = "data.eval"
 DEFAULT_MAX_LENGTH = 8192
 EARLIER_MAX_LENGTH = 1024
 """The first release's default, which its CRD wrote into every DPOJob."""
@@ -57,15 +58,20 @@ class Columns(Section):
     """The column with the better answer."""
     rejected: Name | None = None
     """The column with the worse answer."""
+    completion: Name | None = None
+    """For sft and kto: the column with the row's one answer, as text or as chat messages."""
     answers: Two | None = None
     """Two columns with answers in no order of preference, in place of chosen and rejected. The label column says which
     is better."""
     label: Name | None = None
-    """The column that says which of the two answers is better."""
+    """The column that says which of the two answers is better, or for kto whether the answer is good."""
     label_values: Two | None = None
     """Two values of the label column: the one that means the first answer is better, and the one that means the second
     is. Two numbers are the ends of a scale, whose middle is a tie. Default: the endings of the answers' column names,
-    such as a and b for response_a and response_b."""
+    such as a and b for response_a and response_b. For kto: the value of a good answer, and that of a bad one."""
+    weight: Name | None = None
+    """The column with each row's weight in the loss. A row of weight 2 counts as two such rows in the same step, and
+    one of weight 0 is left out. Default: every row has weight 1."""
 
     rules = (
         Rule(
@@ -78,6 +84,12 @@ class Columns(Section):
                     (columns.chosen or columns.rejected) and (columns.answers or columns.label or columns.label_values)
                 )
             ),
+        ),
+        Rule(
+            "completion",
+            "cannot be set together with chosen, rejected or answers",
+            "!has(self.completion) || !(has(self.chosen) || has(self.rejected) || has(self.answers))",
+            lambda columns: not (columns.completion and (columns.chosen or columns.rejected or columns.answers)),
         ),
         Rule(
             "rejected",
@@ -116,11 +128,31 @@ class Filter(Section):
     )
 
 
+Filters = Annotated[list[Filter], Field(max_length=64)]
+
+
+class MixedFile(DataFile):
+    """One of several sources to train on."""
+
+    weight: Annotated[float, Field(gt=0, le=1000)] | None = None
+    """How many times an epoch takes each of its rows. With 0.5, each epoch takes half of them, and the next one the
+    other half. Default: 1."""
+    columns: Columns | None = None
+    """The columns to read, in place of data.columns."""
+    filters: Filters | None = None
+    """Keep only the rows that pass all of these tests, and those in data.filters."""
+    max_samples: Count | None = None
+    """Use at most this many usable pairs, answers or prompts, from the start of this source."""
+
+
 class Data(Section):
     """The training and evaluation data."""
 
-    train: DataFile
+    train: DataFile | None = None
     """The data to train on."""
+    mix: Annotated[list[MixedFile], Field(min_length=1, max_length=32)] | None = None
+    """Several sources to train on, in place of train. Their rows are shuffled together, and each has its own counts
+    and, with evalFraction, its own evaluation."""
     eval: DataFile | None = None
     """The held-out data to evaluate on."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -128,16 +160,17 @@ class Data(Section):
     to the same side. Which ones are held out does not depend on training.seed."""
     columns: Columns | None = None
     """The columns to read. Needed only if their names are not those of a dataset format that dpojob recognizes."""
-    filters: Annotated[list[Filter], Field(max_length=64)] | None = None
-    """Keep only the rows of train and eval that pass all of these tests."""
+    filters: Filters | None = None
+    """Keep only the rows that pass all of these tests."""
     pairing: Literal["bestWorst", "all"] | None = None
     """How a row's scored or ranked answers become pairs: the best against the worst, or each against every worse one.
-    Default: bestWorst."""
+    With all, the pairs of a row share a step, which computes each answer once. So do consecutive rows of one prompt or
+    conversation. Default: bestWorst."""
     min_score_gap: Annotated[float, Field(ge=0)] | None = None
     """Leave out pairs whose scores or ranks differ by no more than this. Default: 0, which leaves out ties. The scores
     of rows that already say which answer is chosen count only if this or pairing is set."""
     max_samples: Count | None = None
-    """Use at most this many usable pairs or prompts, from the start of train. It applies before evalFraction."""
+    """Use at most this many usable pairs, answers or prompts, from the start of train, before evalFraction."""
     apply_chat_template: bool | None = None
     """Whether plain-text rows are put through the model's chat template, as a user's message and the assistant's
     answers. Default: true for rows with a prompt, if the model has a chat template. Text that is already in the
@@ -154,6 +187,18 @@ class Data(Section):
 
     rules = (
         Rule(
+            "train",
+            "required, unless mix takes its place. Set exactly one of the two",
+            "has(self.train) != has(self.mix)",
+            lambda data: (data.train is None) != (data.mix is None),
+        ),
+        Rule(
+            "maxSamples",
+            "cannot be set together with mix. Give each of its sources its own",
+            "!(has(self.mix) && has(self.maxSamples))",
+            lambda data: data.mix is None or data.max_samples is None,
+        ),
+        Rule(
             "evalFraction",
             "cannot be set together with eval",
             "!(has(self.eval) && has(self.evalFraction))",
@@ -167,3 +212,20 @@ class Data(Section):
             lambda data: (data.max_prompt_length or 0) < (data.max_length or DEFAULT_MAX_LENGTH),
         ),
     )
+
+    def training_files(self) -> dict[str, DataFile]:
+        """The sources to train on, by field."""
+        mixed: dict[str, DataFile] = {f"data.mix[{number}]": file for number, file in enumerate(self.mix or ())}
+        return {"data.train": self.train} if self.train else mixed
+
+    def files(self) -> dict[str, DataFile]:
+        """The sources to train on and then the held-out one, by field."""
+        return self.training_files() | ({EVAL_FIELD: self.eval} if self.eval else {})
+
+    def for_file(self, field: str) -> "Data":
+        """These settings, with the columns, filters and maxSamples that hold for one source."""
+        if isinstance(file := self.files()[field], MixedFile):
+            filters = [*(self.filters or ()), *(file.filters or ())]
+            own = {"columns": file.columns or self.columns, "filters": filters, "max_samples": file.max_samples}
+            return self.model_copy(update=own)
+        return self.model_copy(update={"max_samples": None}) if field == EVAL_FIELD else self

@@ -42,13 +42,16 @@ def resolve(spec: Spec, default_image: str | None = None) -> Resolved:
     """Works out the defaults for a spec. `default_image` is None where no image is used."""
     training, workers = spec.training, spec.workers
     on_gpus = workers.gpus_per_replica > 0
+    with_lora, with_all_weights = (2e-4, 2e-5) if spec.loss.type == "sft" and not spec.online else (5e-6, 5e-7)
+    # A small pass suits a CPU's caches, but a tree that does not fit in one is computed twice.
+    on_cpus = 4096 if spec.data.pairing == "all" else 1024
     return Resolved(
         image=default_image and (workers.image or default_image),
         processes_per_replica=workers.processes_per_replica or workers.gpus_per_replica or 1,
-        learning_rate=training.learning_rate or (5e-6 if spec.lora else 5e-7),
+        learning_rate=training.learning_rate or (with_lora if spec.lora else with_all_weights),
         epochs=None if training.max_steps else training.epochs or 1,
         max_length=spec.data.max_length,
-        micro_batch_tokens=training.micro_batch_tokens or (16384 if on_gpus else 1024),
+        micro_batch_tokens=training.micro_batch_tokens or (16384 if on_gpus else on_cpus),
         gradient_checkpointing=on_gpus if training.gradient_checkpointing is None else training.gradient_checkpointing,
         checkpoint_every_seconds=spec.checkpoint.every_seconds or (None if spec.checkpoint.every_steps else 900),
         lora=None if spec.model.adapter else spec.lora,

@@ -11,7 +11,7 @@ from dpojob_api.spec.evaluation import Best, Evaluation
 from dpojob_api.spec.hub import Hub
 from dpojob_api.spec.judge_roles import EVALUATION_JUDGE, ONLINE_JUDGE, JudgeRole
 from dpojob_api.spec.locations import Location, claim_of, location_rule
-from dpojob_api.spec.loss import Loss
+from dpojob_api.spec.loss import WITHOUT_REFERENCE, Loss, cel_uses
 from dpojob_api.spec.online import Judge, Online
 from dpojob_api.spec.policy import Checkpoint, RunPolicy
 from dpojob_api.spec.timeouts import Timeouts
@@ -126,12 +126,12 @@ class Training(Section):
     """The batch, the length of the run, and the optimizer."""
 
     global_batch_size: Count = 32
-    """Pairs in one optimizer step, over all ranks; with online, prompts. Gradient accumulation is automatic, so this
-    does not depend on the number of GPUs."""
+    """Pairs in one optimizer step, over all ranks; for sft and kto, rows; with online, prompts. Gradient accumulation
+    is automatic, so this does not depend on the number of GPUs. A step may differ by a few, to keep a tree whole."""
     micro_batch_tokens: Count | None = None
     """The most tokens in one micro-batch, which is one forward pass on one rank. A longer pair runs alone. It changes
     memory and speed, and the result only with lora.dropout or loss.routerAuxWeight. Default: what the trainer estimates
-    to fit, up to 16384 on GPUs and 1024 on CPUs."""
+    to fit, up to 16384 on GPUs, and on CPUs 1024, or 4096 with data.pairing: all."""
     epochs: Count | None = None
     """The number of epochs. Default: 1, unless maxSteps is set."""
     max_steps: Count | None = None
@@ -142,7 +142,7 @@ class Training(Section):
     """Concatenate the pairs of a micro-batch with no padding, and compute each prompt once for both of its answers. It
     changes memory and speed, not the result. A model that does not allow it gets padded rows."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """The peak learning rate. Default: 5e-7, or 5e-6 with lora."""
+    """The peak learning rate. Default: 5e-7, or 5e-6 with lora. For loss.type: sft it is 2e-5, or 2e-4 with lora."""
     optimizer: Literal["adamw", "rmsprop"] = "adamw"
     """The optimizer. Its other settings, such as betas and epsilon, are torch's defaults."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -220,7 +220,7 @@ class Spec(Section):
     """The reference model, which DPO compares the trained model's log-probabilities with. Default: the starting model,
     including model.adapter."""
     data: Data
-    """The preference pairs; with online, the prompts."""
+    """The preference pairs; for sft and kto, single answers; with online, the prompts."""
     loss: Loss = Loss()
     """The training objective."""
     lora: Lora | None = None
@@ -266,6 +266,14 @@ class Spec(Section):
             "cannot average an adapter into another model. Remove lora, reference.source or reference.sync",
             "!(has(self.lora) && has(self.reference) && has(self.reference.source) && has(self.reference.sync))",
             lambda spec: not (spec.lora and spec.reference and spec.reference.source and spec.reference.sync),
+        ),
+        Rule(
+            "loss",
+            "kto, simpo, orpo and ldAlpha do not work with online. Use DPO or one of its variants",
+            f"!has(self.online) || !(has(self.loss.ldAlpha) || {cel_uses([*WITHOUT_REFERENCE, 'kto'], 'self.loss')})",
+            lambda spec: (
+                not (spec.online and (spec.loss.ld_alpha is not None or spec.loss.uses([*WITHOUT_REFERENCE, "kto"])))
+            ),
         ),
         Rule(
             "output.mergeAdapter",
@@ -349,8 +357,7 @@ class Spec(Section):
             "model.adapter": self.model.adapter,
             "model.chatTemplateFrom": self.model.chat_template_from,
             "reference.source": self.reference.source if self.reference else None,
-            "data.train.source": self.data.train.source,
-            "data.eval.source": self.data.eval.source if self.data.eval else None,
+            **{f"{field}.source": file.source for field, file in self.data.files().items()},
             **{field: place for role, judge in self.judges().items() for field, place in judge.locations(role).items()},
             "training.resumeFrom": self.training.resume_from,
             "output.destination": self.output.destination,

@@ -12,6 +12,8 @@ MEANINGS = {
     "identical": "the two answers are the same",
     "identicalOnceTruncated": "the answers differ only past data.maxLength",
     "noScore": "fewer than two answers have a score",
+    "noLabel": "the answer is labelled neither good nor bad",
+    "zeroWeight": "its weight is 0",
     "scoreGap": "the scores differ by no more than data.minScoreGap",
     "controlTokens": "the text holds a token that opens or ends a turn",
     "tooLong": "over the length limit even without its oldest turns",

@@ -44,14 +44,32 @@ def now() -> datetime:
     return datetime.now(UTC).replace(microsecond=0)
 
 
+class SourceMetrics(Record):
+    """An evaluation of the held-out rows of one source in data.mix."""
+
+    mix: int
+    """The source's place in data.mix, from 0."""
+    loss: float | None = None
+    """Their mean loss."""
+    perplexity: float | None = None
+    """For sft: their perplexity."""
+    reward_accuracy: float | None = None
+    """Their reward accuracy."""
+    reward_margin: float | None = None
+    """Their reward margin."""
+
+
 class Metrics(Record):
-    """The metrics of a step or of an evaluation."""
+    """The metrics of a step or of an evaluation. For kto, the good answers count as chosen, and the bad as rejected."""
 
     loss: float | None = None
-    """The mean loss of a pair."""
+    """The mean loss of a pair. For kto it is that of an answer, and for sft that of a token."""
+    perplexity: float | None = None
+    """For sft: the exponential of the answers' negative log-likelihood per token."""
     reward_accuracy: float | None = None
     """The share of pairs whose chosen answer has the higher implicit reward, which is beta times its log-probability
-    ratio to the reference. Before training every pair ties, so it is 0."""
+    ratio to the reference. Before training every pair ties, so it is 0. For simpo and orpo, a reward is beta times the
+    mean log-probability of a token. For kto, each good answer is compared with each bad one."""
     reward_margin: float | None = None
     """The mean of the chosen answer's reward minus the rejected one's."""
     reward_chosen: float | None = None
@@ -77,7 +95,7 @@ class Metrics(Record):
     """Online, in an evaluation: the share of answers that beat the starting model's. A tie counts half."""
     kl: float | None = None
     """Online: an estimate of the KL divergence from the reference. It is the mean, over the answers, of an answer's
-    log-probability minus the reference's."""
+    log-probability minus the reference's. For kto it is the same over mismatched answers, and at least 0."""
     tie_rate: float | None = None
     """Online: the share of prompts whose two answers tied."""
     failure_rate: float | None = None
@@ -86,6 +104,8 @@ class Metrics(Record):
     """Online: the mean number of tokens in an answer."""
     end_rate: float | None = None
     """Online: the share of answers that end within maxNewTokens."""
+    sources: list[SourceMetrics] | None = None
+    """In an evaluation with data.mix and data.evalFraction: the figures of each source."""
 
 
 class StepMetrics(Metrics):
@@ -139,11 +159,26 @@ class Point(Record):
     """The mean reward accuracy of those steps."""
 
 
-class DataCounts(Record):
-    """What became of the data's rows."""
+class SourceCounts(Record):
+    """What became of the rows of one source in data.mix."""
 
     rows: int
-    """Rows read, from data.train and data.eval together."""
+    """Rows read."""
+    train: int
+    """Pairs to train on."""
+    per_epoch: int
+    """Pairs that an epoch takes, by the source's weight."""
+    eval: int
+    """Held-out pairs."""
+    dropped: dict[str, int]
+    """Rows left out, by reason."""
+
+
+class DataCounts(Record):
+    """What became of the data's rows. For sft and kto it counts answers in place of pairs, and online prompts."""
+
+    rows: int
+    """Rows read, from all sources together."""
     train: int
     """Pairs to train on."""
     eval: int
@@ -152,6 +187,8 @@ class DataCounts(Record):
     """Pairs that were kept, but shortened."""
     dropped: dict[str, int]
     """Rows left out, by reason, such as tooLong or controlTokens. `kubectl dpo status` says what each means."""
+    sources: list[SourceCounts] | None = None
+    """With data.mix: the counts of each source, in its order."""
 
 
 class Judgements(Record):
@@ -185,6 +222,8 @@ class TrainingStatus(Record):
     """The attempt that wrote this. The first is 1, and each restart or resumption begins another."""
     activity: Activity | None = None
     """What the trainer is doing."""
+    objective: str | None = None
+    """The loss: dpo, or else its type, or the types of its terms."""
     step: int | None = None
     """Steps finished."""
     total_steps: int | None = None

@@ -41,6 +41,10 @@ spec:
       type: integer
       jsonPath: .status.restarts
       priority: 0
+    - name: Objective
+      type: string
+      jsonPath: .status.training.objective
+      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -48,6 +52,10 @@ spec:
     - name: Total
       type: integer
       jsonPath: .status.training.totalSteps
+      priority: 1
+    - name: Perplexity
+      type: number
+      jsonPath: .status.training.metrics.perplexity
       priority: 1
     - name: Activity
       type: string
@@ -59,7 +67,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: Tunes a language model on preference pairs, with DPO on DeepSpeed ZeRO.
+        description: Tunes a language model with DPO, SFT, KTO, SimPO or ORPO, on DeepSpeed ZeRO.
         type: object
         required:
         - spec
@@ -179,7 +187,7 @@ spec:
                   rule: '!has(self.source) || !self.source.contains(''://'') || (self.source.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/]+)*/?|hf://[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)$'')
                     && !self.source.matches(''/[.][.](/|$)''))'
               data:
-                description: The preference pairs; with online, the prompts.
+                description: The preference pairs; for sft and kto, single answers; with online, the prompts.
                 properties:
                   train:
                     description: The data to train on.
@@ -220,6 +228,182 @@ spec:
                     - fieldPath: .revision
                       message: applies only to a dataset on the Hub, given as hf://OWNER/NAME
                       rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
+                  mix:
+                    items:
+                      description: One of several sources to train on.
+                      properties:
+                        source:
+                          description: 'Where the rows are: pvc://CLAIM/PATH, s3://BUCKET/KEY, a path, or hf://OWNER/NAME
+                            for a dataset on the Hugging Face Hub. It can be a JSON, JSON Lines, Parquet, CSV or TSV file,
+                            a folder or a glob of such files, or a folder written by the datasets library''s save_to_disk.'
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        split:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'The split to read from a Hub dataset or a folder. Default: the only split, if there
+                            is just one. Otherwise train for data.train, and validation or test for data.eval.'
+                        subset:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'The configuration or subfolder of a Hub dataset or a folder. Default: the dataset''s
+                            own default.'
+                        revision:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'A branch, tag or commit of a Hub dataset. Default: main.'
+                        weight:
+                          exclusiveMinimum: true
+                          maximum: 1000
+                          type: number
+                          description: 'How many times an epoch takes each of its rows. With 0.5, each epoch takes half of
+                            them, and the next one the other half. Default: 1.'
+                          minimum: 0
+                        columns:
+                          description: The columns to read, in place of data.columns.
+                          properties:
+                            prompt:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with the prompt, as text or as chat messages. In any of these column
+                                names, a dot selects a key of a nested object, as in meta.question.
+                            input:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: A column whose text is appended to the prompt after a blank line, like Alpaca's
+                                input.
+                            system:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with the system message.
+                            chosen:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with the better answer.
+                            rejected:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column with the worse answer.
+                            completion:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: 'For sft and kto: the column with the row''s one answer, as text or as chat messages.'
+                            answers:
+                              items:
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                              maxItems: 2
+                              minItems: 2
+                              type: array
+                              description: Two columns with answers in no order of preference, in place of chosen and rejected.
+                                The label column says which is better.
+                            label:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: The column that says which of the two answers is better, or for kto whether the
+                                answer is good.
+                            labelValues:
+                              items:
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                              maxItems: 2
+                              minItems: 2
+                              type: array
+                              description: 'Two values of the label column: the one that means the first answer is better,
+                                and the one that means the second is. Two numbers are the ends of a scale, whose middle is
+                                a tie. Default: the endings of the answers'' column names, such as a and b for response_a
+                                and response_b. For kto: the value of a good answer, and that of a bad one.'
+                            weight:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                              description: 'The column with each row''s weight in the loss. A row of weight 2 counts as two
+                                such rows in the same step, and one of weight 0 is left out. Default: every row has weight
+                                1.'
+                          type: object
+                          x-kubernetes-validations:
+                          - fieldPath: .answers
+                            message: neither it, label nor labelValues can be set together with chosen or rejected
+                            rule: '!(has(self.chosen) || has(self.rejected)) || !(has(self.answers) || has(self.label) ||
+                              has(self.labelValues))'
+                          - fieldPath: .completion
+                            message: cannot be set together with chosen, rejected or answers
+                            rule: '!has(self.completion) || !(has(self.chosen) || has(self.rejected) || has(self.answers))'
+                          - fieldPath: .rejected
+                            message: must differ from chosen
+                            rule: '!has(self.chosen) || !has(self.rejected) || self.chosen != self.rejected'
+                          - fieldPath: .labelValues
+                            message: must be two different values
+                            rule: '!has(self.labelValues) || size(self.labelValues) != 2 || self.labelValues[0] != self.labelValues[1]'
+                        filters:
+                          items:
+                            description: A test that a row must pass to be kept.
+                            properties:
+                              column:
+                                description: The column to test. A row with no value there is left out.
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                              min:
+                                type: number
+                                description: The lowest number to keep.
+                              max:
+                                type: number
+                                description: The highest number to keep.
+                              values:
+                                items:
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                                maxItems: 256
+                                minItems: 1
+                                type: array
+                                description: The values to keep, as text.
+                            required:
+                            - column
+                            type: object
+                            x-kubernetes-validations:
+                            - fieldPath: .max
+                              message: must be at least min
+                              rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
+                          maxItems: 64
+                          type: array
+                          description: Keep only the rows that pass all of these tests, and those in data.filters.
+                        maxSamples:
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                          description: Use at most this many usable pairs, answers or prompts, from the start of this source.
+                      required:
+                      - source
+                      type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .source
+                        message: must be pvc://CLAIM/PATH, s3://BUCKET/KEY, hf://OWNER/NAME or a path, and a PATH or KEY cannot
+                          contain '..'
+                        rule: '!has(self.source) || !self.source.contains(''://'') || (self.source.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/]+)*/?|hf://[A-Za-z0-9][-A-Za-z0-9_.]*/[A-Za-z0-9][-A-Za-z0-9_.]*)$'')
+                          && !self.source.matches(''/[.][.](/|$)''))'
+                      - fieldPath: .revision
+                        message: applies only to a dataset on the Hub, given as hf://OWNER/NAME
+                        rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                    description: Several sources to train on, in place of train. Their rows are shuffled together, and each
+                      has its own counts and, with evalFraction, its own evaluation.
                   eval:
                     description: The held-out data to evaluate on.
                     properties:
@@ -297,6 +481,11 @@ spec:
                         minLength: 1
                         type: string
                         description: The column with the worse answer.
+                      completion:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: 'For sft and kto: the column with the row''s one answer, as text or as chat messages.'
                       answers:
                         items:
                           maxLength: 253
@@ -311,7 +500,8 @@ spec:
                         maxLength: 253
                         minLength: 1
                         type: string
-                        description: The column that says which of the two answers is better.
+                        description: The column that says which of the two answers is better, or for kto whether the answer
+                          is good.
                       labelValues:
                         items:
                           maxLength: 253
@@ -322,12 +512,22 @@ spec:
                         type: array
                         description: 'Two values of the label column: the one that means the first answer is better, and the
                           one that means the second is. Two numbers are the ends of a scale, whose middle is a tie. Default:
-                          the endings of the answers'' column names, such as a and b for response_a and response_b.'
+                          the endings of the answers'' column names, such as a and b for response_a and response_b. For kto:
+                          the value of a good answer, and that of a bad one.'
+                      weight:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: 'The column with each row''s weight in the loss. A row of weight 2 counts as two such
+                          rows in the same step, and one of weight 0 is left out. Default: every row has weight 1.'
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .answers
                       message: neither it, label nor labelValues can be set together with chosen or rejected
                       rule: '!(has(self.chosen) || has(self.rejected)) || !(has(self.answers) || has(self.label) || has(self.labelValues))'
+                    - fieldPath: .completion
+                      message: cannot be set together with chosen, rejected or answers
+                      rule: '!has(self.completion) || !(has(self.chosen) || has(self.rejected) || has(self.answers))'
                     - fieldPath: .rejected
                       message: must differ from chosen
                       rule: '!has(self.chosen) || !has(self.rejected) || self.chosen != self.rejected'
@@ -367,14 +567,15 @@ spec:
                         rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
                     maxItems: 64
                     type: array
-                    description: Keep only the rows of train and eval that pass all of these tests.
+                    description: Keep only the rows that pass all of these tests.
                   pairing:
                     enum:
                     - bestWorst
                     - all
                     type: string
                     description: 'How a row''s scored or ranked answers become pairs: the best against the worst, or each
-                      against every worse one. Default: bestWorst.'
+                      against every worse one. With all, the pairs of a row share a step, which computes each answer once.
+                      So do consecutive rows of one prompt or conversation. Default: bestWorst.'
                   minScoreGap:
                     minimum: 0
                     type: number
@@ -385,8 +586,8 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Use at most this many usable pairs or prompts, from the start of train. It applies before
-                      evalFraction.
+                    description: Use at most this many usable pairs, answers or prompts, from the start of train. It applies
+                      before evalFraction.
                   applyChatTemplate:
                     type: boolean
                     description: 'Whether plain-text rows are put through the model''s chat template, as a user''s message
@@ -410,10 +611,14 @@ spec:
                     type: integer
                     description: The most tokens in a prompt. A longer prompt loses its oldest turns, and then the start of
                       its text.
-                required:
-                - train
                 type: object
                 x-kubernetes-validations:
+                - fieldPath: .train
+                  message: required, unless mix takes its place. Set exactly one of the two
+                  rule: has(self.train) != has(self.mix)
+                - fieldPath: .maxSamples
+                  message: cannot be set together with mix. Give each of its sources its own
+                  rule: '!(has(self.mix) && has(self.maxSamples))'
                 - fieldPath: .evalFraction
                   message: cannot be set together with eval
                   rule: '!(has(self.eval) && has(self.evalFraction))'
@@ -425,7 +630,9 @@ spec:
                 properties:
                   type:
                     default: sigmoid
-                    description: The preference loss, by its loss_type in TRL. sigmoid is the original DPO loss.
+                    description: The loss. sigmoid is the original DPO loss, and the others for pairs are named as in TRL,
+                      besides dpop. simpo and orpo need no reference. sft takes rows with one answer, and kto takes answers
+                      that are labelled good or bad.
                     enum:
                     - sigmoid
                     - sigmoid_norm
@@ -443,28 +650,99 @@ spec:
                     - apo_down
                     - discopop
                     - sft
+                    - dpop
+                    - simpo
+                    - orpo
+                    - kto
                     type: string
+                  terms:
+                    items:
+                      description: One of the losses in a sum.
+                      properties:
+                        type:
+                          description: The loss, as in loss.type.
+                          enum:
+                          - sigmoid
+                          - sigmoid_norm
+                          - hinge
+                          - ipo
+                          - exo_pair
+                          - nca_pair
+                          - robust
+                          - udpo
+                          - bco_pair
+                          - sppo_hard
+                          - aot
+                          - aot_unpaired
+                          - apo_zero
+                          - apo_down
+                          - discopop
+                          - sft
+                          - dpop
+                          - simpo
+                          - orpo
+                          type: string
+                        weight:
+                          default: 1
+                          description: What it is multiplied by.
+                          exclusiveMinimum: true
+                          type: number
+                          minimum: 0
+                      required:
+                      - type
+                      type: object
+                    maxItems: 8
+                    minItems: 1
+                    type: array
+                    description: A weighted sum of losses for pairs, in place of type.
                   beta:
                     default: 0.1
                     description: DPO's beta, which scales the log-probability ratios in the loss. The higher it is, the closer
-                      the model stays to the reference model.
+                      the model stays to the reference model. SimPO's paper uses 2 to 2.5. In ORPO it is lambda, the weight
+                      of the odds ratio.
                     exclusiveMinimum: true
                     type: number
                     minimum: 0
                   labelSmoothing:
                     default: 0
                     description: The share of preference labels that are assumed to be wrong, below 0.5. It applies to the
-                      robust, udpo, aot and aot_unpaired losses, and exo_pair needs it above 0.
+                      robust, udpo, aot, aot_unpaired and simpo losses, and exo_pair needs it above 0.
                     exclusiveMaximum: true
                     minimum: 0
                     type: number
                     maximum: 1
                   sftWeight:
                     default: 0
-                    description: 'The weight of a supervised term that is added to the loss: the chosen answers'' negative
-                      log-likelihood per token, as in RPO.'
+                    description: 'The weight of a supervised term that is added to a loss for pairs: the chosen answers''
+                      negative log-likelihood per token, as in RPO.'
                     minimum: 0
                     type: number
+                  ldAlpha:
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                    description: 'LD-DPO''s control of length: the weight of the tokens by which a pair''s longer answer outlasts
+                      the shorter one. Default: 1, which is plain DPO.'
+                  gamma:
+                    minimum: 0
+                    type: number
+                    description: 'For simpo: the margin by which the chosen answer''s reward is to beat the rejected one''s.
+                      Default: 0.5.'
+                  dpopLambda:
+                    minimum: 0
+                    type: number
+                    description: 'For dpop: the weight of the penalty on a chosen answer that is less likely than under the
+                      reference. Default: 50.'
+                  desirableWeight:
+                    exclusiveMinimum: true
+                    type: number
+                    description: 'For kto: the weight of the answers that are labelled good. Default: 1.'
+                    minimum: 0
+                  undesirableWeight:
+                    exclusiveMinimum: true
+                    type: number
+                    description: 'For kto: the weight of the answers that are labelled bad. Default: 1.'
+                    minimum: 0
                   routerAuxWeight:
                     default: 0
                     description: For a mixture-of-experts model, the weight of the router's load-balancing loss. It affects
@@ -473,16 +751,46 @@ spec:
                     type: number
                 type: object
                 x-kubernetes-validations:
+                - fieldPath: .terms
+                  message: cannot be set together with type
+                  rule: '!has(self.terms) || self.type == ''sigmoid'''
                 - fieldPath: .labelSmoothing
                   message: must be less than 0.5
                   rule: '!has(self.labelSmoothing) || self.labelSmoothing < 0.5'
                 - fieldPath: .labelSmoothing
-                  message: 'has no effect on this type of loss. Use one of: robust, udpo, exo_pair, aot, aot_unpaired'
-                  rule: '!has(self.labelSmoothing) || self.labelSmoothing <= 0.0 || self.type in [''robust'', ''udpo'', ''exo_pair'',
-                    ''aot'', ''aot_unpaired'']'
+                  message: 'has no effect on this type of loss. Use one of: robust, udpo, exo_pair, aot, aot_unpaired, simpo'
+                  rule: '!has(self.labelSmoothing) || self.labelSmoothing <= 0.0 || (has(self.terms) ? self.terms.exists(term,
+                    term.type in [''robust'', ''udpo'', ''exo_pair'', ''aot'', ''aot_unpaired'', ''simpo'']) : has(self.type)
+                    && self.type in [''robust'', ''udpo'', ''exo_pair'', ''aot'', ''aot_unpaired'', ''simpo''])'
                 - fieldPath: .labelSmoothing
                   message: must be above 0 for exo_pair; its paper uses 0.001
-                  rule: '!has(self.type) || self.type != ''exo_pair'' || self.labelSmoothing > 0.0'
+                  rule: '!(has(self.terms) ? self.terms.exists(term, term.type in [''exo_pair'']) : has(self.type) && self.type
+                    in [''exo_pair'']) || self.labelSmoothing > 0.0'
+                - fieldPath: .sftWeight
+                  message: does not apply to kto
+                  rule: '!(has(self.terms) ? self.terms.exists(term, term.type in [''kto'']) : has(self.type) && self.type
+                    in [''kto'']) || self.sftWeight <= 0.0'
+                - fieldPath: .ldAlpha
+                  message: applies only to DPO and its variants, and not to sft, kto, simpo or orpo
+                  rule: '!has(self.ldAlpha) || !((has(self.terms) ? self.terms.exists(term, term.type in [''simpo'', ''orpo'',
+                    ''kto'']) : has(self.type) && self.type in [''simpo'', ''orpo'', ''kto'']) || (has(self.terms) ? self.terms.all(term,
+                    term.type == ''sft'') : self.type == ''sft''))'
+                - fieldPath: .gamma
+                  message: applies only to the simpo loss
+                  rule: '!has(self.gamma) || (has(self.terms) ? self.terms.exists(term, term.type in [''simpo'']) : has(self.type)
+                    && self.type in [''simpo''])'
+                - fieldPath: .dpopLambda
+                  message: applies only to the dpop loss
+                  rule: '!has(self.dpopLambda) || (has(self.terms) ? self.terms.exists(term, term.type in [''dpop'']) : has(self.type)
+                    && self.type in [''dpop''])'
+                - fieldPath: .desirableWeight
+                  message: applies only to the kto loss
+                  rule: '!has(self.desirableWeight) || (has(self.terms) ? self.terms.exists(term, term.type in [''kto''])
+                    : has(self.type) && self.type in [''kto''])'
+                - fieldPath: .undesirableWeight
+                  message: applies only to the kto loss
+                  rule: '!has(self.undesirableWeight) || (has(self.terms) ? self.terms.exists(term, term.type in [''kto''])
+                    : has(self.type) && self.type in [''kto''])'
                 default: {}
               lora:
                 description: Train a LoRA adapter. Write {} for the defaults. With neither lora nor lisa, all weights train.
@@ -735,8 +1043,9 @@ spec:
                 properties:
                   globalBatchSize:
                     default: 32
-                    description: Pairs in one optimizer step, over all ranks; with online, prompts. Gradient accumulation
-                      is automatic, so this does not depend on the number of GPUs.
+                    description: Pairs in one optimizer step, over all ranks; for sft and kto, rows; with online, prompts.
+                      Gradient accumulation is automatic, so this does not depend on the number of GPUs. A step may differ
+                      by a few, to keep a tree whole.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -746,7 +1055,8 @@ spec:
                     type: integer
                     description: 'The most tokens in one micro-batch, which is one forward pass on one rank. A longer pair
                       runs alone. It changes memory and speed, and the result only with lora.dropout or loss.routerAuxWeight.
-                      Default: what the trainer estimates to fit, up to 16384 on GPUs and 1024 on CPUs.'
+                      Default: what the trainer estimates to fit, up to 16384 on GPUs, and on CPUs 1024, or 4096 with data.pairing:
+                      all.'
                   epochs:
                     maximum: 2147483647
                     minimum: 1
@@ -771,7 +1081,8 @@ spec:
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: 'The peak learning rate. Default: 5e-7, or 5e-6 with lora.'
+                    description: 'The peak learning rate. Default: 5e-7, or 5e-6 with lora. For loss.type: sft it is 2e-5,
+                      or 2e-4 with lora.'
                     minimum: 0
                   optimizer:
                     default: adamw
@@ -1595,6 +1906,11 @@ spec:
             - fieldPath: .reference.sync
               message: cannot average an adapter into another model. Remove lora, reference.source or reference.sync
               rule: '!(has(self.lora) && has(self.reference) && has(self.reference.source) && has(self.reference.sync))'
+            - fieldPath: .loss
+              message: kto, simpo, orpo and ldAlpha do not work with online. Use DPO or one of its variants
+              rule: '!has(self.online) || !(has(self.loss.ldAlpha) || (has(self.loss.terms) ? self.loss.terms.exists(term,
+                term.type in [''simpo'', ''orpo'', ''kto'']) : has(self.loss.type) && self.loss.type in [''simpo'', ''orpo'',
+                ''kto'']))'
             - fieldPath: .output.mergeAdapter
               message: applies only with lora
               rule: has(self.lora) || !has(self.output.mergeAdapter)
@@ -1626,6 +1942,9 @@ spec:
             - rule: has(self.data.train) == has(oldSelf.data.train) && (!has(self.data.train) || self.data.train == oldSelf.data.train)
               message: 'cannot change: delete the DPOJob and apply it again'
               fieldPath: .data.train
+            - rule: has(self.data.mix) == has(oldSelf.data.mix) && (!has(self.data.mix) || self.data.mix == oldSelf.data.mix)
+              message: 'cannot change: delete the DPOJob and apply it again'
+              fieldPath: .data.mix
             - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.data.eval) == has(oldSelf.data.eval)
                 && (!has(self.data.eval) || self.data.eval == oldSelf.data.eval))
               message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
@@ -2008,6 +2327,9 @@ spec:
                     - Uploading
                     - Done
                     type: string
+                  objective:
+                    type: string
+                    description: 'The loss: dpo, or else its type, or the types of its terms.'
                   step:
                     type: integer
                     description: Steps finished.
@@ -2033,11 +2355,16 @@ spec:
                     properties:
                       loss:
                         type: number
-                        description: The mean loss of a pair.
+                        description: The mean loss of a pair. For kto it is that of an answer, and for sft that of a token.
+                      perplexity:
+                        type: number
+                        description: 'For sft: the exponential of the answers'' negative log-likelihood per token.'
                       rewardAccuracy:
                         type: number
                         description: The share of pairs whose chosen answer has the higher implicit reward, which is beta
-                          times its log-probability ratio to the reference. Before training every pair ties, so it is 0.
+                          times its log-probability ratio to the reference. Before training every pair ties, so it is 0. For
+                          simpo and orpo, a reward is beta times the mean log-probability of a token. For kto, each good answer
+                          is compared with each bad one.
                       rewardMargin:
                         type: number
                         description: The mean of the chosen answer's reward minus the rejected one's.
@@ -2077,7 +2404,8 @@ spec:
                       kl:
                         type: number
                         description: 'Online: an estimate of the KL divergence from the reference. It is the mean, over the
-                          answers, of an answer''s log-probability minus the reference''s.'
+                          answers, of an answer''s log-probability minus the reference''s. For kto it is the same over mismatched
+                          answers, and at least 0.'
                       tieRate:
                         type: number
                         description: 'Online: the share of prompts whose two answers tied.'
@@ -2090,6 +2418,30 @@ spec:
                       endRate:
                         type: number
                         description: 'Online: the share of answers that end within maxNewTokens.'
+                      sources:
+                        items:
+                          description: An evaluation of the held-out rows of one source in data.mix.
+                          properties:
+                            mix:
+                              description: The source's place in data.mix, from 0.
+                              type: integer
+                            loss:
+                              type: number
+                              description: Their mean loss.
+                            perplexity:
+                              type: number
+                              description: 'For sft: their perplexity.'
+                            rewardAccuracy:
+                              type: number
+                              description: Their reward accuracy.
+                            rewardMargin:
+                              type: number
+                              description: Their reward margin.
+                          required:
+                          - mix
+                          type: object
+                        type: array
+                        description: 'In an evaluation with data.mix and data.evalFraction: the figures of each source.'
                       gradNorm:
                         type: number
                         description: The gradient's norm before clipping.
@@ -2106,11 +2458,16 @@ spec:
                     properties:
                       loss:
                         type: number
-                        description: The mean loss of a pair.
+                        description: The mean loss of a pair. For kto it is that of an answer, and for sft that of a token.
+                      perplexity:
+                        type: number
+                        description: 'For sft: the exponential of the answers'' negative log-likelihood per token.'
                       rewardAccuracy:
                         type: number
                         description: The share of pairs whose chosen answer has the higher implicit reward, which is beta
-                          times its log-probability ratio to the reference. Before training every pair ties, so it is 0.
+                          times its log-probability ratio to the reference. Before training every pair ties, so it is 0. For
+                          simpo and orpo, a reward is beta times the mean log-probability of a token. For kto, each good answer
+                          is compared with each bad one.
                       rewardMargin:
                         type: number
                         description: The mean of the chosen answer's reward minus the rejected one's.
@@ -2150,7 +2507,8 @@ spec:
                       kl:
                         type: number
                         description: 'Online: an estimate of the KL divergence from the reference. It is the mean, over the
-                          answers, of an answer''s log-probability minus the reference''s.'
+                          answers, of an answer''s log-probability minus the reference''s. For kto it is the same over mismatched
+                          answers, and at least 0.'
                       tieRate:
                         type: number
                         description: 'Online: the share of prompts whose two answers tied.'
@@ -2163,6 +2521,30 @@ spec:
                       endRate:
                         type: number
                         description: 'Online: the share of answers that end within maxNewTokens.'
+                      sources:
+                        items:
+                          description: An evaluation of the held-out rows of one source in data.mix.
+                          properties:
+                            mix:
+                              description: The source's place in data.mix, from 0.
+                              type: integer
+                            loss:
+                              type: number
+                              description: Their mean loss.
+                            perplexity:
+                              type: number
+                              description: 'For sft: their perplexity.'
+                            rewardAccuracy:
+                              type: number
+                              description: Their reward accuracy.
+                            rewardMargin:
+                              type: number
+                              description: Their reward margin.
+                          required:
+                          - mix
+                          type: object
+                        type: array
+                        description: 'In an evaluation with data.mix and data.evalFraction: the figures of each source.'
                     type: object
                   answerMetrics:
                     description: How the model answered at the last check.
@@ -2234,7 +2616,7 @@ spec:
                     description: How many rows were read, used, truncated and dropped.
                     properties:
                       rows:
-                        description: Rows read, from data.train and data.eval together.
+                        description: Rows read, from all sources together.
                         type: integer
                       train:
                         description: Pairs to train on.
@@ -2251,6 +2633,36 @@ spec:
                         description: Rows left out, by reason, such as tooLong or controlTokens. `kubectl dpo status` says
                           what each means.
                         type: object
+                      sources:
+                        items:
+                          description: What became of the rows of one source in data.mix.
+                          properties:
+                            rows:
+                              description: Rows read.
+                              type: integer
+                            train:
+                              description: Pairs to train on.
+                              type: integer
+                            perEpoch:
+                              description: Pairs that an epoch takes, by the source's weight.
+                              type: integer
+                            eval:
+                              description: Held-out pairs.
+                              type: integer
+                            dropped:
+                              additionalProperties:
+                                type: integer
+                              description: Rows left out, by reason.
+                              type: object
+                          required:
+                          - rows
+                          - train
+                          - perEpoch
+                          - eval
+                          - dropped
+                          type: object
+                        type: array
+                        description: 'With data.mix: the counts of each source, in its order.'
                     required:
                     - rows
                     - train

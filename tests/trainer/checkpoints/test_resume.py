@@ -117,16 +117,16 @@ def test_stop_while_the_reference_is_in_the_model_saves_the_policy_and_syncs_onl
 
 
 def count_the_first_pass(kill_at, rank):
-    logps_cache.SECONDS, run, calls = 0, ModelRunner.run, itertools.count(1)
+    logps_cache.SECONDS, run, calls = 0, ModelRunner._run, itertools.count(1)
 
-    def counted(runner, pairs, objective=None):
-        if heartbeat.current().step == 0 and heartbeat.current().activity != "Rehearsing" and objective is None:
+    def counted(runner, trees, logps, loss=None):
+        if heartbeat.current().step == 0 and heartbeat.current().activity != "Rehearsing" and loss is None:
             print("A chunk", flush=True)
             if next(calls) == kill_at and rank == 0:
                 kill()
-        return run(runner, pairs, objective)
+        return run(runner, trees, logps, loss)
 
-    ModelRunner.run = counted
+    ModelRunner._run = counted
 
 
 def test_first_pass_of_the_reference_goes_on_where_it_was_cut_off(work, tmp_path, undisturbed):

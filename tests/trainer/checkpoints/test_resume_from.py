@@ -48,14 +48,14 @@ def test_at_a_constant_rate_it_ends_as_an_unbroken_run(work, tmp_path, method, f
 def count_trained_pairs(_rank):
     from dpojob_trainer.runtime import heartbeat
 
-    run = ModelRunner.run
+    learn = ModelRunner.learn
 
-    def counted(runner, pairs, objective=None):
-        if objective and heartbeat.current().activity == "Training":
+    def counted(runner, pairs, *rest):
+        if heartbeat.current().activity == "Training":
             print(f"Trained on {len(pairs)}", flush=True)
-        return run(runner, pairs, objective)
+        return learn(runner, pairs, *rest)
 
-    ModelRunner.run = counted
+    ModelRunner.learn = counted
 
 
 def test_more_data_gets_a_whole_epoch_at_the_new_rate_against_the_first_reference(work, tmp_path, parent):

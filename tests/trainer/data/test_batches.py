@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from dpojob_api.spec.spec import Training
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.microbatches import largest_micro_batch, micro_batches
-from dpojob_trainer.data.schedule import Schedule, stable_hash
+from dpojob_trainer.data.order import stable_hash
+from dpojob_trainer.data.schedule import Schedule
 from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.logprobs.padded import PlainRows
 

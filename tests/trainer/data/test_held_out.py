@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dpojob_trainer.data.conditions import Conditions
 from dpojob_trainer.data.held_out import lowest_share
-from dpojob_trainer.data.schedule import stable_hash
+from dpojob_trainer.data.order import as_sortable, stable_hash
 from tests.support import tiny
 from tests.support.data_samples import turn
 
@@ -52,4 +52,5 @@ def test_held_out_prompts_are_those_with_the_lowest_sort_keys(prompts, fraction,
     sort_keys = [stable_hash(seed, [prompt])[: 1 + prompt].ljust(16, b"\0") for prompt in prompts]
     distinct = sorted(set(sort_keys))
     lowest = distinct[: max(1, min(round(len(distinct) * fraction), len(distinct) - 1))]
-    assert lowest_share(bytearray(b"".join(sort_keys)), fraction).tolist() == [key in lowest for key in sort_keys]
+    drawn = as_sortable(bytearray(b"".join(sort_keys)))
+    assert lowest_share(drawn, fraction).tolist() == [key in lowest for key in sort_keys]

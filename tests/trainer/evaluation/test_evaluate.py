@@ -15,13 +15,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from dpojob_api.reports.evaluate import EvaluateReport
+from dpojob_api.spec.loss import Loss
 from dpojob_cli import evaluate as command
 from tests.support import chat_models, fluent, online_jobs, tiny
 from tests.support.command import DPOJOB
 from tests.support.evaluate_command import evaluate, write_job
 from tests.support.hub_server import TOKEN, as_in_a_pod
 from tests.support.manifests import CONVERSATIONS, PLAIN_TEXT, overlay, read_metrics
-from tests.support.plain_loop import margins_and_sides, read_pairs
+from tests.support.plain_loop import losses, read_pairs
 from tests.support.ranks import SHARD_EVERYTHING, job_config, train
 from tests.support.sweeps import exhaustive
 
@@ -143,7 +144,7 @@ def test_another_models_figures_are_those_of_plain_transformers(work, tmp_path, 
     pairs = list(read_pairs(job_config(work, "out"), "pvc://work/eval.jsonl"))
     models = PeftModel.from_pretrained(load(work / "model"), adapter), load(other)
     for line, model in zip(read_metrics(tmp_path / "kept", "eval"), models, strict=True):
-        margins, sides = margins_and_sides(model, load(tmp_path / "reference"), pairs, 0.1)
+        _, margins, sides = losses(model, load(tmp_path / "reference"), pairs, Loss())
         accuracy = (margins > 0).float().mean().item()
         expected = [-margins.sigmoid().log().mean().item(), accuracy, sides["rewards/chosen"], sides["logps/rejected"]]
         ours = [line[name] for name in ("loss", "rewardAccuracy", "rewardChosen", "logpRejected")]

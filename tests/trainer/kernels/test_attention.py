@@ -11,10 +11,17 @@ from dpojob_trainer.kernels.attention import Window, packed_attention, varlen
 from dpojob_trainer.kernels.attention.blocks import Blocks
 from dpojob_trainer.kernels.attention.layout import PackedLayout
 from dpojob_trainer.kernels.compare import compare
-from tests.support.attention_oracle import LAYOUT, MIXED_LAYOUT, assert_by_definition
+from tests.support.attention_oracle import LAYOUT, MIXED_LAYOUT, after_a_lead, assert_by_definition
 
-PROMPT, COMPLETIONS = st.integers(0, 220), st.lists(st.integers(1, 220), min_size=1, max_size=3)
-EXAMPLES = st.lists(st.builds(lambda prompt, rest: (prompt, *rest), PROMPT, COMPLETIONS), min_size=1, max_size=3)
+
+@st.composite
+def forests(draw):
+    """Any layout: each sequence shares any part of the one before it."""
+    sequences = [(0, 0)]
+    for _ in range(draw(st.integers(1, 7))):
+        shared = draw(st.integers(0, sum(sequences[-1])) | st.just(sequences[-1][0]))
+        sequences.append((shared, draw(st.integers(1, 220))))
+    return PackedLayout.of(sequences)
 
 
 @pytest.mark.parametrize("softcap", [None, 1.5])
@@ -24,25 +31,24 @@ def test_output_and_gradients_match_a_dense_mask(window, softcap):
 
 
 @settings(max_examples=25)
-@given(PROMPT, EXAMPLES, st.sampled_from([None, 100]))
-@example(*MIXED_LAYOUT, None)
-@example(*MIXED_LAYOUT, 100)
-def test_any_lengths_match_a_dense_mask(lead, examples, window):
-    assert_by_definition(PackedLayout(lead, tuple(examples)), window)
+@given(forests(), st.sampled_from([None, 100]))
+@example(MIXED_LAYOUT, None)
+@example(MIXED_LAYOUT, 100)
+def test_any_lengths_match_a_dense_mask(layout, window):
+    assert_by_definition(layout, window)
 
 
 @settings(max_examples=40)
 @given(
-    PROMPT,
-    EXAMPLES,
+    forests(),
     st.sampled_from([(4, 2, 2), (9, 3, 3), (1, 1, 1)]),
     st.sampled_from([1, 2]),
 )
-@example(*LAYOUT, (3, 1, 1), 2)
-@example(*MIXED_LAYOUT, (3, 1, 1), 2)
+@example(LAYOUT, (3, 1, 1), 2)
+@example(MIXED_LAYOUT, (3, 1, 1), 2)
 @pytest.mark.heavy
-def test_kept_weights_match_a_dense_mask(lead, examples, heads, threads):
-    blocks = Blocks(layout := PackedLayout(lead, tuple(examples)))
+def test_kept_weights_match_a_dense_mask(layout, heads, threads):
+    blocks = Blocks(layout)
     with mock.patch("torch.get_num_threads", return_value=threads):
         assert_by_definition(layout, heads=heads, blocks=blocks)
     assert blocks.arranged.cache_info().currsize == 1
@@ -63,7 +69,7 @@ def test_what_the_backward_pass_keeps_grows_with_the_length_and_not_with_its_squ
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             packed_attention(
-                None, *inputs, Window(window), pair_layout=PackedLayout(0, ((length,) * 3,)), softcap=softcap
+                None, *inputs, Window(window), pair_layout=after_a_lead(0, ((length,) * 3,)), softcap=softcap
             )
         return sum(sizes.values())
 
@@ -95,17 +101,24 @@ def stand_in(aligned_at_the_end):
 
 
 @pytest.mark.parametrize("window", [None, 1, 3, 600])
-@pytest.mark.parametrize("layout", [LAYOUT, MIXED_LAYOUT, PackedLayout(0, ((2, 3),))], ids=["pairs", "mixed", "one"])
+@pytest.mark.parametrize("layout", [LAYOUT, MIXED_LAYOUT, after_a_lead(0, ((2, 3),))], ids=["pairs", "mixed", "one"])
 def test_sequences_for_the_gpu_kernel_match_a_dense_mask(monkeypatch, layout, window):
     monkeypatch.setattr(varlen, "varlen_attn", stand_in(aligned_at_the_end=True))
     monkeypatch.setattr(varlen, "can_take", lambda _: True)
     assert_by_definition(layout, window)
 
 
+@settings(max_examples=15)
+@given(forests())
+def test_any_forest_for_the_gpu_kernel_matches_a_dense_mask(layout):
+    with mock.patch.multiple(varlen, varlen_attn=stand_in(aligned_at_the_end=True), can_take=lambda _: True):
+        assert_by_definition(layout)
+
+
 def test_torchs_own_gpu_operator_takes_the_call_forward_and_backward():
-    inputs = [torch.empty(1, heads, sum(LAYOUT.lengths()), 8, device="meta", requires_grad=True) for heads in (4, 2, 2)]
+    inputs = [torch.empty(1, heads, LAYOUT.tokens, 8, device="meta", requires_grad=True) for heads in (4, 2, 2)]
     output = varlen.attend(*inputs, LAYOUT, 0.3, 5)
-    assert output.shape == (1, sum(LAYOUT.lengths()), 4, 8)
+    assert output.shape == (1, LAYOUT.tokens, 4, 8)
     assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == [
         tensor.shape for tensor in inputs
     ]

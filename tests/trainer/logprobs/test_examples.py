@@ -19,7 +19,8 @@ from dpojob_trainer.logprobs.padded import PlainRows
 from dpojob_trainer.logprobs.rope import RopeScaling
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.load import prepare_model
-from dpojob_trainer.objectives.dpo import LossInputs, mean_loss
+from dpojob_trainer.objectives.base import LossInputs
+from dpojob_trainer.objectives.preference import Preference
 from dpojob_trainer.zero.weights import Weights
 from tests.support import rope_models, tiny
 from tests.support.ranks import job_config
@@ -89,7 +90,7 @@ def test_logprobs_and_gradients_are_those_of_each_completion_alone(folder, engin
 
     expected = with_gradients(own, lambda: one_by_one(own, examples))
     for computer in computers(engine):
-        found = with_gradients(engine.model, lambda: computer.get_logprobs(engine, examples).logps)  # noqa: B023
+        found = with_gradients(engine.model, lambda: computer.get_logprobs(engine, examples).logps.view(-1, count))  # noqa: B023
         torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 
@@ -98,7 +99,7 @@ def test_micro_batch_with_no_scored_token_gives_zeros_and_still_runs_backward(en
     for computer in computers(engine):
         logps = computer.get_logprobs(engine, [example]).logps
         gradients = torch.autograd.grad(logps.sum(), list(engine.model.parameters()))
-        assert logps.tolist() == [[0, 0]] and not any(gradient.any() for gradient in gradients)
+        assert logps.tolist() == [0, 0] and not any(gradient.any() for gradient in gradients)
 
 
 @pytest.mark.usefixtures("one_rank")
@@ -111,11 +112,10 @@ def test_probe_accepts_packing_and_the_runner_gives_a_column_for_each_completion
     runner = ModelRunner(engine, computer, budget=40)
     expected = one_by_one(AutoModelForCausalLM.from_pretrained(folder), examples).detach()
     torch.testing.assert_close(runner.get_logprobs(examples, [[2, 0, 3], [1]]), expected, atol=2e-4, rtol=0)
-    assert runner.run_one(examples, [], None).shape == (0, count)
 
 
 def test_losses_divide_by_the_scored_tokens_and_never_by_zero():
     pair = Example([1], ([2, 3, 4], [5, 6]), masks=([True, False, True], [False, False]))
     loss = Loss(type="sigmoid_norm", beta=1.0)
-    inputs = LossInputs.of([pair], torch.tensor([[-3.0, 0.0]]), torch.tensor([[-7.0, 0.0]]), loss)
-    assert mean_loss(inputs, loss) == pytest.approx(-torch.tensor(4 / 2).sigmoid().log())
+    inputs = LossInputs.of([pair], torch.tensor([[-3.0, 0.0]]), torch.tensor([[-7.0, 0.0]]))
+    assert Preference(loss).loss(inputs) == pytest.approx(-torch.tensor(4 / 2).sigmoid().log())

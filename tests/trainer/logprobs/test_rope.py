@@ -57,11 +57,11 @@ def test_pair_has_the_logprobs_of_its_sequences_alone_whatever_shares_or_precede
     for computer, implementation in ((PlainRows(), "sdpa"), (packed, attention.NAME)):
         engine.model.set_attn_implementation(implementation)
         for rows in (range(7), [0], [6], [0], [2], [1, 2], [3, 6], [4], [5, 1]):
-            found = computer.get_logprobs(engine, [pairs[row] for row in rows]).logps
+            found = computer.get_logprobs(engine, [pairs[row] for row in rows]).logps.view(-1, 2)
             torch.testing.assert_close(found.detach(), expected[list(rows)], atol=1e-4, rtol=0)
     for some in (pairs, pairs[4:5]):
-        assert sum(packed.layout(some).lengths()) == packed.cost(some)
-    assert packed.layout(pairs[1:3]).lead == 2
+        assert packed.layout(some).tokens == packed.cost(some)
+    assert packed.layout(pairs[1:3]).tokens == packed.cost(pairs[1:3]) - 2
 
 
 @pytest.mark.parametrize("name", ["longrope", "dynamic", "by-layer-type"])

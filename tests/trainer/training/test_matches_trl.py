@@ -12,17 +12,18 @@ from tests.support import tiny
 from tests.support.compare import METHODS, check
 from tests.support.manifests import CONVERSATIONS, overlay
 
+IN_TRLS_DPO = [name for name in get_args(LossType) if name not in ("dpop", "simpo", "orpo", "kto")]
 SMOOTHED = ("robust", "udpo", "exo_pair", "aot", "aot_unpaired")
 
 
 def test_every_loss_of_trl_is_offered():
     help_text = DPOConfig.__dataclass_fields__["loss_type"].metadata["help"]
-    assert set(get_args(LossType)) == set(help_text.split("'")[1::2])
+    assert set(IN_TRLS_DPO) == set(help_text.split("'")[1::2])
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=() if name in ("sigmoid", "ipo") else pytest.mark.matrix) for name in get_args(LossType)],
+    [pytest.param(name, marks=() if name in ("sigmoid", "ipo") else pytest.mark.matrix) for name in IN_TRLS_DPO],
 )
 def test_loss_matches_trl(work, tmp_path, name):
     loss = {"type": name, "labelSmoothing": 0.1 * (name in SMOOTHED)}

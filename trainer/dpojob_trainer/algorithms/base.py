@@ -1,4 +1,4 @@
-"""Where a step's pairs come from. Offline and online training differ in nothing else."""
+"""Where a step's examples come from. Offline and online training differ in nothing else."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -11,7 +11,7 @@ from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.policy import Policy
-from dpojob_trainer.objectives.dpo import LossInputs
+from dpojob_trainer.objectives.base import LossInputs, Objective
 from dpojob_trainer.reference.ema import EmaReference
 
 Pace = Callable[[str, list[list[int]]], Iterator[list[int]]]
@@ -27,12 +27,12 @@ class BatchUnavailable(JobError):
 
 
 class TrainBatch(NamedTuple):
-    """The pairs that one step trains on."""
+    """The examples that one step trains on."""
 
-    pairs: list[Example]
-    """It can be empty, as when the judge calls every prompt a tie."""
+    examples: list[Example]
+    """As the objective scores them. It can be empty, as when the judge calls every prompt a tie."""
     reference: torch.Tensor
-    """The reference's log-probabilities for `pairs`."""
+    """The reference's log-probabilities for them."""
     tokens: int
     metrics: Metrics
     """The algorithm's own, such as the judge's scores. The loop adds those of the loss."""
@@ -42,11 +42,13 @@ class Evaluated(NamedTuple):
     """What an evaluation found."""
 
     metrics: Metrics
-    pairs: Sequence[Example]
+    examples: Sequence[Example]
+    """As the data has them."""
     indices: Sequence[int]
-    """Each pair's place in the held-out data. Online, only a prompt that was decided has a pair."""
+    """Each example's place in the held-out data. Online, only a prompt that was decided has a pair."""
     inputs: LossInputs | None
-    """None if there is no pair."""
+    """None if there is no example."""
+    objective: Objective
 
 
 class Resumption(NamedTuple):
@@ -62,8 +64,9 @@ class Resumption(NamedTuple):
 class Algorithm(Protocol):
     """Supplies each step's batch, and evaluates. Every method is collective."""
 
+    objective: Objective
     largest: Dataset[Example]
-    """Pairs at least as large as any that will come, for the rehearsal."""
+    """Examples at least as large as any that will come, as the data would have them."""
 
     def setup(self, resumption: Resumption | None) -> None:
         """Takes over a checkpoint's state, and does what must happen before the policy is loaded."""
@@ -74,7 +77,7 @@ class Algorithm(Protocol):
     def rehearse(self, most: int) -> Sequence[Example]:
         """Tries what only this algorithm does, and computes what the checkpoint lacks of the starting model.
 
-        Returns at least one and at most `most` of the run's first pairs.
+        Returns at least one and at most `most` of the run's first examples, as the data would have them.
         """
 
     def follow_reference(self, step: int, pace: Pace) -> None:

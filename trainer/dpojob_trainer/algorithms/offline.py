@@ -1,4 +1,4 @@
-"""Pairs from the data. Only the reference's log-probabilities are needed, so no second model is kept."""
+"""Examples from the data. Only the reference's log-probabilities are needed, so no second model is kept."""
 
 import contextlib
 import itertools
@@ -13,10 +13,11 @@ from dpojob_trainer.algorithms.base import Evaluated, Interrupted, Pace, Resumpt
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.schedule import Schedule, in_chunks
+from dpojob_trainer.data.trees import trees_of
 from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.policy import Policy
-from dpojob_trainer.objectives.dpo import LossInputs, measure
+from dpojob_trainer.objectives.base import LossInputs, Objective
 from dpojob_trainer.reference.ema import EmaReference
 from dpojob_trainer.reference.logps import RefLogps
 from dpojob_trainer.reference.logps_cache import RefLogpsCache
@@ -27,11 +28,14 @@ from dpojob_trainer.reference.model import ReferenceModel
 class RefLogpsPrecomputer:
     """Computes the reference's log-probabilities ahead of the steps that need them."""
 
-    data: Dataset[Example]
+    train: Sequence[Example]
+    eval: Sequence[Example]
     schedule: Schedule
     period: int | None
     """The steps between changes of the reference, if it changes."""
     cache: RefLogpsCache
+    noun: str
+    """What the log calls the examples."""
 
     def missing(self, logps: RefLogps, done: int) -> tuple[list[list[int]], list[list[int]]]:
         """The training and held-out rows that `logps` lacks, from step `done` until the reference next changes.
@@ -43,7 +47,7 @@ class RefLogpsPrecomputer:
         change = min((done // self.period + 1) * self.period, end) if self.period else end
         # As in TRL, an evaluation comes after its step's sync.
         evaluates = any(map(schedule.evaluates, range(done, change)))
-        held_out = in_chunks(range(len(self.data.eval) if evaluates else 0), schedule.batch_size)
+        held_out = in_chunks(range(len(self.eval) if evaluates else 0), schedule.batch_size)
 
         def unknown(chunks: list[list[int]], known: list[bool]) -> list[list[int]]:
             return [rows for chunk in chunks if (rows := [row for row in chunk if not known[row]])]
@@ -56,34 +60,49 @@ class RefLogpsPrecomputer:
         if is_first_reference := done == 0 or not self.period:
             self.cache.fill(logps)
         train, held_out = self.missing(logps, done)
-        for what, pairs, into, chunks in (
-            ("training", self.data.train, logps.train, train),
-            ("held-out", self.data.eval, logps.eval, held_out),
+        for what, examples, into, chunks in (
+            ("training", self.train, logps.train, train),
+            ("held-out", self.eval, logps.eval, held_out),
         ):
-            left = pace(f"{what} pairs with the reference", chunks)
-            runner.get_logprobs(pairs, self.cache.keeping(logps, left) if is_first_reference else left, into)
+            left = pace(f"{what} {self.noun} with the reference", chunks)
+            runner.get_logprobs(examples, self.cache.keeping(logps, left) if is_first_reference else left, into)
 
 
 class OfflineAlgorithm:
-    """DPO on pairs from the data, against precomputed log-probabilities of the reference."""
+    """Trains on the data's examples, against precomputed log-probabilities of the reference if the loss has one."""
 
     def __init__(
-        self, context: RankContext, precomputer: RefLogpsPrecomputer, reference_model: ReferenceModel | None
+        self,
+        context: RankContext,
+        objective: Objective,
+        data: Dataset[Example],
+        schedule: Schedule,
+        cache: RefLogpsCache,
+        reference_model: ReferenceModel | None,
     ) -> None:
-        self._job, self._progress = context.job, context.progress
-        self._precomputer, self._reference_model = precomputer, reference_model
-        self._data = self.largest = precomputer.data
-        self._schedule, self._ref_logps, self._done = precomputer.schedule, self._no_logps(), 0
-        self._tokens = torch.tensor(list(self._data.summary.digest.encode()), dtype=torch.uint8)
+        self._job, self._progress, self.objective = context.job, context.progress, objective
+        self._data = self.largest = data
+        self._train, self._eval = objective.to_score(data.train), objective.to_score(data.eval)
+        period, self._noun = self._job.spec.sync.every_steps if self._job.spec.sync else None, f"{data.summary.kind}s"
+        self._precomputer = RefLogpsPrecomputer(self._train, self._eval, schedule, period, cache, self._noun)
+        self._schedule, self._reference_model, self._ref_logps, self._done = (
+            schedule,
+            reference_model,
+            self._no_logps(),
+            0,
+        )
+        label = data.summary.digest + (objective.columns if objective.needs_reference else "no reference")
+        self._tokens = torch.tensor(list(label.encode()), dtype=torch.uint8)
         self._doubted: torch.Tensor | None = None
         """The checkpoint's log-probabilities, where they were computed for other tokens."""
 
     def _no_logps(self) -> RefLogps:
-        return RefLogps.none(len(self._data.train), len(self._data.eval))
+        columns = len(self._train[0].completions) if self.objective.needs_reference else 0
+        return RefLogps.none(len(self._train), len(self._eval), columns)
 
     def _lacks_logps(self) -> bool:
-        """Whether any are missing. A checkpoint's may be for other steps, tokens or held-out pairs."""
-        return any(self._precomputer.missing(self._ref_logps, self._done))
+        """Whether any are missing. A checkpoint's may be for other steps, tokens or held-out rows."""
+        return self.objective.needs_reference and any(self._precomputer.missing(self._ref_logps, self._done))
 
     def _take_logps(self, resumption: Resumption) -> None:
         """Keeps the checkpoint's log-probabilities, if they hold for this attempt."""
@@ -117,7 +136,7 @@ class OfflineAlgorithm:
 
     def follow_reference(self, step: int, pace: Pace) -> None:
         # Until the first step the model is its own reference, so one pass now saves keeping a second model.
-        if self._ema or not self._reference_model:
+        if self.objective.needs_reference and (self._ema or not self._reference_model):
             self._progress.doing(Activity.EVALUATING)
             logps = self._no_logps()
             with self._ema.in_the_model(even_after=Interrupted) if self._ema else contextlib.nullcontext():
@@ -126,19 +145,20 @@ class OfflineAlgorithm:
 
     def get_batch(self, step: int) -> TrainBatch:
         rows = self._schedule.rows(step)
-        pairs = [self._data.train[row] for row in rows]
-        return TrainBatch(pairs, self._ref_logps.train[rows], sum(pair.tokens for pair in pairs), Metrics())
+        examples = [self._train[row] for row in rows]
+        tokens = sum(tree.example.tokens for tree in trees_of(list(map(self.objective.to_train, examples))))
+        return TrainBatch(examples, self._ref_logps.train[rows], tokens, Metrics())
 
     def evaluate(self, step: int, pace: Pace) -> Evaluated | None:
-        if not (pairs := self._data.eval):
+        if not self._eval:
             return None
         self._progress.doing(Activity.EVALUATING)
-        policy, loss = self._ref_logps.eval, self._job.spec.loss
-        if step or self._reference_model:
-            chunks = in_chunks(range(len(pairs)), self._schedule.batch_size)
-            policy = self._runner.get_logprobs(pairs, pace("held-out pairs", chunks))
-        inputs = LossInputs.of(pairs, policy, self._ref_logps.eval, loss)
-        return Evaluated(measure(inputs, loss), pairs, range(len(pairs)), inputs)
+        policy, rows = self._ref_logps.eval, range(len(self._eval))
+        if step or self._reference_model or not self.objective.needs_reference:
+            chunks = pace(f"held-out {self._noun}", in_chunks(rows, self._schedule.batch_size))
+            policy = self._runner.get_logprobs(self._eval, chunks)
+        inputs = LossInputs.of(self._eval, policy, self._ref_logps.eval)
+        return Evaluated(self.objective.metrics(inputs), self._data.eval, rows, inputs, self.objective)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         return {"train": self._ref_logps.train, "eval": self._ref_logps.eval, "tokens": self._tokens}

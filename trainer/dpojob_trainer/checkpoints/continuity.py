@@ -19,7 +19,7 @@ from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.errors import Drop
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.fingerprint import identifying_locations
-from dpojob_trainer.destination.identity import TRAIN_SOURCE, Run, identify, read_run
+from dpojob_trainer.destination.identity import Run, identify, of_training_data, read_run
 from dpojob_trainer.destination.manifest import REF_LOGPS, Damaged, read_manifest, stored_checkpoints
 
 ANY_ROW = "any"
@@ -28,7 +28,7 @@ ANY_ROW = "any"
 _TRAIN_DIGEST_LENGTH = 64
 _REMEDY = "give rows that it has never seen in data.eval, in place of data.evalFraction."
 _MAY_OVERLAP = (
-    "The checkpoint in training.resumeFrom was trained on other files. If data.train has some of the same rows, "
+    "The checkpoint in training.resumeFrom was trained on other files. If this job's have some of the same rows, "
     f"data.evalFraction may hold those out. In that case, {_REMEDY}"
 )
 
@@ -53,7 +53,7 @@ def _trained_on(checkpoint: Stored | Parent, *, is_dated: bool) -> dict[str, str
     # Formats 1 and 2 split by the prompts' tokens, and kept a digest only of the last attempt's. With the date in the
     # prompts, every attempt may have had another split. An online run in format 1 kept no digest at all.
     tokens = load(checkpoint.folder.read(REF_LOGPS)).get("tokens")
-    source = checkpoint.manifest.run.contents[TRAIN_SOURCE]
+    (source,) = of_training_data(checkpoint.manifest.run.contents).values()
     if tokens is None or is_dated:
         return {source: ANY_ROW}
     return {source: bytes(tokens.tolist()).decode()[:_TRAIN_DIGEST_LENGTH]}
@@ -66,7 +66,8 @@ def _with_warning(data: Dataset[Any], warning: str) -> Dataset[Any]:
 def _without_held_out(data: Dataset[Any], why: str) -> Dataset[Any]:
     dropped = dict(data.counts.dropped)
     dropped[Drop.ALSO_TRAINED.value] = dropped.get(Drop.ALSO_TRAINED.value, 0) + len(data.eval)
-    counts = data.counts.model_copy(update={"eval": 0, "dropped": dropped})
+    sources = data.counts.sources and [source.model_copy(update={"eval": 0}) for source in data.counts.sources]
+    counts = data.counts.model_copy(update={"eval": 0, "dropped": dropped, "sources": sources})
     warning = (
         f"The run has no evaluation: the checkpoint may have trained on the rows that data.evalFraction now holds out, "
         f"because {why}. To evaluate, {_REMEDY}"
@@ -80,21 +81,21 @@ def keep_held_out_unseen(
     job: JobConfig, run: Run, data: Dataset[Any], checkpoint: Stored | Parent | None
 ) -> tuple[Run, Dataset[Any]]:
     """The run with a record of what it trains on, and its data without held-out rows that may have been trained on."""
-    source, split = run.contents[TRAIN_SOURCE], data.summary.train_digest
+    sources, split = of_training_data(run.contents).values(), data.summary.train_digest
     # A finished run's export outlasts its checkpoints.
     exported = run.trained_on if run.finished else {}
     before = _trained_on(checkpoint, is_dated=data.summary.is_dated) if checkpoint else exported
-    is_same = before.get(source, split) == split
-    if not is_same and job.spec.data.eval_fraction:
+    now = {source: split if before.get(source, split) == split else ANY_ROW for source in sources}
+    if ANY_ROW in now.values() and job.spec.data.eval_fraction:
         why = (
             "an earlier release split the rows, and its split cannot be reproduced"
             if run.preparation.by_earlier_rules
             else "it was trained on another split of the same data, or on other tokens of it"
         )
         data = _without_held_out(data, why)
-    elif before and source not in before and job.spec.data.eval_fraction:
+    elif before and now.keys() - before.keys() and job.spec.data.eval_fraction:
         data = _with_warning(data, _MAY_OVERLAP)
-    return run.model_copy(update={"trained_on": before | {source: split if is_same else ANY_ROW}}), data
+    return run.model_copy(update={"trained_on": before | now}), data
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,14 @@ from typing import NoReturn
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
-from dpojob_trainer.destination.identity import FIXED_BY_A_CHECKPOINT, MODEL_FIELDS, TRAIN_SOURCE, Origin, Run, describe
+from dpojob_trainer.destination.identity import (
+    FIXED_BY_A_CHECKPOINT,
+    MODEL_FIELDS,
+    Origin,
+    Run,
+    describe,
+    of_training_data,
+)
 from dpojob_trainer.destination.manifest import (
     CHECKPOINTS,
     MANIFEST,
@@ -24,10 +31,11 @@ _LENGTH = "data.maxLength"
 # With any of these changed, the steps that are done no longer say which pairs have been seen.
 _DECIDE_THE_ORDER = {
     *("data", "data.evalFraction", "data.filters", "data.maxSamples", "data.pairing", "data.minScoreGap", "online"),
-    *(TRAIN_SOURCE, "data.train.split", "data.train.subset", "training.globalBatchSize", "training.seed"),
+    *("data.train.source", "data.train.split", "data.train.subset", "training.globalBatchSize", "training.seed"),
     # Of a checkpoint in version 1, it is known only that something in this section differs.
     "training",
 }
+_DECIDE_THE_ROWS = ("data.mix[", "data.columns.completion", "data.columns.weight")
 
 
 def check_fits(job: JobConfig, manifest: Manifest, run: Run, name: str) -> None:
@@ -65,7 +73,7 @@ class Parent:
         theirs, online = self.manifest.run, job.spec.online
         kept = theirs.preparation
         length = job.spec.data.max_length or kept.default_max_length
-        is_same_data = theirs.contents.get(TRAIN_SOURCE) == run.contents.get(TRAIN_SOURCE)
+        is_same_data = of_training_data(theirs.contents) == of_training_data(run.contents)
         leaves_room_for_prompts = not online or online.max_new_tokens < length
         rules = kept if is_same_data and leaves_room_for_prompts else Preparation(time=kept.time)
         split_seed = (theirs if is_same_data else run).split_seed
@@ -83,8 +91,11 @@ class Parent:
         drops_other_rows = (
             not theirs.preparation.by_earlier_rules and _LENGTH in theirs.settings.keys() ^ run.settings.keys()
         )
-        is_other_commit = theirs.commits.get(TRAIN_SOURCE) != run.commits.get(TRAIN_SOURCE)
-        if _DECIDE_THE_ORDER & changed or drops_other_rows or is_other_commit:
+        is_other_commit = of_training_data(theirs.commits) != of_training_data(run.commits)
+        reads_other_rows = any(field.startswith(_DECIDE_THE_ROWS) for field in changed) or (
+            "loss.type" in changed and bool({theirs.settings.get("loss.type"), job.spec.loss.type} & {"sft", "kto"})
+        )
+        if _DECIDE_THE_ORDER & changed or drops_other_rows or is_other_commit or reads_other_rows:
             epochs_start = step
         origin = Origin(step=step, epochs_start=epochs_start)
         kept = {"start_rounding": theirs.start_rounding, "lora_targets": theirs.lora_targets}

@@ -22,6 +22,7 @@ from dpojob_api.spec.spec import Spec
 from dpojob_trainer.data.chat.renderer import reads_the_clock
 from dpojob_trainer.data.conditions import Conditions
 from dpojob_trainer.data.judge_row import reads_every_column
+from dpojob_trainer.data.reader import kind_for
 from dpojob_trainer.data.readers.files import reading
 from dpojob_trainer.data.sources.origin import Origin
 from dpojob_trainer.runtime import heartbeat
@@ -58,7 +59,8 @@ def cache_key(spec: Spec, tokenizer: Any, conditions: Conditions, origins: list[
                 contents.append((name, file_digest(path)))
         contents.append((origin.source, repr(origin.passed_over)))
     judges = [(role.field, judge.similarity, reads_every_column(judge)) for role, judge in spec.judges().items()]
-    settings = [spec.data.to_json(), spec.online and spec.online.max_new_tokens, judges]
+    labels = spec.loss.desirable_weight, spec.loss.undesirable_weight
+    settings = [spec.data.to_json(), kind_for(spec), labels, spec.online and spec.online.max_new_tokens, judges]
     # Jobs of any date share the tokens of a template that does not ask for it.
     now = (conditions.now or date.today()) if reads_the_clock(tokenizer) else None
     facts = [contents, settings, replace(conditions, now=None), now, _code(), _tokenizer_facts(tokenizer)]

@@ -4,7 +4,6 @@ They split a conversation where the tokens of its prompt and of its two whole re
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from dpojob_trainer.data.chat.dialect import Dialect
@@ -64,7 +63,7 @@ class EarlierEncoder:
     def _example(self, example: TextExample) -> Example:
         if isinstance(example.prompt, str):
             answers = [text.removesuffix(self._tokenizer.eos_token) for text in example.answers]
-            example = replace(example, chosen=answers[0], rejected=answers[1]) if answers else example
+            example = example.with_answers(*answers)
             return self._plain.examples([example], [[self._tokenizer.eos_token_id] * len(answers)])[0]
         wholes = [self._ids(example.prompt + answer, example, prompts=False) for answer in example.answers]
         return split_at_first_difference(self._ids(example.prompt, example, prompts=True), wholes, self._plain.start)

@@ -1,7 +1,6 @@
 """Turns rows into token ids, whether they are conversations or plain text."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from dpojob_trainer.data.chat.control import checked, checked_answer
@@ -25,10 +24,9 @@ class Encoder:
         self.is_applied_to, self.notes = markers.is_applied_to, self._conversations.notes
 
     def _rendered(self, example: TextExample) -> Rendered:
-        prompt, answers = checked(example.prompt, self._markers), {}
-        if example.chosen is not None:
-            answers["the chosen answer"] = checked(example.chosen, self._markers)
-            answers["the rejected answer"] = checked(example.rejected, self._markers)
+        names = ("the answer",) if example.rejected is None else ("the chosen answer", "the rejected answer")
+        prompt = checked(example.prompt, self._markers)
+        answers = {name: checked(answer, self._markers) for name, answer in zip(names, example.answers, strict=False)}
         rendered = self._conversations.render(prompt, answers, example.template_arguments)
         for side in rendered.sides:
             check_size("".join(side), self._max_length, from_template=True)
@@ -59,7 +57,7 @@ class Encoder:
             except DroppedRow as drop:
                 results[number] = drop.reason
                 continue
-            rows[number] = replace(example, chosen=answers[0][0], rejected=answers[1][0]) if answers else example
+            rows[number] = example.with_answers(*(text for text, _ in answers))
             usual = markers.end_of_turn if is_templated else self._tokenizer.eos_token
             ends.append([markers.ids[stop or usual] for _, stop in answers])
         results.update(zip(rows, self._plain.examples(list(rows.values()), ends), strict=True))

@@ -20,6 +20,8 @@ class Drop(StrEnum):
     IDENTICAL_ONCE_TRUNCATED = "identicalOnceTruncated"
     SCORE_GAP = "scoreGap"
     NO_SCORE = "noScore"
+    NO_LABEL = "noLabel"
+    ZERO_WEIGHT = "zeroWeight"
     CONTROL_TOKENS = "controlTokens"
     TOO_LONG = "tooLong"
     ALSO_TRAINED = "alsoTrained"

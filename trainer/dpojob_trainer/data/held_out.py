@@ -4,21 +4,22 @@ import hashlib
 import json
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.formats.messages import said
-from dpojob_trainer.data.schedule import as_sortable, stable_hash
-from dpojob_trainer.data.text_example import TextExample
+from dpojob_trainer.data.order import as_sortable, stable_hash
+from dpojob_trainer.data.text_example import DatasetFormat, TextExample
 
 
-def lowest_share(sort_keys: bytearray, fraction: float) -> NDArray[np.bool_]:
+def lowest_share(drawn: NDArray[np.bytes_], fraction: float) -> NDArray[np.bool_]:
     """Which rows are held out: those of about `fraction` of the prompts.
 
     At least one prompt is held out and, if there are two or more, at least one is left to train on.
     """
-    drawn = as_sortable(sort_keys)
     ordered = np.sort(drawn)
     is_new = np.concatenate(([True], ordered[1:] != ordered[:-1]))
     prompts = int(is_new.sum())
@@ -47,14 +48,21 @@ class PromptKeys:
         self._seed, self.splits_by_tokens = seed, splits_by_tokens
         self._sort_keys, self._of_text, self._of_tokens = bytearray(), bytearray(), bytearray()
 
-    def add(self, row: TextExample, ids: Sequence[int]) -> None:
+    def add(self, row: TextExample, example: Example) -> None:
+        ids = example.prompt
+        if row.format == DatasetFormat.DOCUMENT:
+            row, ids = replace(row, prompt=row.chosen), example.chosen
         self._of_text += stable_hash(self._seed, _as_written(row))
         self._of_tokens += hashlib.blake2b(array("i", ids), digest_size=8).digest()
         if self.splits_by_tokens:
             self._sort_keys += stable_hash(self._seed, list(ids))
 
-    def held_out(self, fraction: float) -> NDArray[np.bool_]:
-        return lowest_share(self._sort_keys if self.splits_by_tokens else self._of_text, fraction)
+    def held_out(self, fraction: float, sizes: Sequence[int]) -> NDArray[np.bool_]:
+        """Holds out that share of each source, and its prompts wherever else they are. `sizes` has their rows."""
+        keys = as_sortable(self._sort_keys if self.splits_by_tokens else self._of_text)
+        sources = np.split(keys, np.cumsum(sizes)[:-1])
+        is_held = np.concatenate([lowest_share(source, fraction) for source in sources])
+        return np.isin(keys, keys[is_held]) if sizes[1:] else is_held
 
     def also_trained(self, is_held: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Which of the held-out rows have the prompt of a training row. Truncation can make two prompts one."""

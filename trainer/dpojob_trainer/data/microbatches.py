@@ -2,11 +2,11 @@
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 from dpojob_trainer.data.example import Example
-
-Cost = Callable[[Sequence[Example]], int]
+from dpojob_trainer.data.trees import Cost, largest_with_their_trees, trees_of
 
 
 def _first_fit(examples: Sequence[Example], members: list[int], budget: int, cost: Cost) -> list[list[int]]:
@@ -55,18 +55,19 @@ def micro_batches(examples: Sequence[Example], ranks: int, budget: int, cost: Co
 
 
 def _shortened(example: Example, share: float) -> Example:
-    return Example.of(*(ids[: max(1, int(len(ids) * share))] for ids in (example.prompt, *example.completions)))
+    prompt, *completions = (ids[: max(1, int(len(ids) * share))] for ids in (example.prompt, *example.completions))
+    return Example(prompt, tuple(completions), shared=tuple(int(count * share) for count in example.shared))
 
 
 def largest_micro_batch(
     examples: Sequence[Example], batch_size: int, ranks: int, budget: int, cost: Cost
 ) -> list[Example]:
-    """A micro-batch with as many tokens as any step can put in one pass, and with the longest example.
+    """A micro-batch with as many tokens as any step can put in one pass, and with the longest example or tree.
 
     It has no masks: the output head needs memory for each scored token, and shorter examples may score all of theirs.
     """
-    costliest = heapq.nlargest(batch_size, examples, key=lambda example: cost([example]))
-    longest = [Example(example.prompt, example.completions) for example in costliest]
+    trees = trees_of(largest_with_their_trees(examples, batch_size, lambda example: cost([example])), budget, cost)
+    longest = sorted((replace(tree.example, masks=()) for tree in trees), key=lambda tree: -cost([tree]))
     # Balancing gives no rank more than the mean and one example.
     limit = min(budget, math.ceil(sum(cost([example]) for example in longest) / ranks) + cost(longest[:1]))
     batch = longest[:1]

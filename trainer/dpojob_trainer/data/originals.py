@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dpojob_trainer.data.example import Example, Original, Prompt
 from dpojob_trainer.data.records import OnDemand, Records
+from dpojob_trainer.data.traits import NONE
 
 ORIGINALS = "originals"
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -43,8 +44,9 @@ class OriginalWriter:
 class Originals(OnDemand[Original]):
     """The originals of one split's `items`."""
 
-    def __init__(self, folder: Path, part: str, items: Sequence[Any]) -> None:
+    def __init__(self, folder: Path, part: str, items: Sequence[Any], traits: NDArray[Any] | None) -> None:
         self._items, self._stored = items, Records(folder, index_of(part), json.loads, ORIGINALS)
+        self._traits = traits
 
     def __len__(self) -> int:
         return len(self._items)
@@ -52,4 +54,5 @@ class Originals(OnDemand[Original]):
     def _item(self, number: int) -> Original:
         item, (row, *fields) = self._items[number], self._stored[number]
         ids = item.prompt if isinstance(item, Example) else item.ids
-        return Original(row, Prompt(ids, *fields) if fields else item)
+        mix = NONE if self._traits is None else int(self._traits[number]["mix"])
+        return Original(row, Prompt(ids, *fields) if fields else item, None if mix == NONE else mix)

@@ -1,6 +1,7 @@
 """Reads a source's rows in batches, and counts each one as used or dropped."""
 
 import functools
+import itertools
 import sys
 import threading
 import time
@@ -15,15 +16,19 @@ from dpojob_api.spec.online import Judge
 from dpojob_api.spec.spec import Spec
 from dpojob_trainer.data.budget import OverBudget, within_budget
 from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, bad_data, quoted
+from dpojob_trainer.data.example import Kind
+from dpojob_trainer.data.forest import Forest, Root
 from dpojob_trainer.data.formats.columns import is_known
 from dpojob_trainer.data.formats.detect import FormatDetector
+from dpojob_trainer.data.formats.detect_single import SingleDetector
 from dpojob_trainer.data.formats.filters import apply_filters
+from dpojob_trainer.data.formats.labels import as_number
 from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.formats.pairing import Grading
 from dpojob_trainer.data.judge_row import ground_truth, reads_every_column
 from dpojob_trainer.data.limits import measure
 from dpojob_trainer.data.readers.files import read_rows, reading
-from dpojob_trainer.data.row import Row
+from dpojob_trainer.data.row import Row, is_blank
 from dpojob_trainer.data.sources.origin import Origin
 from dpojob_trainer.data.text_example import DatasetFormat, TextExample
 from dpojob_trainer.reporting.log_lines import duration
@@ -32,6 +37,7 @@ from dpojob_trainer.runtime import heartbeat
 _BATCH_ROWS = 128
 _BATCH_CHARACTERS = 2**18
 PROGRESS_SECONDS = 5.0
+_MOST_WEIGHT = 10**9
 _MOST_UNUSED, _LONGEST_NAME = 50, 200
 # An Arrow file may be one compressed batch, which can only be unpacked whole.
 _MEMORY_PER_STORED_BYTE = 8
@@ -40,13 +46,15 @@ _TOO_COSTLY = "Remove very large cells and long runs of blank lines, or save Par
 
 @dataclass(frozen=True)
 class Entry:
-    """A usable pair or prompt, with its row and the row's place in the file."""
+    """A usable example or prompt, with its row and the row's place in the file."""
 
     where: str
     number: int
     """Which row of the source it is, from 1."""
     row: Row
     example: TextExample
+    weight: float
+    root: Root | None
 
 
 @dataclass
@@ -65,6 +73,31 @@ class Tally:
     """The first of the columns that have a value in a usable row, and that nothing reads."""
     grading: Grading = field(default_factory=Grading)
     has_conversations: bool = False
+    kind: Kind | None = None
+    """What the rows are read as. The first row decides, where the loss takes more than one kind."""
+    tree_numbers: Iterator[int] = field(default_factory=itertools.count)
+    has_trees: bool = False
+
+
+def kind_for(spec: Spec) -> Kind:
+    """The kind of rows that the job's loss is for. sft also takes a file of pairs."""
+    if spec.online:
+        return Kind.PROMPT
+    return {"sft": Kind.ANSWER, "kto": Kind.LABELLED}.get(spec.loss.type, Kind.PAIR)
+
+
+def _weight(row: Row, name: str | None) -> float:
+    if name is None:
+        return 1
+    if name not in row:
+        raise row.missing(name, "data.columns.weight")
+    weight = as_number(value := row.take(name))
+    if weight is None or not 0 <= weight <= _MOST_WEIGHT:
+        leave_out = f" To leave out such rows, add {{column: {name}}} to data.filters." * is_blank(value)
+        raise RowError(f'"{name}" must be a weight from 0 to {_MOST_WEIGHT:,}, and is {quoted(value)}.{leave_out}')
+    if weight < 1 / _MOST_WEIGHT**2:
+        raise DroppedRow(Drop.ZERO_WEIGHT)
+    return weight
 
 
 def _as_a_whole_table(value: Any) -> str | None:
@@ -87,7 +120,13 @@ class Reader:
         self, spec: Spec, origin: Origin, template: Template, tally: Tally, *, text_stays_plain: bool = False
     ) -> None:
         self._spec, self._origin, self._tally = spec, origin, tally
-        self._detector = FormatDetector(spec.data, template, self._objects, tally.grading, as_trl=text_stays_plain)
+        self._data = data = spec.data.for_file(origin.field)
+        if not origin.is_eval:
+            # Each source of a mix may number its labels in its own way.
+            tally.grading.label_numbers = {}
+        self._detector = FormatDetector(data, template, self._objects, tally.grading, as_trl=text_stays_plain)
+        self._singles = SingleDetector(data, template, self._objects, tally.grading, as_trl=text_stays_plain)
+        self.forest = Forest(tally.tree_numbers, joins_rows=data.pairing == "all" and not spec.online)
         self._place = origin.source
         self._first: dict[DatasetFormat, str] = {}
         """The place of the first row in each format."""
@@ -96,7 +135,7 @@ class Reader:
     def _values(self) -> Iterator[tuple[str, Any]]:
         for name, path in self._origin.files.items():
             self._place = name
-            for where, value in read_rows(path, name, functools.partial(is_known, self._spec.data)):
+            for where, value in read_rows(path, name, functools.partial(is_known, self._data)):
                 heartbeat.tick("the data")
                 self._place = where
                 yield where, value
@@ -120,17 +159,30 @@ class Reader:
                 row.put_back(name)
                 row.take(name)
 
+    def _kind(self, row: Row) -> Kind:
+        kind, names_one = kind_for(self._spec), self._data.columns and self._data.columns.completion
+        if not self._tally.kind:
+            has_pairs = kind == Kind.ANSWER and not (names_one or self._data.mix) and self._detector.has_pairs(row)
+            self._tally.kind = Kind.PAIR if has_pairs else kind
+        return self._tally.kind
+
+    def _outcomes(self, row: Row) -> list[TextExample | Drop]:
+        if (kind := self._kind(row)) == Kind.PROMPT:
+            return [self._detector.prompt(row)]
+        if kind == Kind.PAIR:
+            return self._detector.pairs(row)
+        return self._singles.answers(row, is_labelled=kind == Kind.LABELLED)
+
     def _examples(self, where: str, row: Row) -> list[TextExample | Drop]:
-        """What the row gives: its prompt or its pairs, and the reason for each that is left out."""
-        online, tally = self._spec.online, self._tally
-        outcomes = [self._detector.prompt(row)] if online else self._detector.pairs(row)
+        """What the row gives: its prompt or its examples, and the reason for each that is left out."""
+        tally, outcomes = self._tally, self._outcomes(row)
         if example := next((outcome for outcome in outcomes if isinstance(outcome, TextExample)), None):
             for role, judge in self._judges.items():
                 self._take_for_judge(role, judge, row, example)
             tally.layouts[example.format.value] += 1
             tally.has_conversations |= not isinstance(example.prompt, str)
             self._first.setdefault(example.format, where)
-            for test in self._spec.data.filters or ():
+            for test in self._data.filters or ():
                 row.take(test.column)
             for name in row.unused():
                 if len(tally.unused_columns) == _MOST_UNUSED:
@@ -178,7 +230,7 @@ class Reader:
                 yield batch
 
     def _batches(self, room: Callable[[], int | None]) -> Iterator[list[Entry]]:
-        tally, filters = self._tally, self._spec.data.filters or ()
+        tally, filters = self._tally, self._data.filters or ()
         unseen, row = {rule.column for rule in filters}, None
         batch: list[Entry] = []
         size = 0
@@ -193,17 +245,19 @@ class Reader:
                 if room() == 0:
                     raise DroppedRow(Drop.OVER_MAX_SAMPLES)
                 row_size = measure(value)
+                weight = _weight(row, self._data.columns.weight if self._data.columns else None)
                 outcomes = self._examples(where, row)
             except DroppedRow as drop:
                 tally.dropped[drop.reason.value] += 1
                 continue
             except RowError as error:
                 raise bad_data(where, _as_a_whole_table(value) or str(error)) from None
+            root = self.forest.root_of([outcome for outcome in outcomes if isinstance(outcome, TextExample)])
             for outcome in outcomes:
                 if isinstance(outcome, Drop) or room() == 0:
                     tally.dropped[(outcome if isinstance(outcome, Drop) else Drop.OVER_MAX_SAMPLES).value] += 1
                     continue
-                batch.append(Entry(where, number, row, outcome))
+                batch.append(Entry(where, number, row, outcome, weight, root))
                 size += row_size
                 # The first row goes alone, so that a template that loops is not tried twice.
                 if len(batch) in (_BATCH_ROWS, room()) or size > _BATCH_CHARACTERS or tally.rows == 1:
@@ -213,7 +267,8 @@ class Reader:
             raise bad_data(self._origin.source, "the file has no rows.")
         if unseen:
             raise bad_data(self._origin.source, str(row.missing(min(unseen), "the column in data.filters")))
-        if self._first:
+        tally.has_trees |= self.forest.has_joined
+        if self._first and self._origin.field not in list(self._data.training_files())[:-1]:
             self._refuse_idle_settings(row)
         if batch:
             yield batch
@@ -221,11 +276,14 @@ class Reader:
 
     def _refuse_idle_settings(self, row: Row) -> None:
         """Refuses a setting that had no row to apply to. The training data is read first, so it must have one."""
-        data, source = self._spec.data, self._origin.source
-        if (data.pairing or data.min_score_gap is not None) and not self._tally.grading.has_scores:
-            setting = "data.pairing" if data.pairing else "data.minScoreGap"
+        data, source = self._data, self._origin.source
+        pairing = None if data.pairing == "all" and self._tally.has_trees else data.pairing
+        if (pairing or data.min_score_gap is not None) and not self._tally.grading.has_scores:
+            setting = "data.pairing" if pairing else "data.minScoreGap"
             if self._spec.online:
                 raise bad_data(source, f"with online, the model writes the answers. Remove {setting}.")
+            if self._tally.kind != Kind.PAIR:
+                raise bad_data(source, f"{self._spec.loss.name} takes one answer from a row. Remove {setting}.")
             problem = f"no row has scores or ranks. {row.found()}"
             raise bad_data(source, f"{problem} Remove {setting}, or add score_chosen and score_rejected.")
         if data.chat_template_kwargs and not self._tally.has_conversations:

@@ -86,6 +86,19 @@ class OnDemand(Sequence[Item]):
         return map(self._item, range(len(self)))
 
 
+class Mapped(OnDemand[Item]):
+    """The items of a sequence, each changed by a function as it is asked for."""
+
+    def __init__(self, items: Sequence[Item], change: Callable[[Item], Item]) -> None:
+        self._items, self._change = items, change
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def _item(self, number: int) -> Item:
+        return self._change(self._items[number])
+
+
 class Records(OnDemand[Item]):
     """The items of one split, decoded on demand from the mapped `file`.
 

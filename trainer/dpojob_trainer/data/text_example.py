@@ -1,7 +1,7 @@
 """A row as the tokenizer gets it, whichever format it had."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -29,6 +29,8 @@ class DatasetFormat(StrEnum):
     SWIFT = "ms-swift"
     VERTEX = "Vertex"
     NOVA = "Nova"
+    REJECTED_TURNS = "rejected answers in a conversation"
+    DOCUMENT = "text with no prompt"
 
     @property
     def is_trls(self) -> bool:
@@ -43,7 +45,10 @@ class DatasetFormat(StrEnum):
 
 @dataclass(frozen=True)
 class TextExample:
-    """A prompt and two answers, all as text or all as lists of messages. Online training has no answers."""
+    """A prompt and its answers, all as text or all as lists of messages.
+
+    A single answer is in `chosen`, whatever its label. Online training has no answers.
+    """
 
     format: DatasetFormat
     prompt: Any
@@ -53,10 +58,15 @@ class TextExample:
     prompt_columns: tuple[str, ...] = ()
     answer_columns: tuple[str, ...] = field(default=(), compare=False)
     """The columns that the chosen and the rejected answer came from."""
+    is_desirable: bool = True
 
     @property
     def answers(self) -> tuple[Any, ...]:
-        return () if self.chosen is None else (self.chosen, self.rejected)
+        return tuple(answer for answer in (self.chosen, self.rejected) if answer is not None)
+
+    def with_answers(self, *answers: Any) -> "TextExample":
+        chosen, rejected, *_ = *answers, None, None
+        return replace(self, chosen=chosen, rejected=rejected)
 
 
 def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:

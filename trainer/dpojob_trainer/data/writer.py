@@ -4,18 +4,22 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpojob_api.spec.spec import Spec
+from dpojob_trainer.data.chat.conversations import RewritesTurns
 from dpojob_trainer.data.conditions import Conditions
 from dpojob_trainer.data.earlier_rules import EarlierEncoder
 from dpojob_trainer.data.encoder import Encoder
 from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, bad_data
-from dpojob_trainer.data.example import Example
+from dpojob_trainer.data.example import Example, Kind
+from dpojob_trainer.data.forest import Forest
 from dpojob_trainer.data.formats.messages import Template
+from dpojob_trainer.data.formats.turns import by_turn, has_several_turns
 from dpojob_trainer.data.held_out import PromptKeys
 from dpojob_trainer.data.judge_row import judged_prompt, prompt_to_evaluate
 from dpojob_trainer.data.originals import OriginalWriter
@@ -23,11 +27,18 @@ from dpojob_trainer.data.reader import Entry, Reader, Tally
 from dpojob_trainer.data.records import example_record, prompt_record
 from dpojob_trainer.data.sources.origin import Origin
 from dpojob_trainer.data.text_example import TextExample
+from dpojob_trainer.data.traits import NONE, Traits
 from dpojob_trainer.data.truncation import Limits, TooLong, Truncator
 from dpojob_trainer.runtime import heartbeat
 
 _MOST_LOST_TO_LENGTH = 0.1
+_BY_TURN_NOTE = (
+    "The chat template shows a turn otherwise once another follows, so each turn of the assistant is an example of its "
+    "own, as it is served. The counts and globalBatchSize are of those."
+)
 _REMEDIES = {
+    Drop.NO_LABEL: "Check data.columns.label and labelValues.",
+    Drop.ZERO_WEIGHT: "Check the weights.",
     Drop.FILTERED: "Widen data.filters.",
     Drop.NO_FILTER_VALUE: "Check the columns in data.filters.",
     Drop.IDENTICAL_ONCE_TRUNCATED: "Raise data.maxLength.",
@@ -62,7 +73,7 @@ class RecordWriter:
         self.tally, self.keys = Tally(), PromptKeys(conditions.split_seed, splits_by_tokens=earlier)
         self.lengths: Counter[int] = Counter()
         self.cut = {"prompts": 0, "answers": 0, "tokens": 0}
-        self.is_truncated = bytearray()
+        self.is_truncated, self.traits = bytearray(), bytearray()
         self.longest = self.highest = self._needed = self._needed_by_a_prompt = 0
 
     def _encode(self, rows: list[TextExample]) -> list[Example | Drop]:
@@ -72,7 +83,9 @@ class RecordWriter:
     def _encode_one(self, row: TextExample) -> Example:
         return _example(self._encode([row])[0])
 
-    def _count(self, row: TextExample, whole: Example, example: Example) -> None:
+    def _count(self, entry: Entry, whole: Example, example: Example) -> None:
+        tree = entry.root.number if entry.root else NONE
+        self.traits += Traits(tree, entry.weight, self._mix, entry.example.is_desirable).packed()
         self.longest = max(self.longest, self._limits.length(example))
         self.highest = max(self.highest, *map(max, (example.prompt, *example.completions)))
         self.is_truncated.append(example is not whole)
@@ -82,10 +95,10 @@ class RecordWriter:
             self.cut["answers"] += cut > prompt_cut
             self.cut["tokens"] += cut
         if self._spec.data.eval_fraction or self._spec.data.eval:
-            self.keys.add(row, example.prompt)
+            self.keys.add(entry.root.example if entry.root else entry.example, example)
 
     def _record(self, entry: Entry, whole: Example) -> bytes:
-        if whole.completions and whole.chosen == whole.rejected:
+        if whole.completions[1:] and whole.chosen == whole.rejected:
             raise DroppedRow(Drop.IDENTICAL)
         self.lengths[whole.length] += 1
         try:
@@ -94,14 +107,14 @@ class RecordWriter:
             self._needed = max(self._needed, self._limits.length(row.shortest))
             self._needed_by_a_prompt = max(self._needed_by_a_prompt, len(row.shortest.prompt))
             raise
-        if example.completions and example.chosen == example.rejected:
+        if example.completions[1:] and example.chosen == example.rejected:
             raise DroppedRow(Drop.IDENTICAL_ONCE_TRUNCATED)
-        self._count(entry.example, whole, example)
+        self._count(entry, whole, example)
         return self._stored(entry, example)
 
     def _stored(self, entry: Entry, example: Example) -> bytes:
         """Writes the original, and returns the record."""
-        data, online, row, text = self._spec.data, self._spec.online, entry.row, entry.example
+        data, online, row, text = self._data, self._spec.online, entry.row, entry.example
         if online and not self._watcher:
             self.originals.add(entry.number, None)
         else:
@@ -110,7 +123,18 @@ class RecordWriter:
             return prompt_record(judged_prompt(data, online.judge, row, text, self._template, example.prompt))
         return example_record(example)
 
-    def _records(self, batch: list[Entry]) -> Iterator[bytes]:
+    def _can_go_by_turn(self, entry: Entry) -> bool:
+        """Whether the entry's turns can be examples of their own. Only a loss that sums over tokens stays the same."""
+        return self.tally.kind == Kind.ANSWER and has_several_turns(entry.example)
+
+    def _by_turn(self, entry: Entry, forest: Forest) -> list[Entry]:
+        if not (_BY_TURN_NOTE in self.encoder.notes and self._can_go_by_turn(entry)):
+            return [entry]
+        root = entry.root or forest.new(entry.example)
+        return [replace(entry, example=turn, root=root) for turn in by_turn(entry.example)]
+
+    def _records(self, entries: list[Entry], forest: Forest) -> Iterator[bytes]:
+        batch = [turn for entry in entries for turn in self._by_turn(entry, forest)]
         try:
             together = self._encode([entry.example for entry in batch]) if len(batch) > 1 else None
         except RowError:
@@ -121,7 +145,11 @@ class RecordWriter:
             except DroppedRow as drop:
                 self.tally.dropped[drop.reason.value] += 1
             except RowError as error:
-                raise bad_data(entry.where, str(error)) from None
+                if not (isinstance(error, RewritesTurns) and self._can_go_by_turn(entry)):
+                    raise bad_data(entry.where, str(error)) from None
+                self.encoder.notes.add(_BY_TURN_NOTE)
+                yield from self._records(batch[number:], forest)
+                return
 
     def _too_many_too_long(self, lost: int, kept: int) -> str:
         limits, needed, context = self._limits, self._needed, self.conditions.context
@@ -134,15 +162,18 @@ class RecordWriter:
             remedy += f", with a model whose context is that long: this one's is {context}"
         return f"{problem} {remedy}." + f" To cut them, set data.maxLength to {limits.total}." * (not limits.may_cut)
 
-    def write(self, origin: Origin, most: int | None) -> NDArray[np.int64]:
-        """Writes at most `most` records from a source. Returns the start and the end of each in the file."""
+    def write(self, origin: Origin) -> NDArray[np.int64]:
+        """Writes a source's records. Returns the start and the end of each in the file."""
+        data = self._data = self._spec.data.for_file(origin.field)
+        self._mix = list(data.files()).index(origin.field) if data.mix and not origin.is_eval else NONE
+        most = data.max_samples
         ends, before = array("q", [self._file.tell()]), self.tally.dropped.copy()
         reader = Reader(
             self._spec, origin, self._template, self.tally, text_stays_plain=self.conditions.by_earlier_rules
         )
-        with closing(reader.batches(lambda: most and most - (len(ends) - 1))) as batches:
+        with closing(reader.batches(lambda: most and max(0, most - (len(ends) - 1)))) as batches:
             for batch in batches:
-                for record in self._records(batch):
+                for record in self._records(batch, reader.forest):
                     ends.append(ends[-1] + self._file.write(record))
         dropped, kept = self.tally.dropped - before, len(ends) - 1
         if (lost := dropped[Drop.TOO_LONG.value]) > _MOST_LOST_TO_LENGTH * (lost + kept):

@@ -61,6 +61,8 @@ def settings_of(job: JobConfig) -> Json:
     spec = job.spec
     # Locations count by what they hold, so that a run can move.
     settings = dict(_by_field(spec.to_json(), "", _LEFT_OUT | spec.locations().keys()))
+    for field, file in spec.data.training_files().items() if settings.pop("data.mix", None) else ():
+        settings |= _by_field(file.to_json(), f"{field}.", {f"{field}.source"})
     if spec.output.best:
         settings |= _by_field({"best": spec.output.best.to_json()}, "output.", set())
     settings["training.learningRate"] = job.resolved.learning_rate

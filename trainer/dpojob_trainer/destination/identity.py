@@ -1,7 +1,7 @@
 """`run.json`: which run a destination holds, and how far it has come."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -29,7 +29,6 @@ from dpojob_trainer.storage.reward_base import with_reward_base
 
 RUN_FILE = "run.json"
 FORMAT_VERSION = 3
-TRAIN_SOURCE = "data.train.source"
 POLICY_FIELDS = ("model.source", "model.adapter", "model.chatTemplateFrom")
 MODEL_FIELDS = (*POLICY_FIELDS, "reference.source")
 FIXED_BY_A_CHECKPOINT = {
@@ -41,6 +40,11 @@ FIXED_BY_A_CHECKPOINT = {
 """The fields that give a checkpoint's tensors their meaning. `training.resumeFrom` allows any other to differ."""
 
 _SHOWN, _SHOWN_CHARACTERS = 6, 60
+
+
+def of_training_data(by_field: Mapping[str, str]) -> dict[str, str]:
+    """Those of a run's contents or commits that are of the sources that it trains on."""
+    return {field: value for field, value in by_field.items() if field.startswith(("data.train.", "data.mix["))}
 
 
 class Origin(Record):

@@ -146,6 +146,7 @@ class Answerer:
         lines = [
             AnswerLine(
                 row=original.row,
+                mix=original.mix,
                 held_out=place < held_out,
                 prompt=original.prompt.given,
                 start=_as_answer(start.completions[place]),

@@ -1,6 +1,5 @@
 """For `dpojob evaluate`: a job's held-out metrics, of models that do not train."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +16,7 @@ from dpojob_trainer.data.schedule import Schedule, in_chunks
 from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.source import Sources
-from dpojob_trainer.objectives.dpo import LossInputs, measure
+from dpojob_trainer.objectives.base import LossInputs, Objective
 
 
 class HeldOut(Protocol):
@@ -31,27 +30,31 @@ class HeldOut(Protocol):
     def evaluate(self, runner: ModelRunner, step: int) -> Evaluated | None: ...
 
 
-class HeldOutPairs:
-    """The data's own pairs, of which there may be none. One pass of the reference serves every model."""
+class HeldOutExamples:
+    """The data's own examples, of which there may be none. One pass of the reference serves every model."""
 
     keeps_the_reference = False
 
-    def __init__(self, context: RankContext, pairs: Sequence[Example]) -> None:
-        self._spec, self._progress, self._pairs = context.job.spec, context.progress, pairs
+    def __init__(self, context: RankContext, objective: Objective, data: Dataset[Example]) -> None:
+        self._spec, self._progress, self._objective = context.job.spec, context.progress, objective
+        self._examples, self._scored, self._what = data.eval, objective.to_score(data.eval), f"{data.summary.kind}s"
+        self._reference = torch.zeros(len(data.eval), 0)
+        self._scored_by: ModelRunner | None = None
 
-    def _logps(self, runner: ModelRunner, what: str) -> torch.Tensor:
-        chunks = in_chunks(range(len(self._pairs)), self._spec.training.global_batch_size)
-        return runner.get_logprobs(self._pairs, self._progress.scoring(what, chunks))
+    def _logps(self, runner: ModelRunner, by: str = "") -> torch.Tensor:
+        chunks = in_chunks(range(len(self._scored)), self._spec.training.global_batch_size)
+        return runner.get_logprobs(self._scored, self._progress.scoring(f"held-out {self._what}{by}", chunks))
 
     def take_reference(self, runner: ModelRunner) -> None:
-        self._scored_by, self._reference = runner, self._logps(runner, "held-out pairs with the reference")
+        if self._objective.needs_reference:
+            self._scored_by, self._reference = runner, self._logps(runner, " with the reference")
 
     def evaluate(self, runner: ModelRunner, step: int) -> Evaluated | None:
-        if not self._pairs:
+        if not self._examples:
             return None
-        policy = self._reference if runner is self._scored_by else self._logps(runner, "held-out pairs")
-        inputs = LossInputs.of(self._pairs, policy, self._reference, self._spec.loss)
-        return Evaluated(measure(inputs, self._spec.loss), self._pairs, range(len(self._pairs)), inputs)
+        policy = self._reference if runner is self._scored_by else self._logps(runner)
+        inputs = LossInputs.of(self._scored, policy, self._reference)
+        return Evaluated(self._objective.metrics(inputs), self._examples, range(len(policy)), inputs, self._objective)
 
 
 class HeldOutPrompts:
@@ -62,6 +65,7 @@ class HeldOutPrompts:
     def __init__(
         self,
         context: RankContext,
+        objective: Objective,
         sources: Sources,
         data: Dataset[Any],
         tokenizer: Any,
@@ -71,8 +75,8 @@ class HeldOutPrompts:
         assert job.spec.online
         generator = RolloutGenerator(context, job.spec.online, tokenizer, never_generated)
         judge = DistributedJudge(context, make_judge(context, ONLINE_JUDGE, sources), 1)
-        schedule = Schedule(len(data.train), job.spec.training, job.resolved.epochs, None)
-        self._algorithm = OnlineAlgorithm(context, data, schedule, generator, judge, None)
+        schedule = Schedule(data.order, job.spec.training, job.resolved.epochs, None)
+        self._algorithm = OnlineAlgorithm(context, objective, data, schedule, generator, judge, None)
 
     def take_reference(self, runner: ModelRunner) -> None:
         self._reference = runner

@@ -46,11 +46,17 @@ def _prompts(originals: Sequence[Original], count: int, longest: float) -> list[
     return sorted(taken, key=lambda original: original.row)
 
 
+def _first_turn(example: Example) -> int:
+    """The tokens of the chosen answer up to the end of its first turn, which is where a generated one stops."""
+    answer, mask = next(example.with_masks())
+    return len(answer) if mask is None else len(bytes(mask).lstrip(b"\0").partition(b"\0")[0])
+
+
 def _ample_tokens(spec: Spec, pairs: Sequence[Example]) -> int:
     """Twice the length that nine in ten of the chosen answers stay within."""
     if spec.online:
         return spec.online.max_new_tokens
-    lengths = sorted(len(pair.chosen) for pair in pairs)
+    lengths = sorted(map(_first_turn, pairs))
     return max(_LEAST_TOKENS, 2 * lengths[len(lengths) * 9 // 10])
 
 
@@ -58,12 +64,13 @@ def take_sample(spec: Spec, data: Dataset[Any], context: int | None) -> Sample:
     """`context` is the model's positions, if its config gives them."""
     settings, source, positions = spec.evaluation_or_default, data.eval or data.train, context or math.inf
     pairs = [] if spec.online else [source[index] for index in _drawn(len(source), _CANDIDATES)]
-    ample = _ample_tokens(spec, pairs)
+    wanted = [example for example in pairs if example.is_desirable]
+    ample = _ample_tokens(spec, wanted or pairs)
     most = settings.max_new_tokens or min(ample, MOST_TOKENS)
     longest = min(_LONG_PROMPT, positions - most)
     held_out = _prompts(data.eval_originals, settings.prompts, longest)
-    wanted = min(settings.prompts, _ENOUGH_PROMPTS) if held_out else settings.prompts
-    prompts = held_out + _prompts(data.train_originals, max(0, wanted - len(held_out)), longest)
+    count = min(settings.prompts, _ENOUGH_PROMPTS) if held_out else settings.prompts
+    prompts = held_out + _prompts(data.train_originals, max(0, count - len(held_out)), longest)
     room = max(1, positions - max((len(original.prompt.ids) for original in prompts), default=0))
-    chosen = [Example(pair.prompt, pair.completions[:1], masks=pair.masks[:1]) for pair in pairs[:PAIRS]]
+    chosen = [Example(pair.prompt, pair.completions[:1], masks=pair.masks[:1]) for pair in wanted[:PAIRS]]
     return Sample(prompts, len(held_out), chosen, int(min(most, room)), int(min(ample, room)), room)

@@ -14,7 +14,6 @@ from dpojob_trainer.distributed.device import DTYPES
 from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.policy import Policy
-from dpojob_trainer.objectives.dpo import gap
 from dpojob_trainer.reporting.progress import Progress
 
 _PAIRS = 32
@@ -63,6 +62,11 @@ class ExportCheck:
     def _logps(self) -> torch.Tensor:
         return self._runner.get_logprobs(self._pairs, [list(range(len(self._pairs)))])
 
+    def _gain(self, changes: torch.Tensor) -> torch.Tensor:
+        """What each example gains by these changes of its log-probabilities: a pair's margin, or an answer's own."""
+        signs = changes.new_tensor([1 if example.is_desirable else -1 for example in self._pairs])
+        return signs * changes[:, 0] - changes[:, 1:].sum(1)
+
     def _noise(self, logps: torch.Tensor) -> float:
         """How far the pairs' margins move when the embeddings move by one rounding step, and nothing else does."""
         step = max(torch.finfo(dtype).eps for dtype in (self._policy.dtype, self._exporter.dtype))
@@ -72,7 +76,7 @@ class ExportCheck:
             return (output * (1 + step * signs)).to(output.dtype)
 
         with self._policy.base.get_input_embeddings().register_forward_hook(nudge):
-            return _rms(gap(self._logps() - logps)) + step
+            return _rms(self._gain(self._logps() - logps)) + step
 
     def before_export(self, resumed_from: str | None) -> None:
         """Refuses a model that has not changed, or whose log-probabilities are not finite.
@@ -103,10 +107,11 @@ class ExportCheck:
         self._exporter.put_in_the_model()
         exported = self._logps()
 
-        learned, kept = gap(last - first), gap(exported - first)
+        learned, kept = self._gain(last - first), self._gain(exported - first)
         name = next(name for name, dtype in DTYPES.items() if dtype == self._exporter.dtype)
+        noun, what, beta = ("pair", "reward margin", beta) if first.shape[1] > 1 else ("row", "gain in nats", 1)
         figures = (
-            f"on {len(learned)} of the job's pairs, its reward margin over the starting model is "
+            f"on {len(learned)} of the job's {noun}s, its {what} over the starting model is "
             f"{beta * kept.mean():+.3g}, and the trained model's is {beta * learned.mean():+.3g}"
         )
         error, nearer = _rms(kept - learned), _NEARER if len(learned) >= _ENOUGH_PAIRS else 0
@@ -116,7 +121,7 @@ class ExportCheck:
             remedies = ["output.mergeAdapter: false"] * bool(merges) + ["output.dtype: fp32"] * (name != "fp32")
             raise JobError(
                 Reason.BAD_EXPORT,
-                f"The export in {name} is not the model that was trained: {figures}. A pair's differs by "
+                f"The export in {name} is not the model that was trained: {figures}. A {noun}'s differs by "
                 f"{beta * error:.3g}. Set {' or '.join(remedies) or 'another output.dtype'}, and run "
                 "the job again. It trains no step again.",
             )

@@ -16,7 +16,8 @@ from dpojob_api.text import escape_controls
 from dpojob_trainer.reporting.public_spec import publishable_spec
 
 _LIBRARIES = ("dpojob", "torch", "deepspeed", "transformers", "trl", "peft", "datasets")
-_OF_THE_MACHINE = {"tokensPerSecond"}
+_NOT_SHOWN = {"sources", "tokensPerSecond"}
+_METHODS = {"sft": "SFT", "kto": "KTO", "simpo": "SimPO", "orpo": "ORPO"}
 _QLORA = {
     "model": "It trained with QLoRA. Its weights are the base's after a round trip through NF4, plus the adapter's "
     "update. Quantizing them to 4 bits again can lose most of that update.",
@@ -51,6 +52,15 @@ def _hub_ids(job: JobConfig, commits: Mapping[str, str]) -> dict[str, str]:
     return {field: name for field, location in locations if field in commits and (name := hub_id_of(location))}
 
 
+def _method(job: JobConfig) -> str:
+    """The best-known name for how the model was trained."""
+    return _METHODS.get(job.spec.loss.type, "DPO")
+
+
+def _unit(job: JobConfig) -> str:
+    return "prompt" if job.spec.online else "example" if job.spec.loss.type in ("sft", "kto") else "pair"
+
+
 def _front_matter(job: JobConfig, on_hub: Mapping[str, str], part: str) -> Json:
     """The card's metadata. The Hub refuses a card that names anything but its own repositories here."""
     methods: dict[str, object] = {
@@ -63,7 +73,7 @@ def _front_matter(job: JobConfig, on_hub: Mapping[str, str], part: str) -> Json:
     matter = {
         "library_name": "peft" if part == "adapter" else "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["dpo", "dpojob", *(name for name, section in methods.items() if section)],
+        "tags": [_method(job).lower(), "dpojob", *(name for name, section in methods.items() if section)],
         "datasets": sorted({name for field, name in on_hub.items() if field.startswith("data.")}),
     }
     if base := on_hub.get("model.source"):
@@ -81,10 +91,12 @@ def _exported_step(job: JobConfig, status: TrainingStatus) -> str:
 
 def _held_out(job: JobConfig, metrics: Metrics | None, count: int) -> str:
     """Whether the model got better, with what a reader needs in order to weigh that."""
-    on = f"On {f'{count:,}' if count else 'the'} held-out {'prompt' if job.spec.online else 'pair'}{'s' * (count != 1)}"
+    on = f"On {f'{count:,}' if count else 'the'} held-out {_unit(job)}{'s' * (count != 1)}"
     # Online pairs are the model's own answers, so its accuracy on them says little.
     if metrics and metrics.win_rate is not None:
         return f"{on}, its win rate against the starting model is {metrics.win_rate:.2f}, where 0.50 is a draw."
+    if metrics and metrics.perplexity is not None:
+        return f"{on}, its perplexity is {metrics.perplexity:.4g}."
     if not metrics or metrics.reward_accuracy is None:
         return "It has no result on held-out data, so nothing here shows that it got better."
     text = f"{on}, its reward accuracy is {metrics.reward_accuracy:.2f}"
@@ -117,7 +129,7 @@ def _metrics(status: TrainingStatus) -> Iterator[str]:
     values = {title: metrics.to_json() for title, metrics in columns.items() if metrics}
     yield f"| Metric | {' | '.join(values)} |"
     yield "|---" * (1 + len(values)) + "|"
-    for name in dict.fromkeys(name for column in values.values() for name in column if name not in _OF_THE_MACHINE):
+    for name in dict.fromkeys(name for column in values.values() for name in column if name not in _NOT_SHOWN):
         cells = (f"{column[name]:.4g}" if name in column else "" for column in values.values())
         yield f"| {name} | {' | '.join(cells)} |"
 
@@ -127,13 +139,13 @@ def model_card(job: JobConfig, commits: Mapping[str, str], status: TrainingStatu
     on_hub = _hub_ids(job, commits)
     what = "A LoRA adapter for" if part == "adapter" else "A tuned version of"
     base = f"`{on_hub['model.source']}`" if "model.source" in on_hub else "a private model"
-    rows = f" on {status.data.train:,} {'prompts' if job.spec.online else 'pairs'}" if status.data else ""
+    rows = f" on {status.data.train:,} {_unit(job)}s" if status.data else ""
     dropped = "; ".join(explain_dropped(status.data.dropped if status.data else {}))
     versions = {"python": platform.python_version()} | {library: version(library) for library in _LIBRARIES}
     sections = [
         f"---\n{_yaml(_front_matter(job, on_hub, part))}---",
         f"# {job.name}",
-        f"{what} {base}, trained by dpojob with DPO{rows}, in {status.step or 0:,} steps.",
+        f"{what} {base}, trained by dpojob with {_method(job)}{rows}, in {status.step or 0:,} steps.",
         *[_QLORA[part]] * bool(job.spec.model.quantization),
         *[f"Rows left out: {dropped}."] * bool(dropped),
         "## Final metrics",

@@ -21,8 +21,9 @@ from dpojob_trainer.runtime.redaction import redact
 
 # The relative error that rounding explains, with TF32 too.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-_LAYOUT = PackedLayout(2, ((9, 4, 6), (0, 1, 1), (3, 8, 2)))
-_TOKENS = sum(_LAYOUT.lengths())
+# Two pairs and a tree, after a lead of two tokens.
+_LAYOUT = PackedLayout.of(((0, 15), (11, 6), (2, 1), (2, 1), (2, 7), (7, 2), (5, 2), (5, 2)))
+_TOKENS = _LAYOUT.tokens
 _HEAD_SIZE = 128
 TRLS_HEAD = "TRL's output head"
 

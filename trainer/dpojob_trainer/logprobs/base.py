@@ -13,7 +13,7 @@ class Logprobs(NamedTuple):
     """The result of one forward pass."""
 
     logps: torch.Tensor
-    """[examples, completions] in fp32: the sum of the log-probabilities of each completion's scored tokens."""
+    """For each completion of each example in turn: the sum of the log-probabilities of its scored tokens, in fp32."""
     balance: torch.Tensor | None
     """The load-balancing loss of a mixture of experts, if it was asked for."""
 
@@ -23,7 +23,7 @@ def router_arguments(routed: bool) -> dict[str, bool]:
 
 
 class LogprobsComputer(Protocol):
-    """Lays out a micro-batch and runs it through the model. Its examples have equally many completions."""
+    """Lays out a micro-batch and runs it through the model."""
 
     def cost(self, examples: Sequence[Example]) -> int:
         """The most tokens that one pass over examples of these lengths computes."""

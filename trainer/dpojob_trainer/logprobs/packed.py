@@ -2,18 +2,19 @@
 
 The prompt's last token is repeated before each completion, so that every position predicts exactly one token. A
 completion's last token predicts nothing, and is left out. What all the row's prompts begin with comes once, before the
-first. Sequences share tokens only if they have the same rotary embedding, which in some models follows their length.
+first, and so does what a tree's completions share. Sequences share tokens only if they have the same rotary embedding,
+which in some models follows their length.
 """
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from dpojob_trainer.data.example import Example, completions_in_each
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.kernels import Kernel, lm_head
 from dpojob_trainer.kernels.attention import cpu_short
@@ -22,39 +23,56 @@ from dpojob_trainer.kernels.attention.layout import PackedLayout
 from dpojob_trainer.logprobs.base import Logprobs, router_arguments
 from dpojob_trainer.logprobs.rope import RopeScaling, scaled_for
 
-_STAND_IN = (0,), None
 
-
-def layout_of(examples: Sequence[Example], *, may_share: bool = True) -> PackedLayout:
-    """The layout of a row of these examples. With `may_share`, the start that all prompts have in common comes once."""
-    prompts = (example.prompt[:-1] for example in examples)
-    columns = zip(*prompts, strict=False) if may_share and len(examples) > 1 else ()
-    lead = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
-    lengths = ((len(example.prompt) - 1 - lead, *map(len, example.completions)) for example in examples)
-    return PackedLayout(lead, tuple(lengths))
+def _lead(examples: Sequence[Example]) -> int:
+    """How many tokens all the prompts begin with, not counting a prompt's last."""
+    columns = zip(*(example.prompt[:-1] for example in examples), strict=False) if len(examples) > 1 else ()
+    return len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
 
 
 class _Row:
     """A packed row's inputs, and what the output head is asked for."""
 
     def __init__(self, examples: Sequence[Example], lead: int) -> None:
-        self.ids, self.positions = list(examples[0].prompt[:lead]), list(range(lead))
+        self.ids, self.positions = list[int](), list[int]()
         self.sequence_lengths: list[int] = []
         """For each position, the length that decides its rotary embedding."""
-        self.scored: list[int] = []
-        """The positions that predict a scored token."""
-        self.labels: list[int] = []
-        for example in examples:
-            *shared, last = example.prompt
-            self.ids += shared[lead:]
-            self.positions += range(lead, len(shared))
-            for completion, mask in example.with_masks():
-                places = range(len(self.ids), len(self.ids) + len(completion))
-                self.scored += places if mask is None else itertools.compress(places, mask)
-                self.labels += completion if mask is None else itertools.compress(completion, mask)
-                self.ids += [last, *completion[:-1]]
-                self.positions += range(len(shared), len(shared) + len(completion))
+        following, sequences, self._wanted = list[int](), [], list[list[int]]()
+        for number, example in enumerate(examples):
+            fork, places = len(example.prompt) - 1, list[int]()
+            for column, (completion, shared) in enumerate(example.with_shared()):
+                whole = [*example.prompt, *completion]
+                start = fork + shared if column else lead if number else 0
+                sequences.append((start, len(whole) - 1 - start))
+                self.ids += whole[start:-1]
+                following += whole[start + 1 :]
+                self.positions += range(start, len(whole) - 1)
+                places[shared:] = range(len(self.ids) - (len(completion) - shared), len(self.ids))
+                mask = example.masks[column] if example.masks else None
+                self._wanted.append(list(places if mask is None else itertools.compress(places, mask)))
             self.sequence_lengths += [example.length] * (len(self.ids) - len(self.sequence_lengths))
+        self.layout = PackedLayout.of(sequences)
+        # The head must run even if no token is scored: ZeRO-3 gathers its weights together with the other ranks.
+        self.scored = sorted(set().union(*self._wanted)) or [0]
+        """The positions that predict a scored token."""
+        self.labels = [following[place] for place in self.scored]
+
+    def _runs(self) -> Iterator[list[tuple[int, int]]]:
+        """For each completion, the stretches of `scored` that are its own."""
+        rank = {place: number for number, place in enumerate(self.scored)}
+        for places in self._wanted:
+            own = [rank[place] for place in places]
+            breaks = [at for at in range(1, len(own)) if own[at] != own[at - 1] + 1]
+            yield [(own[start], own[end - 1] + 1) for start, end in itertools.pairwise((0, *breaks, len(own))) if own]
+
+    def sums(self, logps: torch.Tensor) -> list[torch.Tensor]:
+        """Each completion's sum of `logps`. It takes no index, whose gradient would be summed in no fixed order."""
+        runs = list(self._runs())
+        edges = sorted({0, len(logps), *(edge for own in runs for run in own for edge in run)})
+        number_of = {edge: number for number, edge in enumerate(edges)}
+        pieces = [piece.sum() for piece in logps.split([end - start for start, end in itertools.pairwise(edges)])]
+        parts = ([piece for start, end in own for piece in pieces[number_of[start] : number_of[end]]] for own in runs)
+        return [own[0] if len(own) == 1 else torch.stack(own).sum() if own else logps[:0].sum() for own in parts]
 
 
 @dataclass(frozen=True)
@@ -63,42 +81,30 @@ class PackedPairs:
 
     scaling: RopeScaling = field(default_factory=RopeScaling)
 
-    def _part_numbers(self, example: Example) -> list[int]:
-        """For each completion, which of the example's parts holds it. The last completion is in the last part."""
-        scales = [self.scaling.scale(len(example.prompt) + len(completion)) for completion in example.completions]
-        order = list(dict.fromkeys(reversed(scales)))[::-1]
-        return list(map(order.index, scales))
-
-    def _parts(self, example: Example) -> list[Example]:
-        """The example itself or, if its completions have different rotary embeddings, one copy for each embedding.
-
-        In each copy, one token stands in for every completion that belongs to another.
-        """
-        scale = self.scaling.scale
+    def _parts(self, example: Example) -> list[Sequence[int]]:
+        """The example's columns, in one group for each rotary embedding. The last completion is in the last group."""
+        scale, columns = self.scaling.scale, range(len(example.completions))
         if scale(len(example.prompt) + min(map(len, example.completions))) == scale(example.length):
-            return [example]
-        numbers, parts = self._part_numbers(example), []
-        for part in range(numbers[-1] + 1):
-            own = zip(example.with_masks(), numbers, strict=True)
-            completions, masks = zip(*(masked if number == part else _STAND_IN for masked, number in own), strict=True)
-            parts.append(Example(example.prompt, completions, masks=masks))
-        return parts
+            return [columns]
+        scales = [scale(len(example.prompt) + len(completion)) for completion in example.completions]
+        order = list(dict.fromkeys(reversed(scales)))[::-1]
+        return [[column for column in columns if scales[column] == own] for own in order]
+
+    def _row(self, examples: Sequence[Example]) -> _Row:
+        parts = [example.only(columns) for example in examples for columns in self._parts(example)]
+        return _Row(parts, _lead(parts) if len({self.scaling.scale(part.length) for part in parts}) == 1 else 0)
 
     def layout(self, examples: Sequence[Example]) -> PackedLayout:
-        parts = [part for example in examples for part in self._parts(example)]
-        return layout_of(parts, may_share=len({self.scaling.scale(part.length) for part in parts}) == 1)
+        return self._row(examples).layout
 
     def cost(self, examples: Sequence[Example]) -> int:
         """The row's tokens if the prompts shared no lead, because attention may hold a copy for each completion."""
-        return sum(part.tokens - 1 for example in examples for part in self._parts(example))
+        return sum(example.only(columns).tokens - 1 for example in examples for columns in self._parts(example))
 
     def get_logprobs(self, engine: Engine, examples: Sequence[Example], *, routed: bool = False) -> Logprobs:
-        width, layout = completions_in_each(examples), self.layout(examples)
-        parts = [part for example in examples for part in self._parts(example)]
-        row = _Row(parts, layout.lead)
+        row = self._row(examples)
         inputs = torch.tensor([[row.ids], [row.positions]], device=engine.device.where)
-        # The head must run even if no token is scored: ZeRO-3 gathers its weights together with the other ranks.
-        targets = torch.tensor([row.scored or [0], row.labels or [0]], device=engine.device.where)
+        targets = torch.tensor([row.scored, row.labels], device=engine.device.where)
 
         def keep_scored_positions(_module: Any, _inputs: Any, output: Any) -> None:
             """On CPUs the fused head would otherwise compute logits for every position."""
@@ -113,15 +119,13 @@ class PackedPairs:
                 position_ids=inputs[1],
                 shift_labels=targets[1:],
                 fused_lm_head=True,
-                pair_layout=layout,
+                pair_layout=row.layout,
                 pairwise_only=Kernel.ATTENTION not in fast,
-                pair_blocks=Blocks(layout) if cpu_short.suits(engine.job, engine.longest) else None,
+                pair_blocks=Blocks(row.layout) if cpu_short.suits(engine.job, engine.longest) else None,
                 **router_arguments(routed),
             )
-        lengths = [length for part in parts for length in part.scored_lengths]
-        by_completion = output.log_probs[0].split(lengths if row.scored else [*lengths, 1])
-        sums, first_part = list[torch.Tensor](), 0
-        for numbers in map(self._part_numbers, examples):
-            sums += [by_completion[(first_part + part) * width + column].sum() for column, part in enumerate(numbers)]
-            first_part += numbers[-1] + 1
-        return Logprobs(torch.stack(sums).view(-1, width), output.aux_loss if routed else None)
+        order = [
+            (at, column) for at, example in enumerate(examples) for part in self._parts(example) for column in part
+        ]
+        sums = dict(zip(order, row.sums(output.log_probs[0]), strict=True))
+        return Logprobs(torch.stack([sums[place] for place in sorted(order)]), output.aux_loss if routed else None)

@@ -81,7 +81,7 @@ class Probe:
         hook = engine.model.get_input_embeddings().register_forward_hook(capture)
         with hook, engine.no_grad_sync(), _without_dropout(engine.model):
             logps = (self._packed if packed else PlainRows()).get_logprobs(engine, self._examples).logps
-            (gradient,) = torch.autograd.grad(logps[-1, -1], embedded[0])
+            (gradient,) = torch.autograd.grad(logps[-1], embedded[0])
         return logps.detach(), gradient.float()
 
     def _own_result(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -141,12 +141,11 @@ class Probe:
         expected, (logps, gradient) = self._own_result(), self._run(kernels, packed=packed)
         own = gradient[-1]
         if packed:
-            layout = self._packed.layout(self._examples)
-            lead, *segments, last = gradient[0].split(layout.lengths())
-            prompt = segments.pop(1 - len(layout.examples[-1]))
-            if any(segment.any() for segment in segments):
+            paths = self._packed.layout(self._examples).paths
+            parts = {segment: gradient[0, segment.start : segment.stop] for path in paths for segment in path.own}
+            own = torch.cat([parts.pop(segment) for segment in paths[-1].segments])
+            if any(unseen.any() for unseen in parts.values()):
                 return "one answer would see another"
-            own = torch.cat((lead, prompt, last))
         both = (logps, expected[0]), (own, expected[1][-1, : len(own)])
         for (ours, theirs), tolerance in zip(both, TOLERANCE[self._engine.device.precision], strict=True):
             if not (ours - theirs).norm() <= tolerance * theirs.norm():

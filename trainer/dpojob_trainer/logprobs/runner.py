@@ -1,6 +1,7 @@
 """Runs examples through the model, spread over the ranks."""
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +9,33 @@ import torch.distributed as dist
 
 from dpojob_trainer.data.example import Example, completions_in_each
 from dpojob_trainer.data.microbatches import micro_batches
+from dpojob_trainer.data.trees import Tree, trees_of
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.logprobs.base import LogprobsComputer
 from dpojob_trainer.logprobs.rope import can_share_a_pass
 
-Objective = Callable[[list[int], torch.Tensor], torch.Tensor]
-"""Gives the loss, from a micro-batch's indices and its log-probabilities."""
+_FILLER = Example((0, 0), ((0,), (0,)))
+
+LossOf = Callable[[torch.Tensor], torch.Tensor]
+"""Gives a loss from log-probabilities."""
+
+
+def _places(trees: Sequence[Tree]) -> tuple[list[int], list[int]]:
+    """The places in the batch that these trees fill, and for each of them, which of the trees' completions does."""
+    places, columns, first = list[int](), list[int](), 0
+    for tree in trees:
+        places += tree.places
+        columns += (first + column for column in tree.columns)
+        first += len(tree.example.completions)
+    return places, columns
+
+
+def _loss_in_place(
+    loss_of: LossOf, others: torch.Tensor, places: list[int], columns: list[int], logps: torch.Tensor
+) -> torch.Tensor:
+    whole = others.flatten().clone()
+    whole[places] = logps[columns]
+    return loss_of(whole.view_as(others))
 
 
 @dataclass(frozen=True)
@@ -35,30 +57,61 @@ class ModelRunner:
         logps = torch.zeros(len(examples), completions_in_each(examples[:1])) if into is None else into
         with self.engine.evaluating():
             for rows in chunks:
-                logps[rows] = self.run([examples[row] for row in rows])
+                batch = [examples[row] for row in rows]
+                logps[rows] = self._run(self._trees(batch), self._zeros(batch)).cpu()
         return logps
 
-    def run(self, examples: Sequence[Example], objective: Objective | None = None) -> torch.Tensor:
-        """Runs the forward passes, and with an objective also the backward passes."""
-        logps = torch.zeros(len(examples), completions_in_each(examples), device=self.engine.device.where)
-        longest = max((example.length for example in examples), default=0)
-        budget = self.budget if can_share_a_pass(self.engine.model, longest) else 0
-        with self.engine.resident_weights():
-            for members in micro_batches(examples, dist.get_world_size(), budget, self.computer.cost)[dist.get_rank()]:
-                logps[members] = self.run_one(examples, members, objective)
-        dist.all_reduce(logps)
-        return logps.cpu()
+    def learn(self, examples: Sequence[Example], loss_of: LossOf, others: torch.Tensor) -> torch.Tensor:
+        """Runs the forward and backward passes of a step.
 
-    def run_one(self, examples: Sequence[Example], members: list[int], objective: Objective | None) -> torch.Tensor:
-        """Runs one micro-batch of this rank. An empty one runs a filler, to take part in ZeRO's collectives."""
-        routed = bool(objective and self.router_weight)
-        batch = [examples[member] for member in members] or [Example((0, 0), ((0,),) * completions_in_each(examples))]
-        policy, balance = self.computer.get_logprobs(self.engine, batch, routed=routed)
-        policy = policy[: len(members)]
-        if objective:
+        Each micro-batch differentiates the whole step's loss, with the log-probabilities in `others` as constants in
+        the places that it does not compute. Those must be the true ones only if the loss couples examples.
+        """
+        trees, others = self._trees(examples), others.clone(memory_format=torch.contiguous_format)
+        if cut := [tree for tree in trees if tree.is_cut and others.shape[1] > 1]:
+            # An answer's gradient depends on the other answer of its pair.
+            places, _ = _places(cut)
+            with self.engine.evaluating():
+                others.view(-1)[places] = self._run(cut, self._zeros(examples)).view(-1)[places]
+        return self._run(trees, self._zeros(examples), functools.partial(_loss_in_place, loss_of, others)).cpu()
+
+    def _zeros(self, examples: Sequence[Example]) -> torch.Tensor:
+        return torch.zeros(len(examples), completions_in_each(examples), device=self.engine.device.where)
+
+    def _trees(self, examples: Sequence[Example]) -> list[Tree]:
+        return trees_of(examples, self._budget(examples), self.computer.cost)
+
+    def _budget(self, examples: Sequence[Example]) -> int:
+        longest = max((example.length for example in examples), default=0)
+        return self.budget if can_share_a_pass(self.engine.model, longest) else 0
+
+    def _own_micro_batches(self, trees: Sequence[Tree]) -> Iterator[list[Tree]]:
+        examples = [tree.example for tree in trees]
+        plan = micro_batches(examples, dist.get_world_size(), self._budget(examples), self.computer.cost)
+        return ([trees[member] for member in members] for members in plan[dist.get_rank()])
+
+    def _run(
+        self, trees: Sequence[Tree], logps: torch.Tensor, loss_in_place: Callable[..., torch.Tensor] | None = None
+    ) -> torch.Tensor:
+        """Fills the trees' places in `logps`, which starts as zeros."""
+        with self.engine.resident_weights():
+            for batch in self._own_micro_batches(trees):
+                places, columns = _places(batch)
+                loss_of = functools.partial(loss_in_place, places, columns) if loss_in_place else None
+                found = self.run_one([tree.example for tree in batch], loss_of, len(places) / logps.numel())
+                logps.view(-1)[places] = found[columns]
+        dist.all_reduce(logps)
+        return logps
+
+    def run_one(self, batch: Sequence[Example], loss_of: LossOf | None, share: float = 1) -> torch.Tensor:
+        """Runs one micro-batch of this rank, which is that share of its step, and gives its log-probabilities in a row.
+
+        An empty one runs a filler, to take part in ZeRO's collectives.
+        """
+        routed = bool(loss_of and self.router_weight)
+        logps, balance = self.computer.get_logprobs(self.engine, batch or [_FILLER], routed=routed)
+        if loss_of:
             # A rank with only a filler runs backward too: ZeRO communicates inside it.
-            loss = objective(members, policy)
-            if balance is not None:
-                loss = loss + balance * (self.router_weight * len(members) / len(examples))
-            self.engine.backward(loss)
-        return policy.detach()
+            loss = loss_of(logps)
+            self.engine.backward(loss if balance is None else loss + balance * (self.router_weight * share))
+        return logps.detach()

@@ -6,7 +6,7 @@ import torch
 
 from dpojob_api.spec.spec import Lisa
 from dpojob_api.status.failures import JobError, Reason
-from dpojob_trainer.data.schedule import stable_hash
+from dpojob_trainer.data.order import stable_hash
 from dpojob_trainer.model.policy import Policy
 from dpojob_trainer.zero.slices import whole_shape
 

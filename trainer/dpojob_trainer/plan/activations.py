@@ -136,10 +136,12 @@ class Activations:
 
     def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass:
         computer = self.computer
-        lengths = tuple((len(example.prompt), *map(len, example.completions)) for example in examples)
         # A shared lead and masks both save memory, and a step may have neither.
-        unlike = [Example.of(*([number % 2] * size for size in sizes)) for number, sizes in enumerate(lengths)]
-        key = backward, lengths
+        unlike = [
+            Example([number % 2] * len(example.prompt), example.completions, shared=example.shared)
+            for number, example in enumerate(examples)
+        ]
+        key = backward, *((len(example.prompt), *map(len, example.completions), example.shared) for example in examples)
         return self._measured(key, lambda: self._logps(computer, unlike), computer.cost(examples), backward=backward)
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:

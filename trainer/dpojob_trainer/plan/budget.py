@@ -12,9 +12,11 @@ from dpojob_api.spec.resolved import resolve
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.example import Example
+from dpojob_trainer.data.trees import largest_with_their_trees
 from dpojob_trainer.distributed.context import Budget
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
+from dpojob_trainer.objectives.choice import choose_objective
 from dpojob_trainer.plan.advice import Advisor, as_quantity, memory_limit
 from dpojob_trainer.plan.estimate import Estimator, ParallelConfig
 from dpojob_trainer.plan.skeleton import Configs
@@ -52,10 +54,11 @@ def after_shortages(job: JobConfig, chosen: int) -> int:
 
 
 def longest_pairs(job: JobConfig, data: Dataset[Any]) -> Sequence[Example]:
-    """A step's worth of the longest pairs. Online, they are the longest prompts with completions of full length."""
+    """A step's worth of the longest examples. Online, they are the longest prompts with completions of full length."""
     count, online = job.spec.training.global_batch_size, job.spec.online
     if online is None:
-        return heapq.nlargest(count, data.train, key=lambda pair: pair.tokens)
+        examples = choose_objective(job.spec, data.summary).in_backward_passes(data.train)
+        return largest_with_their_trees(examples, count, lambda example: example.tokens)
     prompts, answer = heapq.nlargest(count, data.train, key=lambda prompt: len(prompt.ids)), [0] * online.max_new_tokens
     return [Example(prompt.ids, (answer, answer)) for prompt in prompts]
 

@@ -13,6 +13,7 @@ from dpojob_trainer.algorithms.online.generator import CACHED_FOR_EACH_TRAINED
 from dpojob_trainer.checkpoints.parts import PART_BYTES
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.microbatches import largest_micro_batch
+from dpojob_trainer.data.trees import trees_of
 from dpojob_trainer.distributed.device import DTYPES, Device
 from dpojob_trainer.engine.config import complete_config
 from dpojob_trainer.engine.optimizer import MOMENTS
@@ -137,7 +138,7 @@ class Estimator:
 
     def least_budget(self) -> int:
         """The budget below which no memory is saved, because a longer pair runs alone."""
-        alone = self._pass_memory["policy"].computer.cost(self._longest[:1])
+        alone = self._pass_memory["policy"].computer.cost([trees_of(self._longest[:1])[0].example])
         return max(1, alone // CACHED_FOR_EACH_TRAINED) if self._job.spec.online else alone
 
     def bound(self, parallel: ParallelConfig) -> Estimate:

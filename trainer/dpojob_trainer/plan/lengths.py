@@ -12,13 +12,14 @@ from dpojob_api.status.failures import JobError
 from dpojob_trainer.checkpoints.continuity import conditions_of, outlook
 from dpojob_trainer.data.conditions import Conditions
 from dpojob_trainer.data.dataset import Dataset, load_dataset
-from dpojob_trainer.data.example import Example
+from dpojob_trainer.data.example import Example, Kind
 from dpojob_trainer.data.prompts import load_prompts
-from dpojob_trainer.data.sources.origin import data_files
+from dpojob_trainer.data.reader import kind_for
 from dpojob_trainer.destination.fingerprint import identifying_locations
 from dpojob_trainer.model.load import check_tokens
 from dpojob_trainer.model.loader import ModelLoader
 from dpojob_trainer.model.source import Sources
+from dpojob_trainer.objectives.choice import choose_objective
 from dpojob_trainer.plan.budget import longest_pairs
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.runtime.diagnosis import diagnose
@@ -47,7 +48,9 @@ def allowed(job: JobConfig, configs: Configs, why_no_data: str) -> Lengths:
 
     def with_answers(answer: int) -> Example:
         prompt = max(1, min(length - answer, spec.data.max_prompt_length or length))
-        return Example(range(prompt), (range(answer), range(answer)))
+        answers = 2 if kind_for(spec) in (Kind.PAIR, Kind.PROMPT) else 1
+        example = Example(range(prompt), tuple(range(number, number + answer) for number in range(answers)))
+        return choose_objective(spec, None).in_backward_passes([example])[0]
 
     pair = with_answers(spec.online.max_new_tokens if spec.online else max(1, length - 1))
     return Lengths([pair] * min(spec.training.global_batch_size, _MOST_PAIRS), length, with_answers(1), why_no_data)
@@ -74,7 +77,7 @@ def _conditions(job: JobConfig, model: Conditions) -> Conditions:
 
 def of_the_data(job: JobConfig, configs: Configs) -> Lengths:
     """The data's longest pairs or, where the data cannot be read or used, those that the spec allows."""
-    if why := _out_of_reach(job, (f"{field}.source" for field in data_files(job))):
+    if why := _out_of_reach(job, (f"{field}.source" for field in job.spec.data.files())):
         return allowed(job, configs, why)
     try:
         loader = ModelLoader(job, Sources(job, Alone(), {}))

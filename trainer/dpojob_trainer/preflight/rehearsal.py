@@ -19,6 +19,7 @@ from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.logprobs.runner import ModelRunner
+from dpojob_trainer.objectives.base import Objective
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.storage import errors
 
@@ -34,11 +35,10 @@ def _next_attempt_needs_less(context: RankContext, engine: Engine, *, backward: 
     return would_recompute or (engine.stays_gathered and dist.get_world_size() > 1)
 
 
-def _largest_pass(
-    context: RankContext, runner: ModelRunner, pairs: Sequence[Example], batch_size: int, *, backward: bool
-) -> int:
-    """Runs the largest micro-batch that these pairs can give, and returns its tokens."""
-    batch = largest_micro_batch(pairs, batch_size, dist.get_world_size(), runner.budget, runner.computer.cost)
+def _largest_pass(context: RankContext, runner: ModelRunner, examples: Sequence[Example], *, backward: bool) -> int:
+    """Runs the largest micro-batch that these examples can give, and returns its tokens."""
+    batch_size = context.job.spec.training.global_batch_size
+    batch = largest_micro_batch(examples, batch_size, dist.get_world_size(), runner.budget, runner.computer.cost)
     if len(batch) > 1:
         # Prompts that begin alike take less, and a step's may not.
         batch[-1] = replace(batch[-1], prompt=[int(batch[0].prompt[0] == 0), *batch[-1].prompt[1:]])
@@ -46,9 +46,7 @@ def _largest_pass(
     can_shrink = len(batch) > 1 or _next_attempt_needs_less(context, runner.engine, backward=backward)
     heartbeat.note(tokens=tokens if can_shrink else 0)
     with runner.engine.resident_weights():
-        logps = runner.run_one(
-            batch, list(range(len(batch))), (lambda _, policy: policy.sum() * 0) if backward else None
-        )
+        logps = runner.run_one(batch, (lambda policy: policy.sum() * 0) if backward else None)
     if not logps.isfinite().all():
         remedy = "Use bf16 or fp32." if runner.engine.device.precision == "fp16" else "Check its weights."
         raise JobError(Reason.BAD_MODEL, f"Before any training, the model gives scores that are not finite. {remedy}")
@@ -72,7 +70,7 @@ def rehearse(
     exporter: Exporter,
     store: Store,
     data: Dataset[Example],
-    batch_size: int,
+    objective: Objective,
     checkpoint_bytes: int,
 ) -> None:
     """Tries a checkpoint, a log, an export, the largest passes, and an optimizer step at a rate of zero."""
@@ -83,11 +81,11 @@ def rehearse(
         exporter.rehearse()
     errors.REHEARSED.set()
     with torch.random.fork_rng([engine.device.where] if engine.device.is_gpu else []):
-        tokens = _largest_pass(context, runner, data.train, batch_size, backward=True)
+        tokens = _largest_pass(context, runner, objective.in_backward_passes(data.train), backward=True)
     engine.step(rate=0)
     engine.optimizer.clear(engine.weights.masters)
     if data.eval:
         with engine.evaluating():
-            _largest_pass(context, runner, data.eval, batch_size, backward=False)
+            _largest_pass(context, runner, objective.to_score(data.eval), backward=False)
     # What has fitted once may fit again, so from here on even a single pair is worth another attempt.
     heartbeat.note(tokens=tokens)

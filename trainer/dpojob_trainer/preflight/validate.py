@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from dpojob_api.lifecycle.job_config import JobConfig
-from dpojob_api.reports.validate import Band, Lengths, SamplePart, Span, ValidateReport
+from dpojob_api.reports.validate import Band, Counts, Lengths, SamplePart, Span, ValidateReport
 from dpojob_api.spec.judge_roles import REWARD_MODELS
 from dpojob_api.spec.locations import claim_of, is_s3
 from dpojob_api.status.failures import JobError, Reason
@@ -22,7 +22,7 @@ from dpojob_trainer.data.prepare import Summary, prompt_room
 from dpojob_trainer.data.prompts import load_prompts, refuse_answer_columns
 from dpojob_trainer.data.reader import Reader, Tally
 from dpojob_trainer.data.schedule import Schedule
-from dpojob_trainer.data.sources.origin import data_files, locate
+from dpojob_trainer.data.sources.origin import locate
 from dpojob_trainer.destination.fingerprint import identifying_locations
 from dpojob_trainer.destination.identity import POLICY_FIELDS
 from dpojob_trainer.hub.access import check_without_creating
@@ -31,6 +31,7 @@ from dpojob_trainer.model.loader import REFERENCE, ModelLoader
 from dpojob_trainer.model.policy import adapt_skeleton
 from dpojob_trainer.model.reward import RewardSource
 from dpojob_trainer.model.source import Sources
+from dpojob_trainer.objectives.choice import choose_objective
 from dpojob_trainer.reference.check import ReferenceCheck
 from dpojob_trainer.runtime.diagnosis import diagnose
 from dpojob_trainer.runtime.ranks import Alone
@@ -72,8 +73,8 @@ def _sample(item: Any, tokenizer: Any) -> dict[str, SamplePart]:
 
     prompt = item.ids if isinstance(item, Prompt) else item.prompt
     sample: dict[str, SamplePart] = {"prompt": {"text": decoded(prompt), "ids": list(prompt), "scored": False}}
-    answers = () if isinstance(item, Prompt) else item.with_masks()
-    for name, (ids, given) in zip(("chosen", "rejected"), answers, strict=False):
+    answers = [] if isinstance(item, Prompt) else list(item.with_masks())
+    for name, (ids, given) in zip(("chosen", "rejected") if answers[1:] else ["completion"], answers, strict=False):
         mask = given or [True] * len(ids)
         sample[name] = {
             "text": decoded(ids),
@@ -91,13 +92,7 @@ def _add_data(report: ValidateReport, job: JobConfig, data: Dataset[Any], tokeni
     limit = prompt_room(spec, summary.max_length) if spec.online else summary.max_length
     report["files"], report["layouts"] = summary.files, summary.layouts
     report["unusedColumns"], report["notes"] = summary.unused_columns, [*report.get("notes", ()), *summary.notes]
-    report["data"] = {
-        "rows": counts.rows,
-        "train": counts.train,
-        "eval": counts.eval,
-        "truncated": counts.truncated,
-        "dropped": counts.dropped,
-    }
+    report["data"] = cast(Counts, counts.to_json())
     report["steps"], report["lengths"] = schedule.steps, _lengths(summary, limit)
     report["cut"] = {"limit": limit, "prompts": cut["prompts"], "answers": cut["answers"], "tokens": cut["tokens"]}
     report["sample"], report["warnings"] = _sample(data.train[0], tokenizer), summary.warnings
@@ -186,27 +181,28 @@ def examine(job: JobConfig, report: ValidateReport) -> None:
             # An adapter's modules must be in its base.
             reward.skeleton(torch.float32)
             report["checked"] += {"reward model"} - set(report["checked"])
-    fields = [field for field in data_files(job) if is_mounted(f"{field}.source")]
+    fields = [field for field in job.spec.data.files() if is_mounted(f"{field}.source")]
     ahead, training = None, job.spec.training
     # A checkpoint is compared with all that the job reads, so all of it must be here.
     if training.resume_from and all(map(is_mounted, sorted(identifying_locations(job)))):
         with if_in_reach():
             ahead = outlook(job)
             report["checked"].append("checkpoint")
-    elif not training.resume_from and all(map(is_mounted, POLICY_FIELDS)) and len(fields) == len(data_files(job)):
+    elif not training.resume_from and all(map(is_mounted, POLICY_FIELDS)) and len(fields) == len(job.spec.data.files()):
         with if_in_reach():
             ahead = outlook(job)
     origin = ahead.run.origin if ahead else None
     if training.max_steps:
         Schedule(1, training, None, origin).check()
     with if_in_reach():
-        if start and len(fields) == len(data_files(job)):
+        if start and len(fields) == len(job.spec.data.files()):
             conditions = conditions_of(ahead.run, start.conditions) if ahead else start.conditions
             load = load_prompts if job.spec.online else load_dataset
             data: Dataset[Any] = load(job, start.tokenizer, None, conditions)
+            choose_objective(job.spec, data.summary)
             if ahead:
                 _, data = keep_held_out_unseen(job, ahead.run, data, ahead.checkpoint)
-            schedule = Schedule(len(data.train), training, job.resolved.epochs, origin)
+            schedule = Schedule(data.order, training, job.resolved.epochs, origin)
             _add_data(report, job, data, start.tokenizer, schedule)
             report["checked"].append("data")
             if origin or not training.resume_from:

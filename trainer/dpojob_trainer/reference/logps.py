@@ -1,4 +1,4 @@
-"""A model's log-probabilities for a run's pairs."""
+"""A model's log-probabilities for a run's examples."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ import torch
 
 @dataclass(frozen=True)
 class RefLogps:
-    """The reference's log-probabilities, as [rows, 2] on the host. A row that has not been computed is zero."""
+    """The reference's log-probabilities, as [rows, completions] on the host. A row that is not computed is zero."""
 
     train: torch.Tensor
     eval: torch.Tensor
 
     @classmethod
-    def none(cls, train: int, held_out: int) -> "RefLogps":
-        return cls(torch.zeros(train, 2), torch.zeros(held_out, 2))
+    def none(cls, train: int, held_out: int, columns: int) -> "RefLogps":
+        return cls(torch.zeros(train, columns), torch.zeros(held_out, columns))

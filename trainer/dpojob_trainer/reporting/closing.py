@@ -16,11 +16,18 @@ def comparison(before: Metrics, after: Metrics) -> list[str]:
         scores = f"Held-out judge score: {number(before.score, '.3f')} before, {number(after.score, '.3f')} after"
         wins = f"Held-out win rate against the starting model: {number(after.win_rate, '.2f')}"
         return [wins] if after.score is None else [scores, wins]
+    if before.reward_accuracy is None or after.reward_accuracy is None:
+        name = "loss" if after.perplexity is None else "perplexity"
+        first, last = (number(getattr(metrics, name), ".4g") for metrics in (before, after))
+        return [f"Held-out {name}: {first} before, {last} after"]
     ties = " (every pair ties)" if before.reward_margin == 0 else ""
+    accuracy = f"Held-out reward accuracy: {before.reward_accuracy:.2f} before{ties}, {after.reward_accuracy:.2f} after"
+    interval = f"Its 95% interval is {after.reward_accuracy_low:.2f} to {after.reward_accuracy_high:.2f}"
+    if before.likelihood_accuracy is None or after.likelihood_accuracy is None:
+        return [accuracy, interval]
     return [
-        f"Held-out reward accuracy: {before.reward_accuracy:.2f} before{ties}, {after.reward_accuracy:.2f} after",
-        f"Its 95% interval is {after.reward_accuracy_low:.2f} to {after.reward_accuracy_high:.2f}, and the rule that "
-        f"the longer answer wins gets {after.length_accuracy:.2f}",
+        accuracy,
+        f"{interval}, and the rule that the longer answer wins gets {after.length_accuracy:.2f}",
         f"Held-out likelihood accuracy: {before.likelihood_accuracy:.2f} before, {after.likelihood_accuracy:.2f} after",
     ]
 

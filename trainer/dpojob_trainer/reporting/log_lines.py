@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from dpojob_api.status.status import AnswerMetrics, Metrics, Upload
+from dpojob_api.status.status import AnswerMetrics, Metrics, SourceCounts, Upload
 
 _NAMES_SHOWN = 50
 
@@ -32,7 +32,18 @@ def _accuracy(metrics: Metrics) -> str:
     return text if metrics.length_accuracy is None else f"{text}  longer wins {metrics.length_accuracy:.2f}"
 
 
+def source_summary(counts: SourceCounts) -> str:
+    """What became of one source of a mix."""
+    dropped = "".join(f", {count:,} dropped as {reason}" for reason, count in counts.dropped.items())
+    return (
+        f"{counts.rows:,} rows: {counts.train:,} to train on ({counts.per_epoch:,} in an epoch), "
+        f"{counts.eval:,} held out{dropped}"
+    )
+
+
 def summary(metrics: Metrics) -> str:
+    if metrics.perplexity is not None:
+        return f"loss {number(metrics.loss, '.4f')}  perplexity {metrics.perplexity:.4g}"
     line = f"loss {number(metrics.loss, '.4f')}  {_accuracy(metrics)}  margin {number(metrics.reward_margin, '+.3f')}"
     for name, chosen, rejected, style in (
         ("rewards", metrics.reward_chosen, metrics.reward_rejected, "+.2f"),

@@ -23,8 +23,8 @@ from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.step_log import StepLog
 from dpojob_trainer.reporting.closing import answers_comparison, comparison, example
 from dpojob_trainer.reporting.curve import Curve
-from dpojob_trainer.reporting.log_lines import answer_summary, duration, names, number, summary
-from dpojob_trainer.reporting.records import ANSWERS, ANSWERS_FILE, EVALUATION_FILE, AnswerLine, PairLine
+from dpojob_trainer.reporting.log_lines import answer_summary, duration, names, number, source_summary, summary
+from dpojob_trainer.reporting.records import ANSWERS, ANSWERS_FILE, EVALUATION_FILE, AnswerLine, ExampleLine
 from dpojob_trainer.runtime import heartbeat, warning_log
 from dpojob_trainer.runtime.workdir import Workdir
 
@@ -36,7 +36,7 @@ class Progress:
 
     def __init__(self, job: JobConfig, workdir: Workdir, *, speaks: bool) -> None:
         self._job, self._workdir, self._speaks = job, workdir, speaks
-        self._status = TrainingStatus(attempt=job.attempt)
+        self._status = TrainingStatus(attempt=job.attempt, objective=job.spec.loss.name)
         self._metrics = StepLog(job, "metrics.jsonl") if speaks else None
         self._samples = StepLog(job, "completions.jsonl") if speaks and job.spec.online else None
         has_answers = speaks and job.spec.evaluation_or_default.prompts
@@ -52,7 +52,8 @@ class Progress:
             # A history that was rebuilt may lack the attempt before.
             earlier = next((attempt.failure for attempt in job.history.attempts[-2:-1]), None)
             self.say(f"Attempt {job.attempt}" + (f", after {earlier.reason}: {earlier.message}" if earlier else ""))
-        self.say(f"Loading {job.spec.model.source} and {job.spec.data.train.source}")
+        sources = ", ".join(file.source for file in job.spec.data.training_files().values())
+        self.say(f"Loading {job.spec.model.source} and {sources}")
 
     def say(self, line: str) -> None:
         if self._speaks:
@@ -104,6 +105,8 @@ class Progress:
             f"Read {counts.rows:,} rows: {counts.train:,} to train on, {counts.eval:,} held out, "
             f"{counts.truncated:,} truncated{dropped}"
         )
+        for mix, source in enumerate(counts.sources or ()):
+            self.say(f"data.mix[{mix}]: {source_summary(source)}")
         for line in explain_dropped(counts.dropped):
             self.say(f"Dropped {line}")
 
@@ -213,6 +216,8 @@ class Progress:
         self._record(step, "eval", metrics)
         self._update(eval_metrics=metrics)
         self.say(f"eval {self._step_label(step)}  {summary(metrics)}")
+        for source in metrics.sources or ():
+            self.say(f"     data.mix[{source.mix}]  {summary(Metrics.model_validate(source.to_json()))}")
 
     def answered(self, step: int, metrics: AnswerMetrics, lines: list[AnswerLine]) -> None:
         self._record(step, ANSWERS, metrics)
@@ -222,7 +227,7 @@ class Progress:
         if figures := answer_summary(metrics):
             self.say(f"check {self._step_label(step)}  {figures}")
 
-    def scored(self, lines: Callable[[], list[PairLine]]) -> None:
+    def scored(self, lines: Callable[[], list[ExampleLine]]) -> None:
         """Replaces `evaluation.jsonl`."""
         if self._speaks:
             text = "".join(json.dumps(line.to_json()) + "\n" for line in lines())

@@ -25,6 +25,8 @@ class AnswerLine(Record):
 
     row: int
     """The row's number in its source, from 1."""
+    mix: int | None = None
+    """The source's place in `data.mix`, from 0."""
     held_out: bool
     prompt: Any
     """Text, or a list of messages."""
@@ -34,18 +36,23 @@ class AnswerLine(Record):
     """With evaluation.judge: 1 if the answer beats the starting model's, 0.5 for a tie, and 0 for a loss."""
 
 
-class PairLine(Record):
-    """A line of `evaluation.jsonl`: one held-out pair, under the weights that the run exports."""
+class ExampleLine(Record):
+    """A line of `evaluation.jsonl`: one held-out example, under the weights that the run exports.
+
+    A single answer has the fields of the chosen one or, if it is labelled bad, of the rejected one.
+    """
 
     step: int
     row: int
     """The row's number in its source, from 1."""
-    reward_chosen: float | None
-    reward_rejected: float | None
-    logp_chosen: float | None
-    logp_rejected: float | None
-    length_chosen: int
-    length_rejected: int
+    mix: int | None = None
+    """The source's place in `data.mix`, from 0."""
+    reward_chosen: float | None = None
+    reward_rejected: float | None = None
+    logp_chosen: float | None = None
+    logp_rejected: float | None = None
+    length_chosen: int | None = None
+    length_rejected: int | None = None
     """In scored tokens."""
     prompt: Any = None
     chosen: str | None = None

@@ -35,8 +35,10 @@ class Tracker(ABC):
 
 def scalars(line: Json) -> dict[str, float]:
     """A line's numbers, by their names in a tracker. Text, such as the evidence of a collapse, is left out."""
+    parts = {line["split"]: line} | {f"{line['split']}/mix{each['mix']}": each for each in line.get("sources") or ()}
     return {
-        f"{line['split']}/{key}": value
-        for key, value in line.items()
-        if key != "step" and isinstance(value, int | float)
+        f"{prefix}/{key}": value
+        for prefix, part in parts.items()
+        for key, value in part.items()
+        if key not in ("step", "mix") and isinstance(value, int | float)
     }

@@ -24,8 +24,8 @@ from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.distributed.device import join_process_group
 from dpojob_trainer.engine.config import complete_config
 from dpojob_trainer.evaluation.answers import Answerer, Answers
-from dpojob_trainer.evaluation.held_out import HeldOut, HeldOutPairs, HeldOutPrompts
-from dpojob_trainer.evaluation.pairs import pair_lines, with_headline
+from dpojob_trainer.evaluation.examples import example_lines, with_headline
+from dpojob_trainer.evaluation.held_out import HeldOut, HeldOutExamples, HeldOutPrompts
 from dpojob_trainer.evaluation.sample import take_sample
 from dpojob_trainer.evaluation.win_rate import make_win_rate
 from dpojob_trainer.logprobs.runner import ModelRunner
@@ -109,9 +109,9 @@ class _Evaluation:
         self._held_out: HeldOut
         if spec.online and data.eval:
             never_generated = check.never_generated.union(self._reference.never_generated if self._reference else ())
-            self._held_out = HeldOutPrompts(context, sources, data, loader.tokenizer, never_generated)
+            self._held_out = HeldOutPrompts(context, inputs.objective, sources, data, loader.tokenizer, never_generated)
         else:
-            self._held_out = HeldOutPairs(context, data.eval)
+            self._held_out = HeldOutExamples(context, inputs.objective, data)
         self._win_rate = make_win_rate(context, sources, 1)
         self._sample = take_sample(spec, data, loader.conditions.context)
         self._start: Answers | None = None
@@ -130,7 +130,7 @@ class _Evaluation:
         progress.doing(Activity.EVALUATING)
         if evaluated := self._held_out.evaluate(runner, step):
             progress.evaluated(step, with_headline(evaluated, originals))
-            progress.scored(lambda: pair_lines(evaluated, originals, self._inputs.loader.tokenizer, step))
+            progress.scored(lambda: example_lines(evaluated, originals, self._inputs.loader.tokenizer, step))
         answerer = Answerer(self._context, self._sample, loader.tokenizer, runner, {})
         answers = answerer.answer(self._start.max_new_tokens) if self._start else answerer.answer_first()
         if self._win_rate and not self._start:

@@ -7,7 +7,6 @@ from typing import Any
 
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_api.status.status import Activity, AnswerMetrics, Metrics
-from dpojob_trainer.algorithms.base import TrainBatch
 from dpojob_trainer.checkpoints.manager import CheckpointManager
 from dpojob_trainer.checkpoints.state import TrainingState
 from dpojob_trainer.checkpoints.store import Store
@@ -19,8 +18,9 @@ from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.evaluation.advice import FROM_A_COLLAPSED_CHECKPOINT, after_a_collapse
 from dpojob_trainer.evaluation.answers import Answerer, Answers
 from dpojob_trainer.evaluation.collapse import is_slipping
-from dpojob_trainer.evaluation.pairs import pair_lines, with_headline
+from dpojob_trainer.evaluation.examples import example_lines, with_headline
 from dpojob_trainer.evaluation.win_rate import WinRate
+from dpojob_trainer.objectives.base import LossInputs
 
 # Each further fall of this many nats, in the log-probability of a chosen answer's token, brings a check forward.
 # A sound run's batches of 8 pairs reach half of it by chance.
@@ -65,19 +65,20 @@ class Evaluations:
         safe = [check.step for check in self.state.checks if check.is_safe and check.step > self.schedule.first]
         self._is_due = bool(safe) and safe[-1] not in self.store.steps
 
-    def _fall(self, batch: TrainBatch, metrics: Metrics) -> float:
+    def _fall(self, inputs: LossInputs | None) -> float:
         """How far the log-probability of a token of the step's chosen answers is below the starting model's."""
-        if (start := self.baseline.answers.token_logp) is None or metrics.logp_chosen is None:
+        if (start := self.baseline.answers.token_logp) is None or not inputs or not inputs.is_desirable.any():
             return 0
-        tokens, reference = max(1, sum(pair.scored_lengths[0] for pair in batch.pairs)), self.context.job.spec.reference
-        if not (reference and (reference.source or reference.sync)):
+        rows, reference = inputs.is_desirable, self.context.job.spec.reference
+        tokens = max(1, float(inputs.counts[rows, 0].sum()))
+        if inputs.reference.numel() and not (reference and (reference.source or reference.sync)):
             # The very same answers are a steadier measure than the sample's.
-            start = float(batch.reference[:, 0].sum()) / tokens
-        return start - metrics.logp_chosen * len(batch.pairs) / tokens
+            start = float(inputs.reference[rows, 0].sum()) / tokens
+        return start - float(inputs.policy[rows, 0].sum()) / tokens
 
-    def stepped(self, batch: TrainBatch, metrics: Metrics, *, is_saved: bool) -> None:
+    def stepped(self, inputs: LossInputs | None, *, is_saved: bool) -> None:
         """Decides whether a check must follow this step, though no evaluation does."""
-        falls = math.floor(self._fall(batch, metrics) / _FALL)
+        falls = math.floor(self._fall(inputs) / _FALL)
         is_overdue = is_saved and self.context.device.on_any_rank(time.monotonic() > self._overdue_at)[0]
         self._is_due, self._falls = falls > self._falls or is_overdue, max(falls, self._falls)
 
@@ -125,7 +126,7 @@ class Evaluations:
             self.checkpoints.save()
         self.store.prune(state.checks)
         if evaluated and (is_best or not self._best()):
-            progress.scored(lambda: pair_lines(evaluated, self.data.eval_originals, self.baseline.tokenizer, step))
+            progress.scored(lambda: example_lines(evaluated, self.data.eval_originals, self.baseline.tokenizer, step))
         if answers.collapse:
             self._on_collapse(answers.collapse)
         self.checkpoints.interrupt_if_stopped()

@@ -10,7 +10,7 @@ from dpojob_api.spec.judge_roles import ONLINE_JUDGE
 from dpojob_api.status.failures import CARRY_ON, JobError, Reason
 from dpojob_api.status.status import Activity
 from dpojob_trainer.algorithms.base import Algorithm
-from dpojob_trainer.algorithms.offline import OfflineAlgorithm, RefLogpsPrecomputer
+from dpojob_trainer.algorithms.offline import OfflineAlgorithm
 from dpojob_trainer.algorithms.online.algorithm import OnlineAlgorithm
 from dpojob_trainer.algorithms.online.distributed_judge import DistributedJudge
 from dpojob_trainer.algorithms.online.generator import RolloutGenerator
@@ -47,6 +47,8 @@ from dpojob_trainer.model.load import check_tokens
 from dpojob_trainer.model.loader import REFERENCE, ModelLoader
 from dpojob_trainer.model.policy import Policy, load_policy
 from dpojob_trainer.model.source import Sources
+from dpojob_trainer.objectives.base import Objective
+from dpojob_trainer.objectives.choice import choose_objective
 from dpojob_trainer.preflight import rehearsal
 from dpojob_trainer.reference.ema import EmaReference
 from dpojob_trainer.reference.logps_cache import RefLogpsCache
@@ -64,6 +66,7 @@ class Inputs:
     sources: Sources
     loader: ModelLoader
     data: Dataset[Any]
+    objective: Objective
     parent: Parent | None
     """The checkpoint in `training.resumeFrom`, until the run has one of its own."""
     identity: Run
@@ -100,9 +103,11 @@ def load_data(job: JobConfig, coordinator: Coordinator, identity: Run) -> Inputs
     conditions = conditions_of(parent.carried_on_by(job, identity) if parent else identity, loader.conditions)
     data: Dataset[Any] = (load_prompts if job.spec.online else load_dataset)(job, loader.tokenizer, sources, conditions)
     check_tokens(loader.source, loader.config, data)
+    objective = choose_objective(job.spec, data.summary)
     # Whether the data goes on in the parent's order is known only once its commit is pinned.
     identity = identity.model_copy(update={"commits": sources.commits})
-    return Inputs(sources, loader, data, parent, parent.carried_on_by(job, identity) if parent else identity)
+    identity = parent.carried_on_by(job, identity) if parent else identity
+    return Inputs(sources, loader, data, objective, parent, identity)
 
 
 def resume(
@@ -113,7 +118,7 @@ def resume(
     The inputs come back without any held-out rows that the checkpoint may have trained on.
     """
     data, store = inputs.data, Store(job, coordinator)
-    schedule = Schedule(len(data.train), job.spec.training, job.resolved.epochs, inputs.identity.origin)
+    schedule = Schedule(data.order, job.spec.training, job.resolved.epochs, inputs.identity.origin)
     if not (stored := store.newest(inputs.identity, progress, again)):
         schedule.check()
         stored = store.open_parent(inputs.parent) if inputs.parent else None
@@ -147,11 +152,12 @@ def build_algorithm(
         never_generated = reference_model.never_generated if reference_model else frozenset()
         generator = RolloutGenerator(context, spec.online, inputs.loader.tokenizer, never_generated)
         distributed_judge = DistributedJudge(context, judge, schedule.steps)
-        algorithm = OnlineAlgorithm(context, data, schedule, generator, distributed_judge, reference_model)
+        algorithm = OnlineAlgorithm(
+            context, inputs.objective, data, schedule, generator, distributed_judge, reference_model
+        )
     else:
         cache = RefLogpsCache(job, start.store.run, f"{data.summary.digest} in {precision}")
-        precomputer = RefLogpsPrecomputer(data, schedule, spec.sync.every_steps if spec.sync else None, cache)
-        algorithm = OfflineAlgorithm(context, precomputer, reference_model)
+        algorithm = OfflineAlgorithm(context, inputs.objective, data, schedule, cache, reference_model)
     algorithm.setup(stored.resumption(precision) if stored else None)
     return algorithm, reference_model
 
@@ -225,7 +231,7 @@ def rehearse(
     if context.coordinator.rank == 0:
         check_free_space(job, exporter.size(), checkpoint_bytes, progress.warn)
     rehearsal.rehearse(
-        context, model.runner, exporter, start.store, algorithm.largest, schedule.batch_size, checkpoint_bytes
+        context, model.runner, exporter, start.store, algorithm.largest, inputs.objective, checkpoint_bytes
     )
     # The exporter has now seen all that it takes from the source's files.
     context.coordinator.run_on_leader(lambda: check_models_unchanged(job, start.store.run))

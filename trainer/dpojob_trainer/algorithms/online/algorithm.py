@@ -23,7 +23,7 @@ from dpojob_trainer.generation.weights import GenerationWeights
 from dpojob_trainer.logprobs.rope import RopeScaling
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.policy import Policy
-from dpojob_trainer.objectives.dpo import NOTHING_MEASURED, LossInputs, measure
+from dpojob_trainer.objectives.base import NOTHING_MEASURED, LossInputs, Objective
 from dpojob_trainer.reference.ema import EmaReference
 from dpojob_trainer.reference.model import ReferenceModel
 from dpojob_trainer.reference.snapshot import Snapshot
@@ -41,6 +41,7 @@ class OnlineAlgorithm:
     def __init__(
         self,
         context: RankContext,
+        objective: Objective,
         data: Dataset[Prompt],
         schedule: Schedule,
         generator: RolloutGenerator,
@@ -49,6 +50,7 @@ class OnlineAlgorithm:
     ) -> None:
         self._job, self._data, self._schedule, self._progress = context.job, data, schedule, context.progress
         self._generator, self._judge, self._reference_model = generator, judge, reference_model
+        self.objective = objective
         self._longest = [
             heapq.nlargest(schedule.batch_size, part, lambda prompt: len(prompt.ids))
             for part in (data.train, data.eval)
@@ -188,12 +190,12 @@ class OnlineAlgorithm:
             )
             whole += batch
         self._progress.sampled(step, "eval", whole.samples(_SAMPLES["eval"]))
-        loss, every_pair, decided, inputs = self._job.spec.loss, whole.pairs(), whole.decided(), None
+        every_pair, decided, inputs = whole.pairs(), whole.decided(), None
         if pairs := [every_pair[index] for index in decided]:
-            inputs = LossInputs.of(pairs, torch.cat(policy)[decided], torch.cat(reference)[decided], loss)
-        learned, judged = measure(inputs, loss) if inputs else NOTHING_MEASURED, whole.metrics(log_ratios)
+            inputs = LossInputs.of(pairs, torch.cat(policy)[decided], torch.cat(reference)[decided])
+        learned, judged = self.objective.metrics(inputs) if inputs else NOTHING_MEASURED, whole.metrics(log_ratios)
         metrics = learned.model_copy(update=judged.model_dump(exclude_unset=True) | {"win_rate": mean(points)})
-        return Evaluated(metrics, pairs, decided, inputs)
+        return Evaluated(metrics, pairs, decided, inputs, self.objective)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         baseline = {"start_ids": self._baseline.ids, "start_scores": self._baseline.scores, "tokens": self._tokens}

@@ -6,7 +6,7 @@ from typing import Any
 from dpojob_api.spec.online import Online
 from dpojob_trainer.algorithms.online.rollout import Rollout
 from dpojob_trainer.data.example import Prompt
-from dpojob_trainer.data.schedule import stable_hash
+from dpojob_trainer.data.order import stable_hash
 from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.generation.generator import Generator
 from dpojob_trainer.generation.text import Completion

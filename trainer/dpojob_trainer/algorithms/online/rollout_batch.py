@@ -8,7 +8,7 @@ from dpojob_api.schema import Json
 from dpojob_api.status.status import Judgements, Metrics
 from dpojob_trainer.algorithms.online.rollout import Rollout, Verdict
 from dpojob_trainer.data.example import Example
-from dpojob_trainer.objectives.dpo import finite
+from dpojob_trainer.objectives.base import finite
 
 
 def mean(values: Iterable[float]) -> float | None:

@@ -26,6 +26,10 @@ _MOST_SWITCHES = 8
 _RESERVED = ("messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize")
 
 
+class RewritesTurns(Unfaithful):
+    """The template shows a turn otherwise once another follows it."""
+
+
 @dataclass(frozen=True)
 class Rendered:
     """A row as text."""
@@ -96,7 +100,7 @@ class Conversations:
             elif turn.served.startswith(before) and (shown := self._in_history(texts[-1], previous, rest)):
                 texts[-1:] = shown, rest[len(shown) :]
             else:
-                raise Unfaithful(
+                raise RewritesTurns(
                     f"{where} has several turns, and the chat template rewrites each once another follows, so no one "
                     "sequence holds them as they are served",
                     or_another_template("Give each row one turn of the assistant, with the earlier ones in its prompt"),
@@ -137,7 +141,7 @@ class Conversations:
                     dict(zip(chosen, values, strict=True)) for values in itertools.product((True, False), repeat=count)
                 )
 
-    def _with_remedy(self, error: Unfaithful, attempt: Callable[[Json], Any]) -> RowError:
+    def _with_remedy(self, error: Unfaithful, attempt: Callable[[Json], Any]) -> Unfaithful:
         """The error with a remedy that was tried, if one of those works."""
         for switches in self._switches():
             try:
@@ -145,7 +149,7 @@ class Conversations:
             except (RowError, DroppedRow):
                 continue
             setting = f"Set data.chatTemplateKwargs, or the row's chat_template_kwargs, to {json.dumps(switches)}"
-            return RowError(f"{error.problem}. {setting}, and serve the model with the same.")
+            return type(error)(error.problem, f"{setting}, and serve the model with the same.")
         return error
 
     def render(self, prompt: Messages, answers: dict[str, Messages], arguments: Json) -> Rendered:

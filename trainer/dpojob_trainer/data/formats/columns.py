@@ -23,6 +23,10 @@ PROMPTS = {
 }
 CONVERSATIONS = ("messages", "conversations", "conversation")
 RESPONSES = ("chosen", "response", "output", "answer")
+COMPLETIONS = ("completion", "response", "output", "answer", "solution", "target", "chosen")
+VERDICTS = ("label", "kto_tag")
+"""The columns that say whether a single answer is good."""
+DOCUMENT = "text"
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 EARLIER = ("history", "chat_history", "conversation_history", "context", "contexts")
 TOOLS = ("tools", "functions", "tool_config", "rejected_tools")
@@ -49,7 +53,16 @@ RANKS = ("rank", "ranking")
 SCALES = ("overall_preference", "preference_strength")
 LABELS = ("label", "labels", "winner", "preferred", "preference", "choice", "better", "better_response_id", "chosen")
 _NUMBERED = re.compile(r"((?:response|answer|output|completion|conversation|human_ref)_?)([a-h]|\d\d?)")
-_NAMES = {*PROMPTS, *SYSTEM, *LABELS, *SCALES, *LISTS, *(name for pair in PAIRS for name in pair)}
+_NAMES = {
+    *COMPLETIONS,
+    *VERDICTS,
+    *PROMPTS,
+    *SYSTEM,
+    *LABELS,
+    *SCALES,
+    *LISTS,
+    *(name for pair in PAIRS for name in pair),
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +101,7 @@ def header(names: tuple[str, ...]) -> Header:
 def named_in(columns: Columns) -> set[str]:
     """The folded names of the columns that `data.columns` gives a part to."""
     names = (columns.prompt, columns.input, columns.system, columns.chosen, columns.rejected, columns.label)
-    return {folded(name) for name in (*names, *(columns.answers or ())) if name}
+    return {folded(name) for name in (*names, columns.completion, columns.weight, *(columns.answers or ())) if name}
 
 
 def is_known(data: Data, name: str) -> bool:

@@ -15,8 +15,10 @@ from dpojob_trainer.data.formats.overlap import split_conversations, without_rep
 from dpojob_trainer.data.formats.pairing import Grading, Pair, Pairing
 from dpojob_trainer.data.formats.prompt_parts import PromptParts
 from dpojob_trainer.data.formats.sides import check_weights, is_empty, read_sides, refuse_media, text_of_answer
+from dpojob_trainer.data.formats.single import losses_for_one_answer
 from dpojob_trainer.data.formats.survey import Survey, opens_with, quotes
 from dpojob_trainer.data.formats.template_arguments import template_arguments
+from dpojob_trainer.data.formats.turns import rejected_turns
 from dpojob_trainer.data.row import Row
 from dpojob_trainer.data.text_example import DatasetFormat, TextExample, shared_start
 
@@ -47,10 +49,14 @@ class FormatDetector:
     ) -> None:
         self._data, self._columns, self._template, self._as_trl = data, data.columns or Columns(), template, as_trl
         self._parts = PromptParts(data, template, as_trl=as_trl)
-        self._survey = Survey(data, template, rows, as_trl=as_trl)
+        self._survey = Survey(data, rows, self._values, as_trl=as_trl)
         self._pairing = Pairing(data, rows, grading)
         self._wants_chat = self._parts.wants_chat(by_default=True)
         self.warnings: list[str] = []
+
+    def _values(self, row: Row) -> list[Any]:
+        """The row's answers, as the file has them."""
+        return [item.value for item in find_answers(row, self._columns, self._template).items]
 
     def _prompt_column(self, row: Row, answer_columns: tuple[str, ...]) -> str | None:
         name = prompt_column(row, self._columns, self._parts.named.union(answer_columns))
@@ -177,16 +183,29 @@ class FormatDetector:
         columns = tuple(item.name if item.row is row else "" for item in items)
         return self._finished(holders, replace(example, answer_columns=columns), answers.format)
 
+    def _answers(self, row: Row) -> list[Answers]:
+        try:
+            return rejected_turns(row, self._template) or [find_answers(row, self._columns, self._template)]
+        except RowError as error:
+            raise RowError(f"{error}{losses_for_one_answer(row)}") from None
+
+    def has_pairs(self, row: Row) -> bool:
+        """Whether the row has several answers, in a layout that gives pairs."""
+        try:
+            return any(len(answers.items) > 1 for answers in self._answers(Row(row.values)))
+        except RowError:
+            return False
+
     def pairs(self, row: Row) -> list[TextExample | Drop]:
         """The row's prompt with each of its pairs of answers, and the reason for each pair that is left out."""
-        answers = find_answers(row, self._columns, self._template)
-        pairs, name = self._pairing.pairs(answers), self._prompt_column(answers.row, answers.columns)
         outcomes: list[TextExample | Drop] = []
-        for pair in pairs:
-            try:
-                outcomes.append(pair if isinstance(pair, Drop) else self._pair(answers, name, pair))
-            except DroppedRow as drop:
-                outcomes.append(drop.reason)
+        for answers in self._answers(row):
+            pairs, name = self._pairing.pairs(answers), self._prompt_column(answers.row, answers.columns)
+            for pair in pairs:
+                try:
+                    outcomes.append(pair if isinstance(pair, Drop) else self._pair(answers, name, pair))
+                except DroppedRow as drop:
+                    outcomes.append(drop.reason)
         return outcomes
 
     def _prompt_alone(self, holders: list[Row], name: str, chosen: Messages) -> TextExample:

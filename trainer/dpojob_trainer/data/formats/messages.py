@@ -50,6 +50,8 @@ class Reweighted(dict[str, Any]):
     """A message that asks for another weight in the loss than its role has. That matters only in an answer."""
 
     flag: str
+    is_off: bool
+    """Whether it asks not to be scored."""
 
 
 class NoText(str):
@@ -132,9 +134,9 @@ def _content(keys: dict[str, tuple[str, Any]], role: str, where: str) -> Content
 def _weighed(message: Json, keys: dict[str, tuple[str, Any]]) -> Json:
     """Removes the keys that give the message a weight, and marks it if that is not the weight of its role."""
     for name in _WEIGHTS:
-        if name in keys and keys.pop(name)[1] != (message["role"] == "assistant"):
+        if name in keys and (weight := keys.pop(name)[1]) != (message["role"] == "assistant"):
             message = Reweighted(message)
-            message.flag = name
+            message.flag, message.is_off = name, weight == 0
     return message
 
 

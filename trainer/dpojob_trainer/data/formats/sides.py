@@ -1,5 +1,6 @@
 """Converts the two answers of a pair to text or to messages, and checks that they can be trained on."""
 
+import itertools
 import re
 from collections.abc import Container, Sequence
 from typing import Any
@@ -83,7 +84,7 @@ def is_empty(side: str | Messages, *, any_role: bool = False) -> bool:
 
 def check_weights(example: TextExample) -> None:
     """Refuses an answer whose messages ask to be scored otherwise than they would be."""
-    for message in () if isinstance(example.prompt, str) else (*example.chosen, *example.rejected):
+    for message in () if isinstance(example.prompt, str) else itertools.chain(*example.answers):
         if isinstance(message, Reweighted):
             raise RowError(
                 f'a message from the {message["role"]} in an answer has its own "{message.flag}". The assistant\'s '

@@ -1,10 +1,11 @@
-"""From `data.train` or `data.eval` to files on this machine."""
+"""From a source in `spec.data` to files on this machine."""
 
-from dataclasses import dataclass, field, replace
+import dataclasses
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dpojob_api.lifecycle.job_config import JobConfig
-from dpojob_api.spec.data import DataFile
+from dpojob_api.spec.data import EVAL_FIELD, DataFile
 from dpojob_api.spec.locations import hub_id_of
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.data.errors import bad_data
@@ -22,14 +23,12 @@ class Origin:
     source: str
     files: dict[str, Path]
     """In the order of reading, by the name that messages give each."""
-    passed_over: list[str] = field(default_factory=list)
-    is_eval: bool = field(default=False, compare=False)
+    passed_over: list[str] = dataclasses.field(default_factory=list)
+    field: str = dataclasses.field(default="data.train", compare=False)
 
-
-def data_files(job: JobConfig) -> dict[str, DataFile]:
-    """The job's data sources, by field."""
-    data = job.spec.data
-    return {"data.train": data.train} | ({"data.eval": data.eval} if data.eval else {})
+    @property
+    def is_eval(self) -> bool:
+        return self.field == EVAL_FIELD
 
 
 def _local(job: JobConfig, field: str, spec: DataFile) -> Origin:
@@ -67,6 +66,6 @@ def locate(job: JobConfig, field: str, commit: str | None = None) -> Origin:
 
     It may download, so only one rank of each pod calls it.
     """
-    spec = data_files(job)[field]
+    spec = job.spec.data.files()[field]
     origin = _on_the_hub(job, field, spec, commit) if is_on_the_hub(spec) else _local(job, field, spec)
-    return replace(origin, is_eval=field == "data.eval")
+    return replace(origin, field=field)

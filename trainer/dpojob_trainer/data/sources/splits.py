@@ -145,7 +145,7 @@ class Repository:
         ) as error:
             problem = f"its {CARD} or state.json does not describe its files ({error!r}). Give them as a glob."
             raise bad_data(self._spec.source, problem) from None
-        usual = ("train",) if self._field == "data.train" else ("validation", "test", "eval", "valid", "dev", "val")
+        usual = ("train",) if self._field != "data.eval" else ("validation", "test", "eval", "valid", "dev", "val")
         default = next((name for name in usual if name in splits), next(iter(splits)) if len(splits) == 1 else None)
         split = self._spec.split or default
         if split not in (self._spec.split, *usual) and (others := [name for name in self.passed_over if is_data(name)]):

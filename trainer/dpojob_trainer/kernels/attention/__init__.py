@@ -1,4 +1,4 @@
-"""Attention for packed rows: each completion sees its prompt and itself. Cost follows the example, not the row.
+"""Attention for packed rows: a token sees what comes before it in its own sequence. Cost follows that, not the row.
 
 Each kernel takes [1, heads, tokens, size] and gives [1, tokens, heads, size].
 """

@@ -33,24 +33,25 @@ class Block(NamedTuple):
 def _line_up(layout: PackedLayout) -> tuple[list[int], list[list[_Query]]]:
     """Orders the keys so that each query sees one unbroken stretch of them. Returns them, and the queries in runs.
 
-    Two completions share a copy of their prompt: one lies backwards before it, and the other follows it. The queries
-    that use one copy make a run.
+    Two branches share one copy of the start that they have in common: the rest of the first lies backwards before it,
+    and the rest of the second follows it. The queries that use one copy make a run.
     """
     keys, runs = list[int](), list[list[_Query]]()
-    for prompt, fork, *ends in layout.bounds():
-        completions = [range(0)] * (len(ends) % 2) + list(map(range, (fork, *ends), ends))
-        unasked = range(prompt if runs else 0, fork)
-        for before, after in zip(completions[::2], completions[1::2], strict=True):
-            keys += reversed(before)
-            start = len(keys)
-            keys += (*range(layout.lead), *range(prompt, fork))
-            end = len(keys)
-            keys += after
-            run = [_Query(token, start, end - (fork - 1 - token)) for token in unasked]
-            run += [_Query(token, start - count, end) for count, token in enumerate(before, 1)]
-            run += [_Query(token, start, end + count) for count, token in enumerate(after, 1)]
-            runs.append(run)
-            unasked = range(0)
+    left = list(zip(layout.branches, layout.paths, strict=True))[::-1]
+    while left:
+        branch, path = left.pop()
+        tokens = list(itertools.chain(*path.segments))
+        fork, before, after = len(tokens), list[int](), range(0)
+        if left and left[-1][0].shared >= branch.shared:
+            (fork, _), second = left.pop()
+            before, after = tokens[fork:], second.queries
+        keys += reversed(before)
+        start, end = len(keys), len(keys) + fork
+        keys += (*tokens[:fork], *after)
+        run = [_Query(tokens[place], start, start + place + 1) for place in range(branch.shared, fork)]
+        run += [_Query(token, start - count, end) for count, token in enumerate(before, 1)]
+        run += [_Query(token, start, end + count) for count, token in enumerate(after, 1)]
+        runs.append(run)
     return keys, runs
 
 
@@ -92,7 +93,7 @@ class Arrangement:
             queries.append((torch.tensor([[query.token * heads * groups] for query in piece]) + every).flatten())
         self.queries = torch.cat(queries)
         places = torch.arange(len(self.queries))
-        self.back = places.new_empty(sum(layout.lengths()) * heads * groups).scatter_(0, self.queries, places)
+        self.back = places.new_empty(layout.tokens * heads * groups).scatter_(0, self.queries, places)
         self.counted = (self.back[self.queries] == places)[:, None].float()
         """Zero for a repeated query."""
 

@@ -3,7 +3,6 @@
 Only torch's private operators give that number. `test_attention.py` fails when they move.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,16 +26,14 @@ def _causal(start: int, end: int) -> Parts:
 
 def _parts(layout: PackedLayout) -> Parts:
     """Slices of queries, each with a slice of keys that it sees. A token's first part is its causal square."""
-    yield from _causal(0, layout.lead)
-    for start, fork, *ends in layout.bounds():
-        # A short prompt shares one causal square with its first completion.
-        apart = fork if ends[0] - start > _SMALL else ends[0]
-        for first, last in itertools.pairwise((start, apart, *ends)):
-            yield from _causal(first, last)
-        if start < fork and apart < ends[-1]:
-            yield slice(apart, ends[-1]), slice(start, fork)
-    if layout.lead:
-        yield slice(layout.lead, None), slice(0, layout.lead)
+    seen_by: dict[range, slice] = {}
+    for path in layout.paths:
+        own = path.queries
+        yield from _causal(own.start, own.stop)
+        # The branches that share a segment follow each other in the row.
+        for segment in path.shared:
+            seen_by[segment] = slice(seen_by[segment].start if segment in seen_by else own.start, own.stop)
+    yield from ((asking, slice(segment.start, segment.stop)) for segment, asking in seen_by.items())
 
 
 class _Attention(torch.autograd.Function):

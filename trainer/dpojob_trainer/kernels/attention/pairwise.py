@@ -1,4 +1,4 @@
-"""One call of torch's attention for each completion. It takes any device, type, window and soft cap."""
+"""One call of torch's attention for each branch. It takes any device, type, window and soft cap."""
 
 import torch
 import torch.nn.functional as F
@@ -59,14 +59,15 @@ def attend(
 ) -> torch.Tensor:
     if (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    segments = [segment for path in layout.paths for segment in path.own]
     # One split, because the backward pass of a slice would allocate the whole row for each segment.
-    queries, keys, values = (tensor.split(layout.lengths(), dim=2) for tensor in (query, key, value))
-    outputs, prompt = [], 1
-    for lengths in layout.examples:
-        # The prompt's queries go with its first completion's, and the lead's with the first prompt's.
-        first = torch.cat(queries[0 if prompt == 1 else prompt : prompt + 2], dim=2)
-        for completion, asking in enumerate((first, *queries[prompt + 2 : prompt + len(lengths)]), prompt + 1):
-            seen = (torch.cat((parts[0], parts[prompt], parts[completion]), dim=2) for parts in (keys, values))
-            outputs.append(_causal(asking, next(seen), next(seen), scale, window, softcap).transpose(1, 2))
-        prompt += len(lengths)
+    queries, keys, values = (
+        dict(zip(segments, tensor.split(list(map(len, segments)), dim=2), strict=True))
+        for tensor in (query, key, value)
+    )
+    outputs = []
+    for path in layout.paths:
+        asking = torch.cat([queries[segment] for segment in path.own], dim=2) if path.own[1:] else queries[path.own[0]]
+        seen = (torch.cat([parts[segment] for segment in path.segments], dim=2) for parts in (keys, values))
+        outputs.append(_causal(asking, next(seen), next(seen), scale, window, softcap).transpose(1, 2))
     return torch.cat(outputs, dim=1)

@@ -1,13 +1,13 @@
 """One call of variable-length flash attention for the whole row, on GPUs in 16 bits.
 
-Each completion is one sequence, whose keys are `prompt | completion`. Its queries are the completion, and for an
-example's first completion also the prompt. The kernel aligns a sequence's queries with its last keys. So the queries
-stay as they lie in the row, and only the prompt's keys are repeated.
+Each branch is one sequence, whose keys are all its tokens, and whose queries are its own. The kernel aligns a
+sequence's queries with its last keys. So the queries stay as they lie in the row, and only shared keys are repeated.
 """
 
 import functools
 import inspect
 import itertools
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +24,8 @@ class _Sequences(NamedTuple):
     """Where in the row each key comes from."""
     firsts: torch.Tensor
     """Where among the keys each token's first copy is."""
-    seconds: torch.Tensor
-    """Where among the keys the prompts' other copies are."""
-    prompts: torch.Tensor
-    """Where in the row those come from."""
-    leads: torch.Tensor
-    """[sequences, lead]: all the copies of the lead."""
+    others: list[tuple[torch.Tensor, torch.Tensor]]
+    """For each number of further copies: the tokens that have so many, and where those are, as [copies, tokens]."""
     bounds: tuple[torch.Tensor, torch.Tensor, int, int]
     """The cumulative lengths of the queries and of the keys, and then the longest of each."""
 
@@ -37,30 +33,30 @@ class _Sequences(NamedTuple):
 @functools.lru_cache(maxsize=1)
 def _sequences(layout: PackedLayout, device: torch.device) -> _Sequences:
     """The kernel's indices, on the device. They are cached, so only a pass's first layer waits for the copies."""
-    keys, asking, seen, lead = list[int](), list[int](), [0], layout.lead
-    firsts, seconds = list(range(lead)), list[int]()
-    for start, fork, *stops in layout.bounds():
-        for first, last in itertools.pairwise((fork, *stops)):
-            keys += (*range(lead), *range(start, fork), *range(first, last))
-            # The tokens that no earlier sequence holds: the completion, and with the first one its prompt.
-            new = last - (start if first == fork else first)
-            firsts += range(len(keys) - new, len(keys))
-            seconds += range(seen[-1] + lead, len(keys) - new)
-            asking.append(new)
-            seen.append(len(keys))
-    # The lead's queries go with the first sequence.
-    asking[0] += lead
-    leads = [list(range(start, start + lead)) for start in seen[:-1]]
-    places = (keys, firsts, seconds, [keys[place] for place in seconds], leads)
-    totals = [0, *itertools.accumulate(asking)], seen
-    ends = (torch.tensor(total, dtype=torch.int32, device=device) for total in totals)
+    keys, copies = list[int](), defaultdict[range, list[range]](list)
+    for segment in (segment for path in layout.paths for segment in path.segments):
+        copies[segment].append(range(len(keys), len(keys) + len(segment)))
+        keys += segment
+
+    def indices(places: list[Any], dtype: torch.dtype = torch.long) -> torch.Tensor:
+        return torch.tensor(places, dtype=dtype, device=device)
+
+    others = []
+    for count in sorted(set(map(len, copies.values())) - {1}):
+        segments = [segment for segment, found in copies.items() if len(found) == count]
+        places = [[place for segment in segments for place in copies[segment][copy]] for copy in range(1, count)]
+        others.append((indices(list(itertools.chain(*segments))), indices(places)))
+    asking, seen = [branch.own for branch in layout.branches], list(map(sum, layout.branches))
+    ends = (indices([0, *itertools.accumulate(lengths)], torch.int32) for lengths in (asking, seen))
     # With a longest query of 1, the kernel would take its path for decoding.
-    bounds = next(ends), next(ends), max(2, *asking), max(end - start for start, end in itertools.pairwise(seen))
-    return _Sequences._make((*(torch.tensor(indices, dtype=torch.long, device=device) for indices in places), bounds))
+    bounds = next(ends), next(ends), max(2, *asking), max(seen)
+    return _Sequences(
+        indices(keys), indices([place for found in copies.values() for place in found[0]]), others, bounds
+    )
 
 
 class _Repeated(torch.autograd.Function):
-    """Repeats the keys or values. The gradient of a plain `index_select` would sum the lead's copies in 16 bits."""
+    """Repeats the keys or values. A plain `index_select` would sum the copies' gradients in 16 bits, in any order."""
 
     @staticmethod
     def forward(ctx: Any, given: torch.Tensor, sequences: _Sequences) -> torch.Tensor:
@@ -71,9 +67,8 @@ class _Repeated(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
         copies, sequences = gradients[0], ctx.sequences
         total = copies.index_select(0, sequences.firsts)
-        total.index_add_(0, sequences.prompts, copies.index_select(0, sequences.seconds))
-        if lead := sequences.leads.shape[1]:
-            torch.sum(copies[sequences.leads], 0, out=total[:lead])
+        for tokens, places in sequences.others:
+            total.index_add_(0, tokens, copies[places].sum(0) if len(places) > 1 else copies.index_select(0, places[0]))
         return total, None
 
 

@@ -42,7 +42,7 @@ _CURVES = (
     (
         _Curve(
             "Reward accuracy",
-            "Pairs that moved toward the chosen answer. Bars are 95% intervals, and 50% is chance.",
+            "Pairs whose chosen answer has the higher reward. Bars are 95% intervals, and 50% is chance.",
             ("rewardAccuracy",),
             is_share=True,
             level=0.5,
@@ -51,7 +51,7 @@ _CURVES = (
     (
         _Curve(
             "Rewards",
-            "Chosen answers are solid, and rejected ones dashed. Below 0, an answer became less likely.",
+            "Chosen answers are solid, and rejected ones dashed. A fall means that they became less likely.",
             ("rewardChosen", "rewardRejected"),
             level=0,
         ),

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from dpojob_trainer.destination.identity import of_training_data
 from dpojob_trainer.reporting.page.stored_run import StoredRun
 from dpojob_trainer.reporting.records import Answer, AnswerLine
 
@@ -71,8 +72,6 @@ def settings(runs: list[StoredRun]) -> tuple[dict[str, list[str]], dict[str, str
 def share_held_out_data(runs: list[StoredRun]) -> bool:
     """Whether the runs that have been evaluated were so on the same rows, as far as their files tell."""
     evaluated = [run for run in runs if run.evaluations]
-    sources = {
-        str(run.identity.get("heldOut") or run.section("contents").get("data.train.source")) for run in evaluated
-    }
+    sources = {str(run.identity.get("heldOut") or of_training_data(run.section("contents"))) for run in evaluated}
     rows = {tuple(sorted(pair.row for pair in run.pairs)) for run in evaluated if run.pairs}
     return len(sources) <= 1 and len(rows) <= 1 and len({run.held_out for run in evaluated}) <= 1

@@ -10,6 +10,7 @@ from dpojob_trainer.reporting.page.stored_run import StoredRun
 
 # What is worth a caveat. These only choose words: the rules for a collapse are the trainer's, and need far more.
 _FEWER_END, _MORE_REPETITION, _LENGTH_FACTOR, _SHRINKING, _LIKELIHOOD_FALL = 0.25, 0.2, 1.5, 3, 0.25
+_PERPLEXITY_CHANGE = 0.02
 
 
 class Tone(StrEnum):
@@ -79,27 +80,52 @@ def win_rate_of(run: StoredRun) -> Share | None:
     return Share.of(check.win_rate, counted) or Share.of(evaluation_of(run).win_rate, run.held_out)
 
 
+def _how_it_ranks(run: StoredRun) -> tuple[str, str]:
+    """What the reward accuracy counts, and among what."""
+    if run.training.objective == "kto":
+        return "moved more toward the good answer", "pairings of a good and a bad held-out answer"
+    return "moved toward the chosen answer" if run.has_reference else "prefers the chosen answer", "held-out pairs"
+
+
+def prediction(run: StoredRun) -> Finding | None:
+    """For SFT, which has no accuracy."""
+    before, now = run.evaluations.get(min(run.evaluations, default=0), Metrics()), evaluation_of(run)
+    if now.perplexity is None or not before.perplexity or now is before:
+        return None
+    question = "Did it learn the answers?"
+    clause = f"its perplexity on the held-out answers went from {before.perplexity:.3g} to {now.perplexity:.3g}"
+    evidence = f"{clause.capitalize()}. Lower is better, and 1 is certainty."
+    if abs(now.perplexity / before.perplexity - 1) < _PERPLEXITY_CHANGE:
+        return Finding(question, "Not shown", Tone.NEUTRAL, evidence, clause)
+    is_better = now.perplexity < before.perplexity
+    return Finding(question, "Yes" if is_better else "No", Tone.GOOD if is_better else Tone.BAD, evidence, clause)
+
+
 def ranking(run: StoredRun) -> Finding | None:
     if not (accuracy := accuracy_of(run)):
         return None
     question, margin = "Did it learn the preference?", evaluation_of(run).reward_margin or 0
-    evidence = f"It moved toward the chosen answer in {accuracy.of_all('held-out pairs')}. Chance is 50%."
+    does, things = _how_it_ranks(run)
+    evidence = f"It {does} in {accuracy.of_all(things)}. Chance is 50%."
+    if run.training.objective == "kto":
+        shares = f"{accuracy.value:.0%} of the {things} (95% interval: {accuracy.low:.0%} to {accuracy.high:.0%})"
+        evidence = f"It {does} in {shares}. Chance is 50%."
     if run.check_step not in (None, run.evaluation_step):
         evidence += f" That was at step {run.evaluation_step:,}."
     # Against another model than itself, the starting model has an accuracy of its own to beat.
     start = run.evaluations.get(0, Metrics())
-    before = start.reward_accuracy if abs(start.reward_margin or 0) > 1e-3 else None
+    before = start.reward_accuracy if abs(start.reward_margin or 0) > 1e-3 or not run.has_reference else None
     if before is not None:
-        evidence += f" The starting model, which is not the reference, had {before:.0%}."
+        evidence += f" The starting model{', which is not the reference,' * run.has_reference} had {before:.0%}."
     if run.settings.get("reference.sync"):
         evidence += " The reference follows the model, so this counts only what the reference has not caught up with."
     if accuracy.low > max(0.5, before or 0):
-        clause = f"it moved toward the chosen answer in {accuracy.value:.0%} of the held-out pairs"
+        clause = f"it {does} in {accuracy.value:.0%} of the {things}"
         return Finding(question, "Yes", Tone.GOOD, evidence, clause)
     # A tie counts against the accuracy, so a model that has hardly changed has a low one too.
     ties = sum(pair.margin == 0 for pair in run.pairs) / (len(run.pairs) or 1) * (run.pairs_step == run.evaluation_step)
     if accuracy.high + ties < (0.5 if before is None else before) and margin < (start.reward_margin or 0):
-        clause = f"it moved toward the chosen answer in only {accuracy.value:.0%} of the held-out pairs"
+        clause = f"it {does} in only {accuracy.value:.0%} of the {things}"
         return Finding(question, "No", Tone.BAD, evidence, clause)
     if ties or not margin:
         evidence += f" {ties or 1:.0%} of the pairs tie, and count as wrong."
@@ -187,7 +213,7 @@ def length(run: StoredRun) -> Finding | None:
     if now >= before * _LENGTH_FACTOR:
         return Finding(question, "Yes", Tone.CAUTION, evidence, f"its answers are {now / before:.1f} times as long")
     # Data that prefers short answers is meant to shorten them.
-    chosen = fmean(pair.length_chosen for pair in run.pairs) if run.pairs else before
+    chosen = fmean(run.chosen_lengths) if run.chosen_lengths else before
     if now <= min(before, chosen) / _SHRINKING:
         return Finding(question, "No, far shorter", Tone.CAUTION, evidence, "its answers have become very short")
     if now <= before / _LENGTH_FACTOR:
@@ -216,7 +242,9 @@ def regressions(run: StoredRun) -> Finding | None:
         return None
     question, wrong = "Did any pairs get worse?", sum(pair.margin < 0 for pair in run.pairs)
     at = "" if run.pairs_step == run.check_step else f" at step {run.pairs_step:,}"
-    evidence = f"It moved toward the rejected answer in {wrong:,} of {len(run.pairs):,} held-out pairs{at}."
+    does = "moved toward" if run.has_reference else "prefers"
+    question = question if run.has_reference else "Does it get any pairs wrong?"
+    evidence = f"It {does} the rejected answer in {wrong:,} of {len(run.pairs):,} held-out pairs{at}."
     if wrong:
         return Finding(question, "Yes", Tone.NEUTRAL, f"{evidence} The worst are shown below.")
     return Finding(question, "No", Tone.GOOD, evidence)

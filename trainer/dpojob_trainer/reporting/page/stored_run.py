@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from dpojob_api.schema import Json, Record
+from dpojob_api.spec.loss import WITHOUT_REFERENCE
 from dpojob_api.status.status import AnswerMetrics, Metrics, Phase, Status, TrainingStatus
 from dpojob_trainer.destination.identity import FORMAT_VERSION, RUN_FILE, refuse_newer
 from dpojob_trainer.destination.preparation import STATUS_FILE
-from dpojob_trainer.reporting.records import ANSWERS, ANSWERS_FILE, EVALUATION_FILE, AnswerLine, PairLine
+from dpojob_trainer.reporting.records import ANSWERS, ANSWERS_FILE, EVALUATION_FILE, AnswerLine, ExampleLine
 from dpojob_trainer.storage.folder import Folder
 
 _R = TypeVar("_R", bound=Record)
@@ -33,7 +34,6 @@ class Pair:
     margin: float
     length_gap: int
     """The chosen answer's tokens minus the rejected one's."""
-    length_chosen: int
 
 
 @dataclass
@@ -53,7 +53,9 @@ class StoredRun:
     """Those of `check_step`."""
     pairs_step: int | None = None
     pairs: list[Pair] = field(default_factory=list)
-    worst_pairs: list[tuple[Pair, PairLine]] = field(default_factory=list)
+    chosen_lengths: list[int] = field(default_factory=list)
+    """The tokens of each held-out answer that the model was to learn toward."""
+    worst_pairs: list[tuple[Pair, ExampleLine]] = field(default_factory=list)
 
     @property
     def training(self) -> TrainingStatus:
@@ -66,6 +68,12 @@ class StoredRun:
     @property
     def settings(self) -> Json:
         return self.section("settings")
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether a reward is a gain over a reference. Otherwise it is the model's own likelihood."""
+        types = set((self.training.objective or "dpo").split("+"))
+        return types == {"sft"} or not types <= {*WITHOUT_REFERENCE, "sft"}
 
     @property
     def has_finished(self) -> bool:
@@ -155,16 +163,19 @@ def _read_answers(run: StoredRun, folder: Folder) -> None:
 
 
 def _read_pairs(run: StoredRun, folder: Folder) -> None:
-    with_text: list[tuple[Pair, PairLine]] = []
+    with_text: list[tuple[Pair, ExampleLine]] = []
     for fields in _lines(folder, EVALUATION_FILE):
         # After a restart, the file may be of a step that has been rewound.
-        if not (fields["step"] and fields["step"] in run.evaluations and (line := _record(PairLine, fields))):
+        if not (fields["step"] and fields["step"] in run.evaluations and (line := _record(ExampleLine, fields))):
             continue
+        run.chosen_lengths += filter(_is_number, [line.length_chosen or 0] * (line.length_chosen is not None))
         if line.reward_chosen is None or line.reward_rejected is None:
             continue
+        if line.length_chosen is None or line.length_rejected is None:
+            continue
         gap = line.length_chosen - line.length_rejected
-        pair = Pair(line.row, line.reward_chosen - line.reward_rejected, gap, line.length_chosen)
-        if all(map(_is_number, (pair.margin, pair.length_gap, pair.length_chosen))):
+        pair = Pair(line.row, line.reward_chosen - line.reward_rejected, gap)
+        if all(map(_is_number, (pair.margin, pair.length_gap))):
             run.pairs_step = line.step
             run.pairs.append(pair)
             with_text += [(pair, line)] * (line.chosen is not None)

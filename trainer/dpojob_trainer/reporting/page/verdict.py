@@ -8,7 +8,7 @@ from dpojob_trainer.reporting.page import findings
 from dpojob_trainer.reporting.page.findings import Finding, Tone
 from dpojob_trainer.reporting.page.stored_run import StoredRun
 
-_MEASURES = (findings.ranking, findings.judged)
+_MEASURES = (findings.ranking, findings.prediction, findings.judged)
 _SIDE_EFFECTS = (
     findings.judged_on_new_prompts,
     findings.length_rule,
