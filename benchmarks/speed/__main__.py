@@ -32,6 +32,9 @@ def main():
     parser.add_argument("--steps", type=int, default=1, help="in an epoch")
     parser.add_argument("--rounds", type=int, default=1, help="of dpojob and TRL's best in turn; the median counts")
     parser.add_argument("--all-weights", action="store_true", help="in place of LoRA")
+    parser.add_argument(
+        "--trees", action="store_true", help="give each prompt four ranked answers, which make six pairs"
+    )
     parser.add_argument("--sharded", action="store_true", help="under ZeRO-3, let neither keep the weights gathered")
     parser.add_argument("--every-setting", action="store_true", help="try more of TRL's than its batch size")
     parser.add_argument("--gpus", action="store_true", help="one for each rank, in bf16")
@@ -41,6 +44,8 @@ def main():
         parser.error("--batch, --steps and --rounds must be 1 or more")
     if any(options.batch % count for count, _ in options.layouts):
         parser.error("--batch must be a multiple of the ranks")
+    if options.trees and options.batch % 6:
+        parser.error("with --trees, --batch must be a multiple of 6")
     if missing := [file for file in options.data if not file.exists()]:
         parser.error(f"{missing[0]} does not exist")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
 
-from benchmarks.speed import ours, theirs
+from benchmarks.speed import ours, ranked, theirs
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import load_dataset
 from dpojob_trainer.data.microbatches import micro_batches
@@ -24,6 +24,7 @@ from tests.support.ranks import job_config
 
 # The targets for the first epoch and for later ones, on CPUs and on GPUs.
 SPEEDUPS = {False: (2.0, 2.8), True: (2.5, 2.5)}
+SPEEDUP_OF_TREES = 4
 EXTRA_TOKENS, BUSIEST, MFU = 1.02, 1.1, 0.45
 # A setting of TRL's that takes this much longer than its best may only have been unlucky.
 CLOSE = 1.1
@@ -107,20 +108,22 @@ class Contest:
         whole["training"]["learningRate"] = 2e-6 if options.all_weights or options.gpus else 1e-4
         if options.sharded and stage == 3:
             whole["zero"]["overrides"] = {"zero_optimization": {"stage3_max_reuse_distance": 0}}
-        self.spec = overlay(whole, {"data": {"maxSamples": options.batch * options.steps}})
-        self.job = job_config(folder, folder, **self.spec)
         try:
             # TRL gets these tokens, so they are made as the job makes its own.
-            loader = ModelLoader(self.job, Sources(self.job, Alone(), {}))
-            self.all_pairs, self.pairs = (
-                load_dataset(job, loader.tokenizer, conditions=loader.conditions).train
-                for job in (job_config(folder, folder, **whole), self.job)
-            )
+            loader = ModelLoader(job := job_config(folder, folder, **whole), Sources(job, Alone(), {}))
+            load = functools.partial(load_dataset, tokenizer=loader.tokenizer, conditions=loader.conditions)
+            self.all_pairs = load(job).train
+            if options.trees:
+                file = ranked.write_ranked(folder / "ranked.jsonl", load(job), loader.tokenizer)
+                whole["data"] |= {"train": {"source": str(file)}, "pairing": "all"}
+            self.spec = overlay(whole, {"data": {"maxSamples": options.batch * options.steps}})
+            self.job = job_config(folder, folder, **self.spec)
+            self.pairs, order = (loaded := load(self.job)).train, loaded.order
         except JobError as error:
             sys.exit(str(error))
         if len(self.pairs) < options.batch * options.steps:
             sys.exit(f"{data} has only {len(self.pairs)} pairs. Lower --batch or --steps.")
-        schedule = Schedule(len(self.pairs), self.job.spec.training, 2)
+        schedule = Schedule(order, self.job.spec.training, 2)
         self.steps, self.trials = [schedule.rows(step + 1) for step in range(schedule.steps)], {}
 
     def show(self, run):
@@ -209,8 +212,14 @@ class Contest:
         again = min(
             (trial.seconds(1) for key, trial in self.trials.items() if trial and not key.precompute), default=math.inf
         )
-        steps = ([self.pairs[row] for row in step] for step in self.steps[self.options.steps :])
-        least, facts = sum(least_tokens(step, self.job, self.count) for step in steps), mine.ranks[0]
+        steps, facts = ([self.pairs[row] for row in step] for step in self.steps[self.options.steps :]), mine.ranks[0]
+        if self.options.trees:
+            for epoch, name in enumerate(("first epoch", "later epochs")):
+                yield f"Speed over TRL's best, {name}", speeds[epoch], SPEEDUP_OF_TREES, math.inf
+            yield "TRL's tokens over ours, first epoch", first.tokens(0) / mine.tokens(0), 1, math.inf
+            yield "Our tokens over the trees' own", mine.tokens(1) / sum(map(ranked.own_tokens, steps)), 0, EXTRA_TOKENS
+            return
+        least = sum(least_tokens(step, self.job, self.count) for step in steps)
         rate = max(sum(rank["rate"] for rank in run.ranks) for run, *_ in rounds)
         answers = sum(len(pair.chosen) + len(pair.rejected) for pair in self.pairs)
         # Only the matmuls with the model's weights. A frozen weight takes part in two, and one that trains in three.

@@ -88,7 +88,8 @@ def _results(folder: Path, spec: Spec, model: str, to: Path | None) -> EvaluateR
     if metrics := run.training.eval_metrics:
         report["evalMetrics"], report["startEvalMetrics"] = metrics.to_json(), run.evaluations[0].to_json()
     report["answerMetrics"] = answers.to_json()
-    report["notes"], report["warnings"] = notes_on(spec, run.held_out), run.training.warnings or []
+    report["notes"] = notes_on(spec, run.held_out, report.get("evalMetrics", {}))
+    report["warnings"] = run.training.warnings or []
     if to:
         (folder / _PAGE).write_text(html.page([run]), encoding="utf-8")
         for name in _FILES:

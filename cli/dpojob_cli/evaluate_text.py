@@ -2,7 +2,7 @@
 
 from dpojob_api.reports.evaluate import EvaluateReport
 from dpojob_api.schema import Json
-from dpojob_api.spec.loss import WITHOUT_REFERENCE
+from dpojob_api.spec.loss import pairs_need_reference
 from dpojob_api.spec.spec import Spec
 from dpojob_api.text import as_message
 from dpojob_cli.tables import table
@@ -30,13 +30,14 @@ _ANSWERS = (
 )
 
 
-def notes_on(spec: Spec, held_out: int) -> list[str]:
+def notes_on(spec: Spec, held_out: int, metrics: Json) -> list[str]:
     """What a reader must know of this job, to read its figures."""
     if not held_out:
         return ["No data is held out, so only the answers are evaluated, on training prompts."]
     source = spec.reference.source if spec.reference else None
+    has_reference = pairs_need_reference(spec.loss.types) and "perplexity" not in metrics
     notes = {
-        f"The reference is {source or 'the starting model'}.": not set(spec.loss.types) <= {*WITHOUT_REFERENCE, "sft"},
+        f"The reference is {source or 'the starting model'}.": has_reference,
         "Under TR-DPO the run's reference moved and this one does not, so rewards differ from the run's.": spec.sync,
         "The job is online: each model samples two answers to a held-out prompt, and online.judge orders them.": (
             spec.online

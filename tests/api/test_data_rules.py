@@ -31,3 +31,12 @@ def test_both_accept_every_field_together(plane, tmp_path):
     }
     theirs, ours = verdicts(plane, tmp_path, json.dumps(manifest(data=data)))
     assert not isinstance(theirs, str) and theirs == ours
+
+
+def test_both_accept_a_mix_and_a_sum_of_losses(plane, tmp_path):
+    own = {"weight": 0.5, "columns": {"weight": "w"}, "filters": [{"column": "score", "min": 1}], "maxSamples": 5}
+    data = {"train": None, "mix": [{"source": "pvc://work/a.jsonl"} | own, {"source": "hf://org/b", "split": "train"}]}
+    terms = [{"type": "simpo", "weight": 2}, {"type": "dpop"}]
+    loss = {"terms": terms, "gamma": 0, "dpopLambda": 5, "labelSmoothing": 0.1}
+    theirs, ours = verdicts(plane, tmp_path, json.dumps(manifest(data=data, loss=loss)))
+    assert not isinstance(theirs, str) and theirs == ours

@@ -37,7 +37,8 @@ def test_phase_conditions_and_events_follow_the_pods_to_success(kube):
     assert status["startTime"] <= status["completionTime"]
     expected = [("Normal", reason) for reason in ("Scheduling", "Starting", "Running", "Succeeded")]
     eventually(lambda: kube.events("job") == expected, what=lambda: kube.events("job"))
-    assert kube("get", "dpojob").split()[:7] == ["NAME", "PHASE", "STEP", "LOSS", "ACCURACY", "RESTARTS", "AGE"]
+    columns = ["NAME", "PHASE", "STEP", "LOSS", "ACCURACY", "RESTARTS", "OBJECTIVE", "AGE"]
+    assert kube("get", "dpojob").split()[:8] == columns
 
     names = {"job.batch/job-1", "configmap/job-1", "service/job-trainer", "serviceaccount/job-trainer"}
     assert names < kube.objects()

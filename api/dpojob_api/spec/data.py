@@ -199,6 +199,12 @@ class Data(Section):
             lambda data: data.mix is None or data.max_samples is None,
         ),
         Rule(
+            "columns",
+            "applies to no source, because each one in mix has its own. Move its fields there",
+            "!has(self.columns) || !has(self.mix) || has(self.eval) || self.mix.exists(file, !has(file.columns))",
+            lambda data: not (data.columns and data.mix and not data.eval and all(file.columns for file in data.mix)),
+        ),
+        Rule(
             "evalFraction",
             "cannot be set together with eval",
             "!(has(self.eval) && has(self.evalFraction))",

@@ -1,5 +1,6 @@
 """`spec.loss`: the training objective."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -33,6 +34,12 @@ LossType = Literal[TermType, "kto"]
 _SMOOTHED = ["robust", "udpo", "exo_pair", "aot", "aot_unpaired", "simpo"]
 WITHOUT_REFERENCE = ["simpo", "orpo"]
 BY_QUANTILE = ["aot", "aot_unpaired"]
+
+
+def pairs_need_reference(types: Iterable[str]) -> bool:
+    """Whether a sum of these losses runs a reference. On its own sft does, so that its rewards compare with DPO's."""
+    others = set(types) - {"sft"}
+    return not others or not others <= set(WITHOUT_REFERENCE)
 
 
 def cel_uses(types: list[str], loss: str = "self") -> str:

@@ -127,7 +127,7 @@ class Training(Section):
 
     global_batch_size: Count = 32
     """Pairs in one optimizer step, over all ranks; for sft and kto, rows; with online, prompts. Gradient accumulation
-    is automatic, so this does not depend on the number of GPUs. A step may differ by a few, to keep a tree whole."""
+    is automatic, so this does not depend on the number of GPUs. Where pairs make trees, it is the mean of a step."""
     micro_batch_tokens: Count | None = None
     """The most tokens in one micro-batch, which is one forward pass on one rank. A longer pair runs alone. It changes
     memory and speed, and the result only with lora.dropout or loss.routerAuxWeight. Default: what the trainer estimates

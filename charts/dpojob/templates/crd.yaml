@@ -586,8 +586,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Use at most this many usable pairs, answers or prompts, from the start of train. It applies
-                      before evalFraction.
+                    description: Use at most this many usable pairs, answers or prompts, from the start of train, before evalFraction.
                   applyChatTemplate:
                     type: boolean
                     description: 'Whether plain-text rows are put through the model''s chat template, as a user''s message
@@ -619,6 +618,9 @@ spec:
                 - fieldPath: .maxSamples
                   message: cannot be set together with mix. Give each of its sources its own
                   rule: '!(has(self.mix) && has(self.maxSamples))'
+                - fieldPath: .columns
+                  message: applies to no source, because each one in mix has its own. Move its fields there
+                  rule: '!has(self.columns) || !has(self.mix) || has(self.eval) || self.mix.exists(file, !has(file.columns))'
                 - fieldPath: .evalFraction
                   message: cannot be set together with eval
                   rule: '!(has(self.eval) && has(self.evalFraction))'
@@ -1044,8 +1046,8 @@ spec:
                   globalBatchSize:
                     default: 32
                     description: Pairs in one optimizer step, over all ranks; for sft and kto, rows; with online, prompts.
-                      Gradient accumulation is automatic, so this does not depend on the number of GPUs. A step may differ
-                      by a few, to keep a tree whole.
+                      Gradient accumulation is automatic, so this does not depend on the number of GPUs. Where pairs make
+                      trees, it is the mean of a step.
                     maximum: 2147483647
                     minimum: 1
                     type: integer

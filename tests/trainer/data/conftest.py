@@ -17,10 +17,10 @@ def tokenizer():
 def load(tmp_path, tokenizer):
     """Loads rows, or the source of that name in tmp_path."""
 
-    def load(source, online=None, sources=None, conditions=None, tokenizer=tokenizer, **data):
+    def load(source, online=None, sources=None, conditions=None, tokenizer=tokenizer, loss=None, **data):
         if isinstance(source, list):
             source = tiny.write_rows(tmp_path / "rows.jsonl", source).name
-        spec = {"data": overlay({"train": {"source": source}}, data)} | ({"online": online} if online else {})
+        spec = {"data": overlay({"train": {"source": source}}, data), "online": online, "loss": loss}
         job = job_config(tmp_path, tmp_path / "out", **spec)
         return (load_prompts if online else load_dataset)(job, tokenizer, sources, conditions)
 

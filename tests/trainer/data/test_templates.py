@@ -38,28 +38,43 @@ class Stage:
         text = path.read_text().replace("s3://my-bucket/", "s3://work/").replace("hf://", "")
         (folder / path.name).write_text(text)
         self.spec = spec = load(folder / path.name).spec
-        self.model = self.place(spec.model.source)
+        self.model, self.pairs = self.place(spec.model.source), None
         family = "qwen3_moe" if path.stem == "lora-moe" else "llama"
         tiny.save_model(self.model, family, num_hidden_layers=4 if spec.lisa else 2, max_position_embeddings=32768)
         if spec.model.adapter:
             tiny.save_adapter(self.place(spec.model.adapter), self.model)
+        if spec.model.chat_template_from:
+            tiny.save_model(self.place(spec.model.chat_template_from))
         # Enough steps to pass the first sync, or the first change of layers.
         periodic = spec.sync or spec.lisa
         self.period = periodic.every_steps if periodic else 2
-        self.data = self._pairs(spec.data.train, (self.period + 1) * spec.training.global_batch_size)
+        self.data = self._rows(spec.data.train or spec.data.mix[0], (self.period + 1) * spec.training.global_batch_size)
         if spec.data.eval:
-            self._pairs(spec.data.eval, 8)
+            self._rows(spec.data.eval, 8)
 
     def place(self, location):
         return path_of(location.replace("s3://", "pvc://"), {"work": self.folder}, self.folder)
 
-    def _pairs(self, source, count):
+    def _as_the_job_takes_it(self, pair):
+        if self.spec.loss.type == "kto":
+            sides = ("chosen", "rejected")
+            return [{"prompt": pair["prompt"], "completion": pair[side], "label": side == "chosen"} for side in sides]
+        if self.spec.data.pairing:
+            return [{"prompt": pair["prompt"], "answers": [pair["rejected"], pair["chosen"]], "ranks": [2, 1]}]
+        return [pair]
+
+    def _rows(self, source, count):
+        """Writes the source's file unless it exists, and keeps the first source's pairs."""
         file = self.place(source.source)
         if source.split:
             file = file / "data" / f"{source.split}-00000-of-00001.jsonl"
-        if not file.exists():
+        if file.exists():
+            pairs = [json.loads(line) for line in file.read_text().splitlines()]
+        else:
             file.parent.mkdir(parents=True, exist_ok=True)
-            tiny.write_rows(file, map(tiny.as_chat, tiny.text_rows(count, seed=count)))
+            pairs = list(map(tiny.as_chat, tiny.text_rows(count, seed=count)))
+            tiny.write_rows(file, (row for pair in pairs for row in self._as_the_job_takes_it(pair)))
+        self.pairs = self.pairs or pairs
         return file
 
     def load(self, adapter):
@@ -97,8 +112,10 @@ def test_template_trains_a_tiny_model(path, tmp_path, request):
     if store:
         store.download(str(out.relative_to(stage.folder)), out)
     steps = read_metrics(out, "train")
-    assert len(steps) == math.ceil(run.progress().data.train / spec.training.global_batch_size) > stage.period
-    assert steps[0]["rewardMargin"] == pytest.approx(0, abs=1e-4)
+    counts = run.progress().data
+    rows = sum(source.per_epoch for source in counts.sources) if counts.sources else counts.train
+    assert len(steps) == math.ceil(rows / spec.training.global_batch_size) > stage.period
+    assert spec.loss.type in ("sft", "simpo") or steps[0]["rewardMargin"] == pytest.approx(0, abs=1e-4)
     start = stage.load(spec.model.adapter and stage.place(spec.model.adapter))
     merges = spec.output.merge_adapter is not False
     assert (out / "model").exists() == merges
@@ -108,5 +125,5 @@ def test_template_trains_a_tiny_model(path, tmp_path, request):
         assert not all(map(torch.equal, tuned.parameters(), start.parameters()))
     else:
         tokenizer = AutoTokenizer.from_pretrained(stage.model)
-        rows = [json.loads(line) for line in stage.data.read_text().splitlines()[:32]]
+        rows = stage.pairs[:32]
         assert preference(tuned, tokenizer, rows) > preference(start, tokenizer, rows) + 1e-3

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.formats.messages import said
+from dpojob_trainer.data.formats.turns import has_several_turns
 from dpojob_trainer.data.order import as_sortable, stable_hash
 from dpojob_trainer.data.text_example import DatasetFormat, TextExample
 
@@ -52,6 +53,9 @@ class PromptKeys:
         ids = example.prompt
         if row.format == DatasetFormat.DOCUMENT:
             row, ids = replace(row, prompt=row.chosen), example.chosen
+        elif row.rejected is None and row.chosen and has_several_turns(row):
+            # Conversations that all open alike differ in their later questions.
+            row, ids = replace(row, prompt=row.prompt + row.chosen[:-1]), [*ids, *example.chosen]
         self._of_text += stable_hash(self._seed, _as_written(row))
         self._of_tokens += hashlib.blake2b(array("i", ids), digest_size=8).digest()
         if self.splits_by_tokens:

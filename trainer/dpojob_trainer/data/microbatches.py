@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dpojob_trainer.data.example import Example
-from dpojob_trainer.data.trees import Cost, largest_with_their_trees, trees_of
+from dpojob_trainer.data.trees import Cost, of_the_largest_trees, trees_of
 
 
 def _first_fit(examples: Sequence[Example], members: list[int], budget: int, cost: Cost) -> list[list[int]]:
@@ -66,7 +66,7 @@ def largest_micro_batch(
 
     It has no masks: the output head needs memory for each scored token, and shorter examples may score all of theirs.
     """
-    trees = trees_of(largest_with_their_trees(examples, batch_size, lambda example: cost([example])), budget, cost)
+    trees = trees_of(of_the_largest_trees(examples, batch_size, budget, cost), budget, cost)
     longest = sorted((replace(tree.example, masks=()) for tree in trees), key=lambda tree: -cost([tree]))
     # Balancing gives no rank more than the mean and one example.
     limit = min(budget, math.ceil(sum(cost([example]) for example in longest) / ranks) + cost(longest[:1]))

@@ -86,8 +86,8 @@ def kind_for(spec: Spec) -> Kind:
     return {"sft": Kind.ANSWER, "kto": Kind.LABELLED}.get(spec.loss.type, Kind.PAIR)
 
 
-def _weight(row: Row, name: str | None) -> float:
-    if name is None:
+def _weight(row: Row, name: str | None, *, is_optional: bool) -> float:
+    if name is None or (is_optional and name not in row):
         return 1
     if name not in row:
         raise row.missing(name, "data.columns.weight")
@@ -230,7 +230,7 @@ class Reader:
                 yield batch
 
     def _batches(self, room: Callable[[], int | None]) -> Iterator[list[Entry]]:
-        tally, filters = self._tally, self._data.filters or ()
+        tally, filters, columns = self._tally, self._data.filters or (), self._data.columns
         unseen, row = {rule.column for rule in filters}, None
         batch: list[Entry] = []
         size = 0
@@ -245,13 +245,13 @@ class Reader:
                 if room() == 0:
                     raise DroppedRow(Drop.OVER_MAX_SAMPLES)
                 row_size = measure(value)
-                weight = _weight(row, self._data.columns.weight if self._data.columns else None)
+                weight = _weight(row, columns.weight if columns else None, is_optional=self._origin.is_eval)
                 outcomes = self._examples(where, row)
             except DroppedRow as drop:
                 tally.dropped[drop.reason.value] += 1
                 continue
             except RowError as error:
-                raise bad_data(where, _as_a_whole_table(value) or str(error)) from None
+                raise bad_data(where, _as_a_whole_table(value) or self._for_this_source(str(error))) from None
             root = self.forest.root_of([outcome for outcome in outcomes if isinstance(outcome, TextExample)])
             for outcome in outcomes:
                 if isinstance(outcome, Drop) or room() == 0:
@@ -274,6 +274,11 @@ class Reader:
             yield batch
         tally.warnings += self._warnings()
 
+    def _for_this_source(self, problem: str) -> str:
+        """Points a remedy at the source's own columns, where it is one of a mix."""
+        is_mixed = self._data.mix and not self._origin.is_eval
+        return problem.replace("data.columns", f"{self._origin.field}.columns") if is_mixed else problem
+
     def _refuse_idle_settings(self, row: Row) -> None:
         """Refuses a setting that had no row to apply to. The training data is read first, so it must have one."""
         data, source = self._data, self._origin.source
@@ -291,7 +296,7 @@ class Reader:
 
     def _warnings(self) -> Iterator[str]:
         """The warnings about the whole source."""
-        yield from (f"{self._origin.source}: {warning}" for warning in self._detector.warnings)
+        yield from (f"{self._origin.source}: {warning}" for warning in self._detector.warnings + self._singles.warnings)
         if len(self._first) > 1 and (where := self._first.get(DatasetFormat.IMPLICIT_TEXT)):
             problem = "unlike other rows, this has no prompt, and takes the start that both answers share."
             yield f"{where}: {problem} Give it one, or remove it."

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from dpojob_trainer.data.example import Example, completions_in_each
 from dpojob_trainer.data.text_example import shared_start
+from dpojob_trainer.runtime import heartbeat
 
 Cost = Callable[[Sequence[Example]], int]
 """The tokens that one pass over these examples computes."""
@@ -85,15 +86,25 @@ def trees_of(examples: Sequence[Example], budget: float = math.inf, cost: Cost =
     return trees
 
 
-def largest_with_their_trees(examples: Sequence[Example], count: int, size: Callable[[Example], int]) -> list[Example]:
-    """The largest examples of a split, from the largest down, each with the others of its tree."""
-    found: dict[int, Example] = {}
-    for number, example in heapq.nlargest(count, enumerate(examples), key=lambda entry: size(entry[1])):
-        is_new, found[number] = number not in found, example
-        for others in (range(number - 1, -1, -1), range(number + 1, len(examples))) if is_new else ():
-            # A step holds no more of one tree than its own size.
-            for other in others[:count]:
-                if example.tree is None or (neighbour := examples[other]).tree != example.tree:
-                    break
-                found[other] = neighbour
-    return list(found.values())
+def _by_tree(examples: Sequence[Example], most: int) -> Iterator[list[Example]]:
+    """A split's examples, with up to `most` of each tree together."""
+    together: list[Example] = []
+    for example in examples:
+        if together and (example.tree is None or example.tree != together[0].tree or len(together) == most):
+            yield together
+            together = []
+        together.append(example)
+    yield together
+
+
+def of_the_largest_trees(examples: Sequence[Example], count: int, budget: int, cost: Cost = _tokens) -> list[Example]:
+    """The examples of the `count` trees of a split that have the largest pieces, from the largest down.
+
+    `count` is also the size of a step, which takes no more examples than that of one tree.
+    """
+
+    def largest_piece(together: list[Example]) -> int:
+        heartbeat.tick("the data")
+        return max(cost([tree.example]) for tree in trees_of(together, budget, cost))
+
+    return list(itertools.chain(*heapq.nlargest(count, _by_tree(examples, count), key=largest_piece)))

@@ -1,5 +1,6 @@
 """Tokenizes and truncates a source's rows into records, and keeps the statistics."""
 
+import itertools
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -74,6 +75,9 @@ class RecordWriter:
         self.lengths: Counter[int] = Counter()
         self.cut = {"prompts": 0, "answers": 0, "tokens": 0}
         self.is_truncated, self.traits = bytearray(), bytearray()
+        self._goes_by_turn = False
+        self._data, self._mix = spec.data, NONE
+        """The settings of the source that is being written, and its place in `data.mix`."""
         self.longest = self.highest = self._needed = self._needed_by_a_prompt = 0
 
     def _encode(self, rows: list[TextExample]) -> list[Example | Drop]:
@@ -128,7 +132,7 @@ class RecordWriter:
         return self.tally.kind == Kind.ANSWER and has_several_turns(entry.example)
 
     def _by_turn(self, entry: Entry, forest: Forest) -> list[Entry]:
-        if not (_BY_TURN_NOTE in self.encoder.notes and self._can_go_by_turn(entry)):
+        if not (self._goes_by_turn and self._can_go_by_turn(entry)):
             return [entry]
         root = entry.root or forest.new(entry.example)
         return [replace(entry, example=turn, root=root) for turn in by_turn(entry.example)]
@@ -147,6 +151,7 @@ class RecordWriter:
             except RowError as error:
                 if not (isinstance(error, RewritesTurns) and self._can_go_by_turn(entry)):
                     raise bad_data(entry.where, str(error)) from None
+                self._goes_by_turn = True
                 self.encoder.notes.add(_BY_TURN_NOTE)
                 yield from self._records(batch[number:], forest)
                 return
@@ -171,9 +176,14 @@ class RecordWriter:
         reader = Reader(
             self._spec, origin, self._template, self.tally, text_stays_plain=self.conditions.by_earlier_rules
         )
-        with closing(reader.batches(lambda: most and max(0, most - (len(ends) - 1)))) as batches:
+
+        def room() -> int | None:
+            return most and most - (len(ends) - 1)
+
+        with closing(reader.batches(room)) as batches:
             for batch in batches:
-                for record in self._records(batch, reader.forest):
+                # A conversation that goes by turn gives more records than the reader has counted.
+                for record in itertools.islice(self._records(batch, reader.forest), room()):
                     ends.append(ends[-1] + self._file.write(record))
         dropped, kept = self.tally.dropped - before, len(ends) - 1
         if (lost := dropped[Drop.TOO_LONG.value]) > _MOST_LOST_TO_LENGTH * (lost + kept):

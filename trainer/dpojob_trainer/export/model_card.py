@@ -54,7 +54,7 @@ def _hub_ids(job: JobConfig, commits: Mapping[str, str]) -> dict[str, str]:
 
 def _method(job: JobConfig) -> str:
     """The best-known name for how the model was trained."""
-    return _METHODS.get(job.spec.loss.type, "DPO")
+    return _METHODS.get(min(job.spec.loss.types, key="sft".__eq__), "DPO")
 
 
 def _unit(job: JobConfig) -> str:

@@ -15,7 +15,7 @@ from dpojob_trainer.runtime import heartbeat
 
 
 class _WithMismatches(OnDemand[Example]):
-    """Each example with a second completion: the answer of the row before it, as in TRL.
+    """Each example with a second completion: the answer of the row before it.
 
     Where several rows in a run have one prompt, that would be no mismatch. Each then looks back by the run's length.
     """
@@ -69,7 +69,7 @@ class Kto(Objective):
 
     def _kl(self, inputs: LossInputs) -> torch.Tensor:
         """The baseline. It is a mean over the whole step, so that no rank or micro-batch has its own."""
-        return (inputs.policy - inputs.reference)[:, 1].mean().clamp(min=0).detach()
+        return inputs.mean((inputs.policy - inputs.reference)[:, 1]).clamp(min=0).detach()
 
     def rewards(self, inputs: LossInputs) -> torch.Tensor:
         return self.settings.beta * (inputs.policy - inputs.reference)[:, :1]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from dpojob_api.spec.loss import BY_QUANTILE, WITHOUT_REFERENCE
+from dpojob_api.spec.loss import BY_QUANTILE, pairs_need_reference
 from dpojob_api.status.status import Metrics
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.records import Mapped
@@ -26,8 +26,7 @@ class Preference(Objective):
 
     @property
     def needs_reference(self) -> bool:
-        """Alone on pairs, sft has one too. Its rewards then compare with those of DPO."""
-        return self.settings.is_supervised or not set(self.settings.types) <= {*WITHOUT_REFERENCE, "sft"}
+        return pairs_need_reference(self.settings.types)
 
     @property
     def _third(self) -> Callable[[Example], Example] | None:
@@ -38,7 +37,7 @@ class Preference(Objective):
 
     @property
     def columns(self) -> str:
-        return self._third.__name__ if self._third else ""
+        return "tails" if self.settings.ld_alpha is not None else "prompts" if self._third else ""
 
     @property
     def known_ahead(self) -> Sequence[int]:

@@ -12,7 +12,7 @@ from dpojob_api.spec.resolved import resolve
 from dpojob_api.status.failures import JobError
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.example import Example
-from dpojob_trainer.data.trees import largest_with_their_trees
+from dpojob_trainer.data.trees import of_the_largest_trees
 from dpojob_trainer.distributed.context import Budget
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
@@ -58,7 +58,7 @@ def longest_pairs(job: JobConfig, data: Dataset[Any]) -> Sequence[Example]:
     count, online = job.spec.training.global_batch_size, job.spec.online
     if online is None:
         examples = choose_objective(job.spec, data.summary).in_backward_passes(data.train)
-        return largest_with_their_trees(examples, count, lambda example: example.tokens)
+        return of_the_largest_trees(examples, count, job.resolved.micro_batch_tokens)
     prompts, answer = heapq.nlargest(count, data.train, key=lambda prompt: len(prompt.ids)), [0] * online.max_new_tokens
     return [Example(prompt.ids, (answer, answer)) for prompt in prompts]
 

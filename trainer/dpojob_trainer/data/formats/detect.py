@@ -16,7 +16,7 @@ from dpojob_trainer.data.formats.pairing import Grading, Pair, Pairing
 from dpojob_trainer.data.formats.prompt_parts import PromptParts
 from dpojob_trainer.data.formats.sides import check_weights, is_empty, read_sides, refuse_media, text_of_answer
 from dpojob_trainer.data.formats.single import losses_for_one_answer
-from dpojob_trainer.data.formats.survey import Survey, opens_with, quotes
+from dpojob_trainer.data.formats.survey import Sign, Survey, opens_with, quotes
 from dpojob_trainer.data.formats.template_arguments import template_arguments
 from dpojob_trainer.data.formats.turns import rejected_turns
 from dpojob_trainer.data.row import Row
@@ -49,14 +49,13 @@ class FormatDetector:
     ) -> None:
         self._data, self._columns, self._template, self._as_trl = data, data.columns or Columns(), template, as_trl
         self._parts = PromptParts(data, template, as_trl=as_trl)
-        self._survey = Survey(data, rows, self._values, as_trl=as_trl)
+        self._survey = Survey(data, template, rows, as_trl=as_trl)
         self._pairing = Pairing(data, rows, grading)
         self._wants_chat = self._parts.wants_chat(by_default=True)
         self.warnings: list[str] = []
 
-    def _values(self, row: Row) -> list[Any]:
-        """The row's answers, as the file has them."""
-        return [item.value for item in find_answers(row, self._columns, self._template).items]
+    def _repeats(self, sign: Sign, row: Row, name: str, answers: list[str]) -> bool:
+        return self._survey.repeats(sign, row, name, answers)
 
     def _prompt_column(self, row: Row, answer_columns: tuple[str, ...]) -> str | None:
         name = prompt_column(row, self._columns, self._parts.named.union(answer_columns))
@@ -98,14 +97,14 @@ class FormatDetector:
         """Whether the answers are whole, so that the column `name` is not their prompt, or only says it again."""
         if isinstance(chosen, str):
             if not is_named:
-                return self._survey.repeats(quotes, row, name, [chosen, rejected])
+                return self._repeats(quotes, row, name, [chosen, rejected])
             prompt = row.get(name)
             is_quoted = isinstance(prompt, str) and quotes(prompt, [chosen, rejected])
             if not is_quoted or opens_with(prompt, [chosen]):
                 return False
             if self._template.is_applied_to(chosen):
                 return True
-            if not self._as_trl and is_distinct(prompt) and self._survey.repeats(quotes, row, name, [chosen, rejected]):
+            if not self._as_trl and is_distinct(prompt) and self._repeats(quotes, row, name, [chosen, rejected]):
                 raise RowError(
                     f'the answers of every row repeat "{name}" after other text, so the prompt would be doubled. '
                     "Remove all that comes before each answer itself."
@@ -123,7 +122,7 @@ class FormatDetector:
         row, is_text = holders[0], isinstance(chosen, str)
         is_named = name is not None and (bool(self._columns.prompt) or name == "prompt")
         may_repeat = is_text and (is_named or (self._wants_chat and not self._as_trl))
-        is_repeated = bool(may_repeat and name and self._survey.repeats(opens_with, row, name, [chosen, rejected]))
+        is_repeated = bool(may_repeat and name and self._repeats(opens_with, row, name, [chosen, rejected]))
         if is_repeated:
             chosen, rejected = (_without_prompt(text, row.get(name or "")) for text in (chosen, rejected))
         elif is_text and self._wants_chat and (first := transcript(chosen)) and (second := transcript(rejected)):

@@ -14,14 +14,16 @@ _GOOD = ("true", "1", "+1", "yes", "good", "up", "thumbs_up", "like", "positive"
 _BAD = ("false", "0", "-1", "no", "bad", "down", "thumbs_down", "dislike", "negative", "undesirable", "rejected", "👎")
 
 
-def _ends_with_an_answer(row: Row, name: str) -> bool:
+def _has_its_answer(row: Row, name: str) -> bool:
     messages = decoded_if_possible(row.get(name))
     last = messages[-1] if isinstance(messages, list) and messages else None
     return isinstance(last, dict) and last.get("role", last.get("from")) not in ("user", "human", "system")
 
 
-def whole_conversation(row: Row) -> bool:
-    return any(_ends_with_an_answer(row, name) for name in header(row.names).prompts if name in CONVERSATIONS)
+def whole_conversation(row: Row) -> str | None:
+    """The column with a conversation that has its answer, if there is one."""
+    names = (name for name in header(row.names).prompts if name in CONVERSATIONS)
+    return next((name for name in names if _has_its_answer(row, name)), None)
 
 
 def completion_column(row: Row, columns: Columns) -> str | None:

@@ -4,12 +4,13 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from dpojob_api.spec.data import Columns, Data
 from dpojob_trainer.data.errors import RowError
+from dpojob_trainer.data.formats.answers import find_answers
 from dpojob_trainer.data.formats.beside import is_distinct
 from dpojob_trainer.data.formats.columns import EARLIER, SYSTEM, TEMPLATE_ARGUMENTS, header, named_in
+from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.row import Row, folded
 from dpojob_trainer.data.text_example import shared_start
 
@@ -35,11 +36,8 @@ def quotes(prompt: str, answers: list[str]) -> bool:
 class Survey:
     """Reads the source again, once for each question. Filters and `maxSamples` do not change what it finds."""
 
-    def __init__(
-        self, data: Data, rows: Callable[[], Iterator[Row]], answers: Callable[[Row], list[Any]], *, as_trl: bool
-    ) -> None:
-        """`answers` gives the values of a row's answers. A single answer comes twice."""
-        self._columns, self._answers, self._rows = data.columns or Columns(), answers, rows
+    def __init__(self, data: Data, template: Template, rows: Callable[[], Iterator[Row]], *, as_trl: bool) -> None:
+        self._columns, self._template, self._rows = data.columns or Columns(), template, rows
         self._is_plain, self._as_trl = data.apply_chat_template is False, as_trl
         self._known = {*SYSTEM, *EARLIER, *TEMPLATE_ARGUMENTS, *named_in(self._columns)}
         self._signs: dict[tuple[Sign, str], Counter[bool]] = {}
@@ -47,7 +45,7 @@ class Survey:
 
     def _texts(self, row: Row) -> list[str]:
         try:
-            texts = self._answers(row)[:2]
+            texts = [item.value for item in find_answers(row, self._columns, self._template).items[:2]]
         except RowError:
             return []
         return texts if len(texts) == 2 and all(isinstance(text, str) for text in texts) else []

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from dpojob_api.schema import Json, Record
-from dpojob_api.spec.loss import WITHOUT_REFERENCE
+from dpojob_api.spec.loss import pairs_need_reference
 from dpojob_api.status.status import AnswerMetrics, Metrics, Phase, Status, TrainingStatus
 from dpojob_trainer.destination.identity import FORMAT_VERSION, RUN_FILE, refuse_newer
 from dpojob_trainer.destination.preparation import STATUS_FILE
@@ -72,8 +72,7 @@ class StoredRun:
     @property
     def has_reference(self) -> bool:
         """Whether a reward is a gain over a reference. Otherwise it is the model's own likelihood."""
-        types = set((self.training.objective or "dpo").split("+"))
-        return types == {"sft"} or not types <= {*WITHOUT_REFERENCE, "sft"}
+        return pairs_need_reference((self.training.objective or "dpo").split("+"))
 
     @property
     def has_finished(self) -> bool:
@@ -168,7 +167,8 @@ def _read_pairs(run: StoredRun, folder: Folder) -> None:
         # After a restart, the file may be of a step that has been rewound.
         if not (fields["step"] and fields["step"] in run.evaluations and (line := _record(ExampleLine, fields))):
             continue
-        run.chosen_lengths += filter(_is_number, [line.length_chosen or 0] * (line.length_chosen is not None))
+        if line.length_chosen and _is_number(line.length_chosen):
+            run.chosen_lengths.append(line.length_chosen)
         if line.reward_chosen is None or line.reward_rejected is None:
             continue
         if line.length_chosen is None or line.length_rejected is None:
