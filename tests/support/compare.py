@@ -53,6 +53,10 @@ OBJECTIVES = {
 }
 
 
+def _close_to(value, tolerance=TOLERANCE):
+    return pytest.approx(value, abs=tolerance, rel=tolerance) if isinstance(value, float) else value
+
+
 def assert_weights(ours, theirs, tolerance=TOLERANCE):
     """Asserts that two state dicts agree within the tolerance, except for two weights that may be ten times as far.
 
@@ -76,7 +80,7 @@ def assert_undisturbed(out, undisturbed, *, tolerance=0):
             [line | {"tokensPerSecond": 0, "split": 0, "sources": 0} for line in either.metrics(split)]
             for either in (run, undisturbed)
         )
-        assert ours == [pytest.approx(line, abs=tolerance, rel=tolerance) for line in theirs]
+        assert ours == [{name: _close_to(value, tolerance) for name, value in line.items()} for line in theirs]
 
 
 def oracle(job, scratch):
@@ -107,9 +111,9 @@ def assert_same(run, expected, start, losses=True):
     shared = {} if "perplexity" in steps[0] else _shared_metrics(objective)
     names = {"loss": "loss", "gradNorm": "grad_norm", "learningRate": "learning_rate", **shared}
     for ours, theirs in list(names.items())[not losses :]:
-        assert [line[ours] for line in steps] == pytest.approx(
-            [line.get(theirs) for line in expected.steps], abs=TOLERANCE, rel=TOLERANCE
-        ), ours
+        # A step of KTO with one label has no figure for the other.
+        found = [line[ours] for line in steps]
+        assert found == [_close_to(line.get(theirs)) for line in expected.steps], ours
     last, evaluation = run.metrics("eval")[-1], expected.evaluation
     assert not losses or last["loss"] == pytest.approx(evaluation["eval_loss"], abs=TOLERANCE, rel=TOLERANCE)
     if shared and objective != "kto":

@@ -39,10 +39,11 @@ def test_passes_are_alike_so_that_no_rank_waits_in_one():
 
 
 def test_largest_micro_batch_keeps_every_completion_and_scores_all_its_tokens():
-    example = Example([1] * 4, ([2] * 4,) * 3, masks=([1, 0, 0, 1], None, None))
-    assert largest_micro_batch([example] * 4, 4, 1, 24, PackedPairs().cost) == [
-        Example.of([1] * 4, *[[2] * 4] * 3),
-        Example.of([1] * 2, *[[2] * 2] * 3),
+    example = Example([1] * 4, ([2] * 4, [3] * 4, [4] * 4), masks=([1, 0, 0, 1], None, None))
+    batch = largest_micro_batch([example] * 4, 4, 1, 24, PackedPairs().cost)
+    assert [(list(found.prompt), list(map(list, found.completions)), found.masks) for found in batch] == [
+        ([1] * 4, [[2] * 4, [3] * 4, [4] * 4], ()),
+        ([1] * 2, [[2] * 2, [3] * 2, [4] * 2], ()),
     ]
 
 

@@ -71,7 +71,8 @@ def test_scores_beside_chosen_and_rejected_count_once_a_gap_is_set(tmp_path, nam
 @pytest.mark.parametrize("setting", [{"pairing": "all"}, {"minScoreGap": 0}])
 def test_setting_with_no_scores_to_apply_to_is_refused(tmp_path, setting):
     remedy, judge = f"Remove data.{next(iter(setting))}", {"judge": {"python": {"function": "a.py:b"}}}
-    assert remedy in refused(tmp_path, labelled(1, 2), **setting)
+    first, second = labelled(1, 2)
+    assert remedy in refused(tmp_path, [first, second | {"prompt": "how"}], **setting)
     assert remedy in refused(tmp_path, [RATED], online=judge, **setting)
     assert winners(read(tmp_path, labelled(1, 2))) == ["first", "second"]
 

@@ -121,7 +121,7 @@ class Reader:
     ) -> None:
         self._spec, self._origin, self._tally = spec, origin, tally
         self._data = data = spec.data.for_file(origin.field)
-        if not origin.is_eval:
+        if spec.data.mix and not origin.is_eval:
             # Each source of a mix may number its labels in its own way.
             tally.grading.label_numbers = {}
         self._detector = FormatDetector(data, template, self._objects, tally.grading, as_trl=text_stays_plain)
