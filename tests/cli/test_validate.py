@@ -47,6 +47,18 @@ def test_report_shows_the_layout_the_counts_the_cut_and_a_pair(validate, tmp_pat
     assert "\x1b" not in text and not (tmp_path / "out").exists()
 
 
+def test_mix_of_labelled_answers_shows_each_source_and_one_completion(validate, tmp_path):
+    rows = [{"prompt": f"why {word}", "completion": word, "label": word != "cat"} for word in ("sun", "cat", "dog")]
+    tiny.write_rows(tmp_path / "thumbs.jsonl", rows)
+    data = {"train": None, "mix": [{"source": "thumbs.jsonl", "weight": 2}]}
+    code, report = validate("--json", data=data, loss={"type": "kto"})
+    assert (code, report["data"]["sources"]) == (0, [{"rows": 3, "train": 3, "perEpoch": 6, "eval": 0, "dropped": {}}])
+    _, text = validate(data=data, loss={"type": "kto"})
+    assert text.count("[[sun</s>]]") == 1 and "rejected" not in text
+    code, text = validate(data=data)
+    assert code == 1 and "kto" in text
+
+
 def test_online_job_shows_its_prompt(validate):
     code, text = validate(online={"judge": {"similarity": {"column": "chosen"}}})
     assert code == 0 and "3 to train on" in text and "The first prompt" in text

@@ -171,3 +171,5 @@ def test_setting_that_only_one_source_needs_is_not_refused_and_an_error_names_it
     assert len(mix(([pair("why")], {}), (ranked, {}), pairing="all").train) == 4
     with pytest.raises(JobError, match=r"1\.jsonl, line 1.* Set data\.mix\[1\]\.columns\.chosen"):
         mix(([pair("why")], {}), ([{"prompt": "how"}], {}))
+    with pytest.raises(JobError, match=r"add \{column: w\} to data\.mix\[1\]\.filters"):
+        mix(([pair("why")], {}), ([pair("how") | {"w": None}], {"columns": {"weight": "w"}}))

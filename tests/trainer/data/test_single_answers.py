@@ -7,6 +7,7 @@ import json
 import pytest
 
 from dpojob_api.status.failures import JobError
+from dpojob_trainer.data.conditions import Conditions
 from dpojob_trainer.data.dataset import load_dataset
 from dpojob_trainer.objectives.choice import choose_objective
 from tests.support import tiny
@@ -44,6 +45,7 @@ def shown(load, tokenizer):
         {"messages": json.dumps(talk("why", "sun"))},
         {"messages": talk("why", "sun"), "answer": "42"},
         {"messages": talk("why"), "response": "sun"},
+        {"messages": [{"Role": "Prompter", "content": "why"}], "completion": "sun"},
         {"prompt": "why", "messages": talk("why", "sun")},
         {"conversations": [{"from": "human", "value": "why"}, {"from": "gpt", "value": "sun"}]},
         {"text": "\n\nHuman: why\n\nAssistant: sun"},
@@ -94,6 +96,29 @@ def test_text_alone_is_scored_whole_and_can_be_held_out(load, shown):
 def test_answer_that_opens_with_its_prompt_keeps_it(shown, names, others):
     texts = [("the cat run", "the cat runs"), *(("a dog", "no"),) * others]
     assert shown([dict(zip(names, row, strict=True)) for row in texts])[0].endswith("\n{the cat runs</s>}")
+
+
+def test_one_answer_of_a_pair_loses_the_prompt_that_it_repeats_as_the_pair_does(load):
+    rows = [{"prompt": "why the cat", "chosen": "why the cat runs", "rejected": "why the cat no"}]
+    (pair,), (alone,) = (load(rows, loss=SFT, columns=columns).train for columns in (None, {"completion": "chosen"}))
+    assert (alone.prompt, alone.chosen) == (pair.prompt, pair.chosen) and len(alone.chosen) <= 3
+
+
+def test_completion_after_a_tools_result_is_the_answer(shown):
+    row = {"messages": [*talk("why", "sun"), {"role": "tool", "content": "big"}], "completion": "rain", "label": True}
+    assert shown([row]) == shown([row], KTO) == [ASKED + "sun</s>[tool]\nbig</s>[assistant]\n{rain</s>}"]
+
+
+def test_conversation_over_the_context_trains_every_turn_unless_max_length_says_to_cut(load, shown):
+    rows = [{"messages": talk("why", "sun", "how", "rain", "who", "cat")}]
+    two_turns = load([{"messages": rows[0]["messages"][2:]}], loss=SFT).longest
+    assert shown(rows, conditions=Conditions(context=two_turns + 2)) == [
+        ASKED + "{sun</s>}",
+        ASKED + "sun</s>[user]\nhow</s>[assistant]\n{rain</s>}",
+        "<s>[user]\nhow</s>[assistant]\nrain</s>[user]\nwho</s>[assistant]\n{cat</s>}",
+    ]
+    (cut,) = shown(rows, maxLength=two_turns + 2)
+    assert cut.startswith(ASKED + "{sun</s>}") and "cat" not in cut
 
 
 def test_conversation_in_a_named_column_is_scored_as_one_in_messages(shown):
@@ -179,6 +204,7 @@ def test_sft_keeps_a_file_of_pairs_as_pairs_unless_one_column_is_named(load, ref
     data = load([PAIR], loss=SFT, columns={"completion": "chosen"})
     assert (len(data.train[0].completions), data.summary.unused_columns) == (1, ["rejected"])
     assert "data.columns.completion" in refusal([ANSWER, PAIR], loss=SFT)
+    assert "the first training row has a pair" in refusal([PAIR, ANSWER], loss=SFT)
     assert "Set loss.type to sft" in refusal([PAIR], "BadSpec", columns={"completion": "chosen"})
 
 
@@ -196,6 +222,7 @@ def test_row_without_an_answer_is_counted_and_a_file_without_any_is_refused(load
     ("row", "spec", "words"),
     [
         (ANSWER, {"loss": SFT, "reference": {"sync": {}}}, "sft has no reference model"),
+        (ANSWER, {"loss": SFT | {"beta": 0.5}}, "loss.beta does nothing"),
         (PAIR, {"loss": {"type": "orpo"}, "reference": {"source": "other"}}, "orpo has no reference model"),
         (ANSWER, {"loss": SFT, "output": {"best": {"metric": "rewardAccuracy"}}}, "has no rewardAccuracy. Use loss"),
         (PAIR | {"w": 1}, {"loss": {"type": "aot"}, "data": {"columns": {"weight": "w"}}}, "Remove columns.weight"),

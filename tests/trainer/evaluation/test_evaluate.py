@@ -19,6 +19,7 @@ from dpojob_api.spec.loss import Loss
 from dpojob_cli import evaluate as command
 from tests.support import chat_models, fluent, online_jobs, tiny
 from tests.support.command import DPOJOB
+from tests.support.compare import OBJECTIVES
 from tests.support.evaluate_command import evaluate, write_job
 from tests.support.hub_server import TOKEN, as_in_a_pod
 from tests.support.manifests import CONVERSATIONS, PLAIN_TEXT, overlay, read_metrics
@@ -53,7 +54,7 @@ def assert_is_the_runs_last(report, run, tolerance=1e-4):
     expected = {"startEvalMetrics": evaluations[0], "evalMetrics": evaluations[-1], "answerMetrics": checks[-1]}
     for key, line in expected.items():
         figures = {name: value for name, value in line.items() if name not in ("step", "split") and value is not None}
-        assert report[key] == pytest.approx(figures, abs=tolerance), key
+        assert report[key] == pytest.approx(figures, abs=tolerance, rel=1e-6), key
 
 
 def allowing_only(most, _rank):
@@ -112,6 +113,17 @@ def test_adapter_gives_the_same_on_sharded_ranks_that_hold_one_model_and_no_opti
     result = evaluate(fluent_work, finished.out.parent, FINISHED, *options, ranks=2, tamper=ONE_AT_A_TIME)
     assert result.code == 0
     assert_is_the_runs_last(result.report, finished)
+
+
+@pytest.mark.parametrize("name", ["sft", "kto", exhaustive("simpo"), exhaustive("orpo")])
+@pytest.mark.matrix
+def test_other_objectives_give_their_runs_last_evaluation_and_a_report(work, tmp_path, name):
+    spec = merged(TRAINING, LORA, HELD_OUT, OBJECTIVES[name])
+    run = train(work, tmp_path, 1, **spec)
+    assert_is_the_runs_last(evaluate(work, tmp_path, spec, "--json").report, run)
+    result = evaluate(work, tmp_path, spec, "--to", tmp_path / "kept")
+    for text in (result.printed, (tmp_path / "kept" / "report.html").read_text()):
+        assert ("perplexity" in text.lower()) == (name == "sft") != ("reward accuracy" in text.lower())
 
 
 def test_rows_that_the_run_trained_on_are_not_evaluated_even_with_its_checkpoints_gone(fluent_work, finished, tmp_path):

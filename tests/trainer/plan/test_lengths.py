@@ -39,6 +39,22 @@ def test_plan_takes_the_lengths_of_the_data(plan, tmp_path):
     assert f"the data's longest pairs: up to {length} " in describe(report)
 
 
+def test_plan_counts_one_answer_for_single_answers_and_every_answer_of_a_tree(plan, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tiny.save_model(tmp_path / "model"))
+    prompt, answers = "why" + " cat" * 30, [f" {word}" * 20 for word in ("dog", "sun", "the", "rain")]
+    shared, *lengths = (len(tokenizer(prompt + end)["input_ids"]) for end in ("", *(f"{end}</s>" for end in answers)))
+
+    def tokens(row, pairs, data, **spec):
+        tiny.write_rows(tmp_path / "train.jsonl", [{"prompt": prompt} | row])
+        spec |= {"training": {"globalBatchSize": pairs}, "data": {"applyChatTemplate": False} | data}
+        return plan("--json", **spec)[1]["job"]["tokens"]
+
+    # A sequence's last token is not computed.
+    assert tokens({"completion": answers[0]}, 1, {}, loss={"type": "sft"}) == lengths[0] - 1
+    tree = shared - 1 + sum(length - shared for length in lengths)
+    assert tokens({"answers": answers, "ranks": [1, 2, 3, 4]}, 6, {"pairing": "all"}) == tree
+
+
 @pytest.mark.parametrize(
     ("data", "length", "why"),
     [

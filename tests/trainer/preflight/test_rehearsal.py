@@ -124,6 +124,25 @@ def test_one_pair_that_does_not_fit_gets_another_attempt_only_if_the_weights_wer
     assert not may_stay_gathered(job.model_copy(update={"history": history}))
 
 
+@pytest.mark.matrix
+def test_one_tree_that_does_not_fit_gets_another_attempt_that_cuts_it(work, tmp_path):
+    row = {
+        "prompt": "why",
+        "answers": [f" {word}" * 60 for word in ("cat", "dog", "sun", "rain")],
+        "ranks": [1, 2, 3, 4],
+    }
+    data = {"train": {"source": str(tiny.write_rows(tmp_path / "tree.jsonl", [row]))}, "pairing": "all", "eval": None}
+    training = {"gradientCheckpointing": False, "microBatchTokens": 4096, "maxSteps": 1}
+    spec = overlay(METHODS["lora"], {"data": data, "training": training})
+    job = job_config(work, tmp_path, **spec)
+    run = attempt(work, tmp_path, 1, tamper=run_out_of_memory_on_long_rows, **spec)
+
+    history = end_attempt(job.history, job.spec.run_policy, the_failure(run), now())
+    assert not history.failed and 60 < history.resolved.micro_batch_tokens < 200
+    spec["training"]["microBatchTokens"] = history.resolved.micro_batch_tokens
+    assert not any(attempt(work, tmp_path / "again", 1, tamper=run_out_of_memory_on_long_rows, **spec).failures)
+
+
 def skip_the_rehearsal(_rank):
     rehearsal.rehearse = lambda *_: None
 

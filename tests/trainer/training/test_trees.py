@@ -1,60 +1,18 @@
 """Trees, weights and mixes train as TRL does on the pairs that they stand for."""
 
-import itertools
-import random
 from functools import partial
 
 import pytest
 
-from dpojob_trainer.data.dataset import load_dataset
-from dpojob_trainer.data.schedule import Schedule
 from dpojob_trainer.engine.engine import Engine
 from tests.support import tiny
 from tests.support.compare import METHODS, assert_same, assert_undisturbed
-from tests.support.manifests import CONVERSATIONS, overlay
+from tests.support.manifests import overlay
 from tests.support.ranks import attempt, job_config, train
-from tests.support.read_examples import reply, talk
 from tests.support.tampers import stop_at
+from tests.support.tree_jobs import batches_of, conversation, ranked, tree_job, written
 from tests.support.trl_oracle import trl_run
 from tests.support.work_counts import count, counts
-
-
-def words(chance, most):
-    return " ".join(chance.choices(tiny.WORDS, k=chance.randint(2, most)))
-
-
-def ranked(chance):
-    """A row of four ranked answers, and its six pairs."""
-    prompt, answers, ranks = words(chance, 14), [f" {words(chance, 9)}" for _ in range(4)], chance.sample(range(4), 4)
-    pairs = (sorted(pair, key=ranks.__getitem__) for pair in itertools.combinations(range(4), 2))
-    row = {"prompt": prompt, "answers": answers, "ranks": ranks}
-    return row, [{"prompt": prompt, "chosen": answers[good], "rejected": answers[bad]} for good, bad in pairs]
-
-
-def conversation(chance):
-    """A conversation with a rejected answer at each of three turns, and its three pairs."""
-    turns, rejected = talk(*(words(chance, 6) for _ in range(6))), {at: words(chance, 6) for at in (1, 3, 5)}
-    row = {"messages": [turn | ({"rejected": rejected[at]} if at % 2 else {}) for at, turn in enumerate(turns)]}
-    return row, [{"prompt": turns[:at], "chosen": [turns[at]], "rejected": reply(rejected[at])} for at in rejected]
-
-
-def written(folder, make, number):
-    """The settings of a file of such rows, and its pairs."""
-    chance = random.Random(number)
-    rows, pairs = zip(*(make(chance) for _ in range(number)), strict=True)
-    return {"source": str(tiny.write_rows(folder / f"{number}.jsonl", rows))}, list(itertools.chain(*pairs))
-
-
-def batches_of(job):
-    schedule = Schedule(load_dataset(job, tiny.make_tokenizer()).order, job.spec.training, job.resolved.epochs)
-    return [schedule.rows(step) for step in range(1, schedule.steps + 1)]
-
-
-def tree_job(folder, make, changes):
-    (train_file, pairs), (eval_file, held_out) = written(folder, make, 7), written(folder, make, 2)
-    data = {"train": train_file, "eval": eval_file} | (CONVERSATIONS if make is conversation else {"pairing": "all"})
-    training = {"globalBatchSize": 14, "microBatchTokens": 4096, "maxSteps": 4}
-    return overlay(overlay(METHODS["lora"], {"data": data, "training": training}), changes), pairs, held_out
 
 
 @pytest.mark.parametrize("make", [ranked, conversation])
@@ -121,10 +79,10 @@ def test_row_of_weight_three_in_a_mix_trains_as_three_copies_do_in_trl(work, tmp
 @pytest.mark.matrix
 def test_mix_evaluates_each_source_and_resumes_bit_for_bit_after_a_move(work, tmp_path):
     spec = overlay(mixed_job(tmp_path)[0], {"data": {"eval": None, "evalFraction": 0.3}})
-    calm = train(work, tmp_path / "calm", 1, **spec)
-    attempt(work, tmp_path / "stopped", 1, tamper=partial(stop_at, Engine, "backward", 3), **spec)
+    calm = train(work, tmp_path / "calm", **spec)
+    attempt(work, tmp_path / "stopped", tamper=partial(stop_at, Engine, "backward", 3), **spec)
     spec["data"]["mix"][0]["source"] = str((tmp_path / "weighted.jsonl").rename(tmp_path / "moved.jsonl"))
-    resumed = train(work, tmp_path / "stopped", 1, **spec)
+    resumed = train(work, tmp_path / "stopped", **spec)
     assert "Resuming from step 3" in resumed.log() and resumed.metrics("eval") == calm.metrics("eval")
     assert_undisturbed(resumed.out, calm)
 

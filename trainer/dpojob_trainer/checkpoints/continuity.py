@@ -87,10 +87,11 @@ def keep_held_out_unseen(
     before = _trained_on(checkpoint, is_dated=data.summary.is_dated) if checkpoint else exported
     now = {source: split if before.get(source, split) == split else ANY_ROW for source in sources}
     if ANY_ROW in now.values() and job.spec.data.eval_fraction:
+        of_a_mix = ", or with other sources" * bool(job.spec.data.mix)
         why = (
             "an earlier release split the rows, and its split cannot be reproduced"
             if run.preparation.by_earlier_rules
-            else "it was trained on another split of the same data, or on other tokens of it"
+            else "it was trained on another split of the same data, or on other tokens of it" + of_a_mix
         )
         data = _without_held_out(data, why)
     elif before and now.keys() - before.keys() and job.spec.data.eval_fraction:

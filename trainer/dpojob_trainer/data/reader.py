@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import sys
 import threading
 import time
@@ -25,6 +26,7 @@ from dpojob_trainer.data.formats.filters import apply_filters
 from dpojob_trainer.data.formats.labels import as_number
 from dpojob_trainer.data.formats.messages import Template
 from dpojob_trainer.data.formats.pairing import Grading
+from dpojob_trainer.data.formats.single import losses_for_one_answer
 from dpojob_trainer.data.judge_row import ground_truth, reads_every_column
 from dpojob_trainer.data.limits import measure
 from dpojob_trainer.data.readers.files import read_rows, reading
@@ -41,6 +43,7 @@ _MOST_WEIGHT = 10**9
 _MOST_UNUSED, _LONGEST_NAME = 50, 200
 # An Arrow file may be one compressed batch, which can only be unpacked whole.
 _MEMORY_PER_STORED_BYTE = 8
+_OF_A_SOURCE = re.compile(r"data(?=\.columns|\.filters\.)")
 _TOO_COSTLY = "Remove very large cells and long runs of blank lines, or save Parquet and Arrow in smaller row groups."
 
 
@@ -170,6 +173,11 @@ class Reader:
         if (kind := self._kind(row)) == Kind.PROMPT:
             return [self._detector.prompt(row)]
         if kind == Kind.PAIR:
+            if self._spec.loss.type == "sft" and losses_for_one_answer(row) and not self._detector.has_pairs(row):
+                raise RowError(
+                    "the row has one answer, and the first training row has a pair. Give every row its answer in the "
+                    "same column, and name that in data.columns.completion."
+                )
             return self._detector.pairs(row)
         return self._singles.answers(row, is_labelled=kind == Kind.LABELLED)
 
@@ -275,9 +283,9 @@ class Reader:
         tally.warnings += self._warnings()
 
     def _for_this_source(self, problem: str) -> str:
-        """Points a remedy at the source's own columns, where it is one of a mix."""
+        """Points a remedy at the source's own columns and filters, where it is one of a mix."""
         is_mixed = self._data.mix and not self._origin.is_eval
-        return problem.replace("data.columns", f"{self._origin.field}.columns") if is_mixed else problem
+        return _OF_A_SOURCE.sub(self._origin.field, problem) if is_mixed else problem
 
     def _refuse_idle_settings(self, row: Row) -> None:
         """Refuses a setting that had no row to apply to. The training data is read first, so it must have one."""

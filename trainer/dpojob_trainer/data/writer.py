@@ -37,6 +37,10 @@ _BY_TURN_NOTE = (
     "The chat template shows a turn otherwise once another follows, so each turn of the assistant is an example of its "
     "own, as it is served. The counts and globalBatchSize are of those."
 )
+_TOO_LONG_NOTE = (
+    "In a conversation that is too long, each turn of the assistant is an example of its own, with as many of the "
+    "earlier turns as fit. The counts and globalBatchSize are of those."
+)
 _REMEDIES = {
     Drop.NO_LABEL: "Check data.columns.label and labelValues.",
     Drop.ZERO_WEIGHT: "Check the weights.",
@@ -132,20 +136,25 @@ class RecordWriter:
         return self.tally.kind == Kind.ANSWER and has_several_turns(entry.example)
 
     def _by_turn(self, entry: Entry, forest: Forest) -> list[Entry]:
-        if not (self._goes_by_turn and self._can_go_by_turn(entry)):
-            return [entry]
         root = entry.root or forest.new(entry.example)
         return [replace(entry, example=turn, root=root) for turn in by_turn(entry.example)]
 
     def _records(self, entries: list[Entry], forest: Forest) -> Iterator[bytes]:
-        batch = [turn for entry in entries for turn in self._by_turn(entry, forest)]
+        batch: list[Entry] = []
+        for entry in entries:
+            batch += self._by_turn(entry, forest) if self._goes_by_turn and self._can_go_by_turn(entry) else [entry]
         try:
             together = self._encode([entry.example for entry in batch]) if len(batch) > 1 else None
         except RowError:
             together = None  # Encoding the rows one at a time finds the line at fault.
         for number, entry in enumerate(batch):
             try:
-                yield self._record(entry, _example(together[number]) if together else self._encode_one(entry.example))
+                whole = _example(together[number]) if together else self._encode_one(entry.example)
+                if whole.length > self._limits.total and not self._limits.may_cut and self._can_go_by_turn(entry):
+                    self.encoder.notes.add(_TOO_LONG_NOTE)
+                    yield from self._records(self._by_turn(entry, forest), forest)
+                else:
+                    yield self._record(entry, whole)
             except DroppedRow as drop:
                 self.tally.dropped[drop.reason.value] += 1
             except RowError as error:

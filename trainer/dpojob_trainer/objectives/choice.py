@@ -1,7 +1,7 @@
 """Chooses a job's objective, and refuses the settings that it could not honor."""
 
 from dpojob_api.spec.data import DEFAULT_MAX_LENGTH
-from dpojob_api.spec.loss import BY_QUANTILE
+from dpojob_api.spec.loss import BY_QUANTILE, Loss
 from dpojob_api.spec.spec import Spec
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.data.example import Kind
@@ -19,6 +19,8 @@ def _problem(spec: Spec, objective: Objective) -> str | None:
     name, metric = spec.loss.name, spec.best_metric
     if spec.reference and spec.reference.to_json() and not objective.needs_reference:
         return f"reference does nothing here, because {name} has no reference model. Remove it."
+    if isinstance(objective, Supervised) and spec.loss.beta != Loss().beta:
+        return "loss.beta does nothing here, because sft on single answers has no rewards. Remove it."
     if metric and metric not in (*objective.comparable, *_OF_A_JUDGE):
         return f"output.best.metric: {name} has no {metric}. Use {' or '.join(sorted(objective.comparable))}."
     columns = (spec.data.for_file(field).columns for field in spec.data.files())

@@ -43,7 +43,8 @@ def _largest_pass(context: RankContext, runner: ModelRunner, examples: Sequence[
         # Prompts that begin alike take less, and a step's may not.
         batch[-1] = replace(batch[-1], prompt=[int(batch[0].prompt[0] == 0), *batch[-1].prompt[1:]])
     tokens = runner.computer.cost(batch)
-    can_shrink = len(batch) > 1 or _next_attempt_needs_less(context, runner.engine, backward=backward)
+    is_a_tree = len(batch[0].completions) > len(examples[0].completions)
+    can_shrink = len(batch) > 1 or is_a_tree or _next_attempt_needs_less(context, runner.engine, backward=backward)
     heartbeat.note(tokens=tokens if can_shrink else 0)
     with runner.engine.resident_weights():
         logps = runner.run_one(batch, (lambda policy: policy.sum() * 0) if backward else None)

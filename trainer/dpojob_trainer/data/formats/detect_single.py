@@ -24,8 +24,8 @@ class SingleDetector(FormatDetector):
     """Reads prompts in every format that pairs can have, by taking the answer for both sides of a pair."""
 
     def _repeats(self, sign: Sign, row: Row, name: str, answers: list[str]) -> bool:
-        """A single answer is taken as it is. One that edits or completes a text may well begin with it."""
-        return False
+        """One answer of a pair is read as the pair would be. A lone one may well begin with a text that it edits."""
+        return bool(self._columns.completion) and self.has_pairs(row) and super()._repeats(sign, row, name, answers)
 
     def _split(self, messages: Messages, *, last_only: bool) -> tuple[Messages, Messages]:
         prompt, answer = single.split_conversation(messages, last_only=last_only)

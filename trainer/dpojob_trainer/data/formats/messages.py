@@ -140,6 +140,12 @@ def _weighed(message: Json, keys: dict[str, tuple[str, Any]]) -> Json:
     return message
 
 
+def awaits_an_answer(given: dict[Any, Any]) -> bool:
+    """Whether a message, as the file has it, is from anyone but the assistant."""
+    speaker = next((value for key, value in given.items() if value and folded(str(key)) in _SPEAKERS), "")
+    return _ROLES.get(folded(str(speaker)[:64])) in ("system", "developer", "user", "tool")
+
+
 class Template:
     """What reading rows needs to know of the chat template. It converts conversations to the template's form."""
 

@@ -7,7 +7,7 @@ from dpojob_trainer.data.errors import Drop, DroppedRow, RowError, quoted
 from dpojob_trainer.data.formats.cells import decoded_if_possible
 from dpojob_trainer.data.formats.columns import COMPLETIONS, CONVERSATIONS, DOCUMENT, VERDICTS, header, named_in
 from dpojob_trainer.data.formats.filters import is_one_of
-from dpojob_trainer.data.formats.messages import Messages
+from dpojob_trainer.data.formats.messages import Messages, awaits_an_answer
 from dpojob_trainer.data.row import Row, as_text, folded, is_blank
 
 _GOOD = ("true", "1", "+1", "yes", "good", "up", "thumbs_up", "like", "positive", "desirable", "chosen", "👍")
@@ -17,7 +17,7 @@ _BAD = ("false", "0", "-1", "no", "bad", "down", "thumbs_down", "dislike", "nega
 def _has_its_answer(row: Row, name: str) -> bool:
     messages = decoded_if_possible(row.get(name))
     last = messages[-1] if isinstance(messages, list) and messages else None
-    return isinstance(last, dict) and last.get("role", last.get("from")) not in ("user", "human", "system")
+    return isinstance(last, dict) and not awaits_an_answer(last)
 
 
 def whole_conversation(row: Row) -> str | None:
