@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from tests.gpu import kernel_log, launch
 from tests.gpu.kernel_log import assert_fast_kernels_ran
 from tests.support import online_jobs, simulated_gpu, tiny
-from tests.support.compare import METHODS, oracle
+from tests.support.compare import METHODS, OBJECTIVES, oracle
 from tests.support.gpu_jobs import (
     GATHERED,
     LAYOUTS,
@@ -25,16 +25,22 @@ from tests.support.manifests import CONVERSATIONS, overlay
 from tests.support.online_jobs import by_ids
 from tests.support.online_oracle import assert_matches, plain_online_run
 from tests.support.ranks import Run, job_config
+from tests.support.tree_jobs import batches_of, conversation, ranked, tree_job
+from tests.support.trl_oracle import trl_run
 
 
 def with_the_rest_in_the_matrix(chosen, everything):
     return [*chosen, *(pytest.param(*case, marks=pytest.mark.matrix) for case in everything if case not in chosen)]
 
 
-def assert_follows_the_oracle(run, work, folder, spec):
-    """In 16 bits. A wrong gradient moves the weights another way, so their update is compared too."""
+def assert_follows_the_oracle(run, work, folder, spec, pairs=None):
+    """In 16 bits. A wrong gradient moves the weights another way, so their update is compared too.
+
+    For a file of trees, `pairs` are those that it stands for.
+    """
     job = job_config(work, folder, **spec)
-    expected, start = oracle(job, folder / "trl"), AutoModelForCausalLM.from_pretrained(job.path(job.spec.model.source))
+    expected = trl_run(job, folder / "trl", pairs, batches_of(job)) if pairs else oracle(job, folder / "trl")
+    start = AutoModelForCausalLM.from_pretrained(job.path(job.spec.model.source))
     print("Largest differences from the oracle:", differences(run, expected))
     for ours, theirs, tolerance in (("loss", "loss", 0.05), ("gradNorm", "grad_norm", 0.1)):
         found = [step[ours] for step in run.metrics("train")]
@@ -87,6 +93,21 @@ def test_16_bits_follow_the_oracle_and_the_default_is_bf16(work, tmp_path, narro
     run = train(work, tmp_path, spec)
     assert f" in {precision.replace('auto', 'bf16')})" in run.log()
     assert_follows_the_oracle(run, work, tmp_path, spec)
+
+
+@pytest.mark.parametrize("make", [conversation, pytest.param(ranked, marks=pytest.mark.matrix)])
+def test_trees_in_16_bits_follow_their_pairs(work, tmp_path, narrow_model, make):
+    changes = narrow_model | {"data": {"eval": None}, "training": {"maxSteps": 2}}
+    spec, pairs, _ = tree_job(tmp_path, make, changes)
+    assert_follows_the_oracle(train(work, tmp_path, spec), work, tmp_path, spec, pairs)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "kto" else pytest.param(name, marks=pytest.mark.matrix) for name in OBJECTIVES]
+)
+def test_other_objectives_in_fp32_match_their_oracles(work, tmp_path, name):
+    spec = overlay(settings("lora", "sharded", "fp32"), OBJECTIVES[name])
+    assert_matches_the_oracle(train(work, tmp_path, spec), work, tmp_path, spec)
 
 
 def break_triton_on_one_rank(rank):
