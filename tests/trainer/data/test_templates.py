@@ -106,6 +106,7 @@ def test_template_trains_a_tiny_model(path, tmp_path, request):
             store.put(str(file.relative_to(stage.folder)), file.read_bytes())
     workers, written = spec.workers, spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
     ranks = min(2, workers.replicas * (workers.processes_per_replica or workers.gpus_per_replica or 1))
+    written["data"].setdefault("train", None)
 
     run = train(stage.folder, tmp_path, ranks, **overlay(written, {"workers": {"gpusPerReplica": 0}}))
 

@@ -145,7 +145,7 @@ MODELS["30b"] |= {
 @each_template
 def test_template_gets_no_warning(path, tmp_path):
     spec = load(path).spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    (size,) = (name for name in MODELS if f"-{name}-" in spec["model"]["source"].lower())
+    (size,) = (name for name in MODELS if name in spec["model"]["source"].lower().split("-"))
     AutoConfig.for_model(**MODELS[size]).save_pretrained(tmp_path / "model")
     spec["model"] = {"source": "pvc://work/model", "quantization": spec["model"].get("quantization")}
     if requested := spec["workers"].get("resources", {}).get("requests", {}).get("memory"):
