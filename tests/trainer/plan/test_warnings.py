@@ -148,6 +148,7 @@ def test_template_gets_no_warning(path, tmp_path):
     (size,) = (name for name in MODELS if name in spec["model"]["source"].lower().split("-"))
     AutoConfig.for_model(**MODELS[size]).save_pretrained(tmp_path / "model")
     spec["model"] = {"source": "pvc://work/model", "quantization": spec["model"].get("quantization")}
+    spec["data"].setdefault("train", None)
     if requested := spec["workers"].get("resources", {}).get("requests", {}).get("memory"):
         # Some clusters make the request the limit.
         spec = overlay(spec, limited(requested))
