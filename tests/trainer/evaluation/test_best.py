@@ -56,7 +56,7 @@ METHODS = {
         "lisa": {"activeLayers": 1, "everySteps": 2},
         "training": {"learningRate": 3e-2},
     },
-    "tr-dpo": {"reference": {"sync": {"everySteps": 4, "alpha": 0.1}}},
+    "tr-dpo": {"reference": {"sync": {"everySteps": 4, "alpha": 0.1}}, "training": {"learningRate": 1e-2}},
 }
 
 
