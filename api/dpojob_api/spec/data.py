@@ -228,6 +228,10 @@ class Data(Section):
         """The sources to train on and then the held-out one, by field."""
         return self.training_files() | ({EVAL_FIELD: self.eval} if self.eval else {})
 
+    def columns_in_use(self) -> list[Columns]:
+        """The columns of each source that has any named."""
+        return [columns for field in self.files() if (columns := self.for_file(field).columns)]
+
     def for_file(self, field: str) -> "Data":
         """These settings, with the columns, filters and maxSamples that hold for one source."""
         if isinstance(file := self.files()[field], MixedFile):

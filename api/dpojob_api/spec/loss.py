@@ -33,6 +33,7 @@ LossType = Literal[TermType, "kto"]
 
 _SMOOTHED = ["robust", "udpo", "exo_pair", "aot", "aot_unpaired", "simpo"]
 WITHOUT_REFERENCE = ["simpo", "orpo"]
+NOT_DPO = [*WITHOUT_REFERENCE, "kto"]
 BY_QUANTILE = ["aot", "aot_unpaired"]
 
 
@@ -136,9 +137,9 @@ class Loss(Section):
         Rule(
             "ldAlpha",
             "applies only to DPO and its variants, and not to sft, kto, simpo or orpo",
-            f"!has(self.ldAlpha) || !({cel_uses([*WITHOUT_REFERENCE, 'kto'])}"
+            f"!has(self.ldAlpha) || !({cel_uses(NOT_DPO)}"
             " || (has(self.terms) ? self.terms.all(term, term.type == 'sft') : self.type == 'sft'))",
-            lambda loss: loss.ld_alpha is None or not (loss.uses([*WITHOUT_REFERENCE, "kto"]) or loss.is_supervised),
+            lambda loss: loss.ld_alpha is None or not (loss.uses(NOT_DPO) or loss.is_supervised),
         ),
         _only_for("gamma", "gamma", "simpo"),
         _only_for("dpopLambda", "dpop_lambda", "dpop"),

@@ -11,7 +11,7 @@ from dpojob_api.spec.evaluation import Best, Evaluation
 from dpojob_api.spec.hub import Hub
 from dpojob_api.spec.judge_roles import EVALUATION_JUDGE, ONLINE_JUDGE, JudgeRole
 from dpojob_api.spec.locations import Location, claim_of, location_rule
-from dpojob_api.spec.loss import WITHOUT_REFERENCE, Loss, cel_uses
+from dpojob_api.spec.loss import NOT_DPO, Loss, cel_uses
 from dpojob_api.spec.online import Judge, Online
 from dpojob_api.spec.policy import Checkpoint, RunPolicy
 from dpojob_api.spec.timeouts import Timeouts
@@ -270,10 +270,8 @@ class Spec(Section):
         Rule(
             "loss",
             "kto, simpo, orpo and ldAlpha do not work with online. Use DPO or one of its variants",
-            f"!has(self.online) || !(has(self.loss.ldAlpha) || {cel_uses([*WITHOUT_REFERENCE, 'kto'], 'self.loss')})",
-            lambda spec: (
-                not (spec.online and (spec.loss.ld_alpha is not None or spec.loss.uses([*WITHOUT_REFERENCE, "kto"])))
-            ),
+            f"!has(self.online) || !(has(self.loss.ldAlpha) || {cel_uses(NOT_DPO, 'self.loss')})",
+            lambda spec: not (spec.online and (spec.loss.ld_alpha is not None or spec.loss.uses(NOT_DPO))),
         ),
         Rule(
             "output.mergeAdapter",

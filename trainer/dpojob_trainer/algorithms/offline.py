@@ -85,12 +85,8 @@ class OfflineAlgorithm:
         self._train, self._eval = objective.to_score(data.train), objective.to_score(data.eval)
         period, self._noun = self._job.spec.sync.every_steps if self._job.spec.sync else None, f"{data.summary.kind}s"
         self._precomputer = RefLogpsPrecomputer(self._train, self._eval, schedule, period, cache, self._noun)
-        self._schedule, self._reference_model, self._ref_logps, self._done = (
-            schedule,
-            reference_model,
-            self._no_logps(),
-            0,
-        )
+        self._schedule, self._reference_model = schedule, reference_model
+        self._ref_logps, self._done = self._no_logps(), 0
         label = data.summary.digest + (objective.columns if objective.needs_reference else "no reference")
         self._tokens = torch.tensor(list(label.encode()), dtype=torch.uint8)
         self._doubted: torch.Tensor | None = None

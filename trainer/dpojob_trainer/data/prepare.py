@@ -77,10 +77,9 @@ def _check_settings(spec: Spec, tokenizer: Any, max_length: int) -> None:
     if spec.online and spec.online.max_new_tokens >= max_length:
         message = f"online.maxNewTokens leaves no room for a prompt in the model's context of {max_length} tokens."
         raise JobError(Reason.BAD_SPEC, f"{message} Lower it.")
-    for field in spec.data.files() if kind_for(spec) == Kind.PAIR else ():
-        if (columns := spec.data.for_file(field).columns) and columns.completion:
-            message = f"columns.completion names one answer, and {spec.loss.name} compares two. Set loss.type to sft or"
-            raise JobError(Reason.BAD_SPEC, f"{message} kto, or name the columns as chosen and rejected.")
+    if kind_for(spec) == Kind.PAIR and any(columns.completion for columns in spec.data.columns_in_use()):
+        message = f"columns.completion names one answer, and {spec.loss.name} compares two. Set loss.type to sft or"
+        raise JobError(Reason.BAD_SPEC, f"{message} kto, or name the columns as chosen and rejected.")
     source = source_of(tokenizer)
     if unread := [name for name in spec.data.chat_template_kwargs or () if name not in source]:
         message = f"data.chatTemplateKwargs: the chat template has no variable {unread[0]!r}. Remove it."
@@ -89,11 +88,8 @@ def _check_settings(spec: Spec, tokenizer: Any, max_length: int) -> None:
 
 def _split(spec: Spec, writer: RecordWriter, written: list[_Written]) -> list[NDArray[np.intp]]:
     """The numbers of the training records, of the held-out ones, and of those that are neither."""
-    fraction, origins, sizes = (
-        spec.data.eval_fraction,
-        [each.origin for each in written],
-        [len(each.bounds) for each in written],
-    )
+    fraction = spec.data.eval_fraction
+    origins, sizes = [each.origin for each in written], [len(each.bounds) for each in written]
     is_held = (
         writer.keys.held_out(fraction, sizes) if fraction else np.repeat([each.is_eval for each in origins], sizes)
     )

@@ -12,8 +12,7 @@ from dpojob_trainer.data.records import read_prompt
 
 
 def refuse_answer_columns(spec: Spec) -> None:
-    sections = (spec.data.for_file(field).columns for field in spec.data.files() if spec.online)
-    given = [name for columns in sections if columns for name in columns.to_json()]
+    given = [name for columns in spec.data.columns_in_use() for name in columns.to_json()] if spec.online else []
     if unused := [name for name in given if name not in ("prompt", "input", "system")]:
         message = f"data.columns.{unused[0]} does nothing with online, where the model writes the answers. Remove it."
         raise JobError(Reason.BAD_SPEC, message)

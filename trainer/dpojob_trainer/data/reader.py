@@ -163,8 +163,8 @@ class Reader:
                 row.take(name)
 
     def _kind(self, row: Row) -> Kind:
-        kind, names_one = kind_for(self._spec), self._data.columns and self._data.columns.completion
         if not self._tally.kind:
+            kind, names_one = kind_for(self._spec), self._data.columns and self._data.columns.completion
             has_pairs = kind == Kind.ANSWER and not (names_one or self._data.mix) and self._detector.has_pairs(row)
             self._tally.kind = Kind.PAIR if has_pairs else kind
         return self._tally.kind

@@ -69,6 +69,11 @@ def _tokens(examples: Sequence[Example]) -> int:
     return sum(example.tokens for example in examples)
 
 
+def _is_a_tree_already(example: Example) -> bool:
+    """An objective's further completions repeat those of the pair, with other masks, and have yet to be merged."""
+    return len(example.completions) <= 2
+
+
 def trees_of(examples: Sequence[Example], budget: float = math.inf, cost: Cost = _tokens) -> list[Tree]:
     """A batch as trees. A single example stays whole, however long it is."""
     width, groups = completions_in_each(examples), defaultdict[object, list[int]](list)
@@ -81,8 +86,7 @@ def trees_of(examples: Sequence[Example], budget: float = math.inf, cost: Cost =
         if own[1:]:
             trees += _within(_merged(own, places), budget, cost)
         else:
-            # An objective's further completions repeat those of the pair, with other masks.
-            trees.append(_merged(own, places) if width > 2 else Tree(own[0], places, range(width)))
+            trees.append(Tree(own[0], places, range(width)) if _is_a_tree_already(own[0]) else _merged(own, places))
     return trees
 
 
@@ -105,6 +109,8 @@ def of_the_largest_trees(examples: Sequence[Example], count: int, budget: int, c
 
     def largest_piece(together: list[Example]) -> int:
         heartbeat.tick("the data")
+        if len(together) == 1 and _is_a_tree_already(together[0]):
+            return cost(together)
         return max(cost([tree.example]) for tree in trees_of(together, budget, cost))
 
     return list(itertools.chain(*heapq.nlargest(count, _by_tree(examples, count), key=largest_piece)))

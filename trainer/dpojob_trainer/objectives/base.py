@@ -10,7 +10,6 @@ import torch
 from dpojob_api.spec.loss import Loss
 from dpojob_api.status.status import Metrics
 from dpojob_trainer.data.example import Example
-from dpojob_trainer.data.records import Mapped
 
 NOTHING_MEASURED = Metrics(
     loss=None,
@@ -66,11 +65,6 @@ class Objective(ABC):
         return ""
 
     @property
-    def trained(self) -> int | None:
-        """How many of an example's first completions get a gradient. None is all of them."""
-        return None
-
-    @property
     def known_ahead(self) -> Sequence[int]:
         """The completions whose log-probabilities, in all examples of a step, decide the gradient of each."""
         return ()
@@ -85,13 +79,12 @@ class Objective(ABC):
         return split
 
     def to_train(self, example: Example) -> Example:
-        """The part of such an example that gets a gradient."""
-        return example.only(range(self.trained or len(example.completions)))
+        """Such an example with only its first completions, if the others get no gradient."""
+        return example
 
     def in_backward_passes(self, split: Sequence[Example]) -> Sequence[Example]:
         """The split's examples as they train, which decides the memory that they need."""
-        scored = self.to_score(split)
-        return Mapped(scored, self.to_train) if self.trained else scored
+        return self.to_score(split)
 
     @abstractmethod
     def loss(self, inputs: LossInputs) -> torch.Tensor: ...

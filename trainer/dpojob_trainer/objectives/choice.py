@@ -23,8 +23,7 @@ def _problem(spec: Spec, objective: Objective) -> str | None:
         return "loss.beta does nothing here, because sft on single answers has no rewards. Remove it."
     if metric and metric not in (*objective.comparable, *_OF_A_JUDGE):
         return f"output.best.metric: {name} has no {metric}. Use {' or '.join(sorted(objective.comparable))}."
-    columns = (spec.data.for_file(field).columns for field in spec.data.files())
-    if spec.loss.uses(BY_QUANTILE) and any(own and own.weight for own in columns):
+    if spec.loss.uses(BY_QUANTILE) and any(columns.weight for columns in spec.data.columns_in_use()):
         return (
             f"{name} compares a step's pairs in sorted order, where a row has no loss to weigh. Remove columns.weight."
         )

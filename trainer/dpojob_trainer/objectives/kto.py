@@ -53,10 +53,6 @@ class Kto(Objective):
         return f"mismatches within {self.room}"
 
     @property
-    def trained(self) -> int:
-        return 1
-
-    @property
     def known_ahead(self) -> Sequence[int]:
         return (1,)
 
@@ -66,6 +62,12 @@ class Kto(Objective):
 
     def to_score(self, split: Sequence[Example]) -> Sequence[Example]:
         return _WithMismatches(split, self.room)
+
+    def to_train(self, example: Example) -> Example:
+        return example.only([0])
+
+    def in_backward_passes(self, split: Sequence[Example]) -> Sequence[Example]:
+        return split
 
     def _kl(self, inputs: LossInputs) -> torch.Tensor:
         """The baseline. It is a mean over the whole step, so that no rank or micro-batch has its own."""
