@@ -31,6 +31,7 @@ def _sizes(layers: int, width: int, intermediate: int, heads: int, key_value_hea
 
 SHAPES: dict[str, dict[str, Any]] = {
     "7b": _QWEN | _sizes(28, 3584, 18_944, 28, 4),  # Qwen2.5-7B
+    "8b": _LLAMA | _sizes(32, 4096, 14_336, 32, 8) | {"max_position_embeddings": 262_144},  # Llama-3-8B, made longer
     "14b": _QWEN | _sizes(48, 5120, 13_824, 40, 8),  # Qwen2.5-14B
     "32b": _QWEN | _sizes(64, 5120, 27_648, 40, 8),  # Qwen2.5-32B
     "70b": _LLAMA | _sizes(80, 8192, 28_672, 64, 8),  # Llama-3-70B

@@ -1055,8 +1055,8 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'The most tokens in one micro-batch, which is one forward pass on one rank. A longer pair
-                      runs alone. It changes memory and speed, and the result only with lora.dropout or loss.routerAuxWeight.
+                    description: 'The most tokens that one rank takes in a micro-batch, which is one forward pass. A longer
+                      pair runs alone. It changes memory and speed, and the result only with lora.dropout or loss.routerAuxWeight.
                       Default: what the trainer estimates to fit, up to 16384 on GPUs, and on CPUs 1024, or 4096 with data.pairing:
                       all.'
                   epochs:
@@ -1137,7 +1137,18 @@ spec:
                     type: boolean
                     description: 'Recompute activations in the backward pass, to save memory. It changes memory and speed,
                       not the result. Default: on only if the micro-batch that fits without it is estimated to be too small,
-                      or if the job has run out of memory.'
+                      and then only in as many layers as needed. After the job has run out of memory, it is on in all layers.'
+                  offloadActivations:
+                    type: boolean
+                    description: 'Recompute activations in all layers, and keep each layer''s input in host memory until the
+                      backward pass. It changes memory and speed, not the result. Default: false.'
+                  sequenceParallel:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: 'How many ranks share each packed row, for pairs that are too long for one. It must divide
+                      the number of ranks and the model''s attention heads. It changes memory and speed, and the result only
+                      as microBatchTokens does. Default: 1.'
                   seed:
                     default: 42
                     description: The seed for the order of the pairs, LoRA's initial weights and dropout, LISA's choice of
@@ -1173,6 +1184,13 @@ spec:
                 - fieldPath: .warmupRatio
                   message: cannot be set together with warmupSteps
                   rule: '!has(self.warmupRatio) || self.warmupSteps == 0'
+                - fieldPath: .offloadActivations
+                  message: 'needs gradientCheckpointing. Remove gradientCheckpointing: false'
+                  rule: '!has(self.offloadActivations) || !self.offloadActivations || !has(self.gradientCheckpointing) ||
+                    self.gradientCheckpointing'
+                - fieldPath: .sequenceParallel
+                  message: 'needs packed rows. Remove packing: false'
+                  rule: '!has(self.sequenceParallel) || self.sequenceParallel == 1 || self.packing'
                 - fieldPath: .resumeFrom
                   message: must be pvc://CLAIM/PATH, s3://BUCKET/KEY or a path, and a PATH or KEY cannot contain '..'
                   rule: '!has(self.resumeFrom) || !self.resumeFrom.contains(''://'') || (self.resumeFrom.matches(''^(pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/.*)?|s3://[A-Za-z0-9][-A-Za-z0-9_.]*(/[^/]+)*/?)$'')
@@ -1922,6 +1940,11 @@ spec:
             - fieldPath: .online.gatherWeights
               message: applies only with zero.stage 3
               rule: '!has(self.online) || !has(self.online.gatherWeights) || self.zero.stage == 3'
+            - fieldPath: .training.sequenceParallel
+              message: must divide the number of ranks, which is workers.replicas times the ranks in each pod
+              rule: '!has(self.training.sequenceParallel) || (self.workers.replicas * (has(self.workers.processesPerReplica)
+                ? self.workers.processesPerReplica : self.workers.gpusPerReplica > 0 ? self.workers.gpusPerReplica : 1)) %
+                self.training.sequenceParallel == 0'
             - fieldPath: .training.evalEverySteps
               message: needs data.eval or data.evalFraction
               rule: '!has(self.training.evalEverySteps) || has(self.data.eval) || has(self.data.evalFraction)'
@@ -2080,6 +2103,14 @@ spec:
                 && (!has(self.training.gradientCheckpointing) || self.training.gradientCheckpointing == oldSelf.training.gradientCheckpointing))
               message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
               fieldPath: .training.gradientCheckpointing
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.training.offloadActivations) == has(oldSelf.training.offloadActivations)
+                && (!has(self.training.offloadActivations) || self.training.offloadActivations == oldSelf.training.offloadActivations))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
+              fieldPath: .training.offloadActivations
+            - rule: oldSelf.runPolicy.suspend || self.runPolicy.suspend || (has(self.training.sequenceParallel) == has(oldSelf.training.sequenceParallel)
+                && (!has(self.training.sequenceParallel) || self.training.sequenceParallel == oldSelf.training.sequenceParallel))
+              message: 'cannot change unless the job is suspended: set runPolicy.suspend to true first'
+              fieldPath: .training.sequenceParallel
             - rule: has(self.training.seed) == has(oldSelf.training.seed) && (!has(self.training.seed) || self.training.seed
                 == oldSelf.training.seed)
               message: 'cannot change: delete the DPOJob and apply it again'

@@ -9,7 +9,9 @@ from benchmarks.simulated_gpu.launch import count, missed_targets
 GIB = 2**30
 COLUMNS = {
     "Micro-batch": lambda counts: f"{counts['microBatchTokens']:,}",
-    "Recomputes": lambda counts: "yes" if counts["recomputes"] else "no",
+    "Recomputes": lambda counts: (
+        f"all but {counts['keptLayers']}" if counts["keptLayers"] else "yes" if counts["recomputes"] else "no"
+    ),
     "Stays gathered": lambda counts: "yes" if counts["staysGathered"] else "no",
     "FLOPs over the least": lambda counts: f"{counts['overLeast']:.3f}",
     "GB in collectives": lambda counts: f"{counts['collectiveBytes'] / 1e9:,.1f}",

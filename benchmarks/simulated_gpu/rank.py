@@ -24,7 +24,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from benchmarks.plan import write_pairs
 from benchmarks.shapes import SHAPES
-from benchmarks.simulated_gpu.cases import CASES, CHOSEN, PROMPT, REJECTED
+from benchmarks.simulated_gpu.cases import CASES
 from dpojob_api.lifecycle.job_config import DEEPSPEED_FILE
 from dpojob_trainer.destination.guard import Guard
 from dpojob_trainer.export import exporter, layout
@@ -33,8 +33,8 @@ from dpojob_trainer.model.lisa import find_layers
 from dpojob_trainer.model.load import prepare_model
 from dpojob_trainer.model.loader import ModelLoader
 from dpojob_trainer.model.transformers_patches import skeleton_of
+from dpojob_trainer.plan import report
 from dpojob_trainer.plan.advice import Advisor
-from dpojob_trainer.plan.report import report
 from dpojob_trainer.runtime.ranks import Alone
 from dpojob_trainer.runtime.workdir import Workdir
 from dpojob_trainer.training import run, steps
@@ -119,12 +119,14 @@ def _counting(step):
             {
                 "microBatchTokens": loop.runner.budget,
                 "recomputes": engine.model.is_activation_checkpointing,
+                "keptLayers": loop.context.budget.kept_layers,
                 "staysGathered": engine.stays_gathered,
                 "flops": counts.matmul_flops,
                 "collectiveBytes": counts.collective_bytes,
                 "waits": {" at ".join(key): count for key, count in counts.waits.most_common()},
                 "waitsBetweenLayers": between.count,
                 "kernels": counts.kernels,
+                "pinned": counts.peak_pinned_bytes,
                 "peak": max(before.peak_bytes, counts.peak_bytes),
             }
         )
@@ -150,15 +152,18 @@ def _job(case, work):
     tiny.make_tokenizer().save_pretrained(work / "model")
     # Without values there are no answers.
     spec = overlay(case.spec(), {"data": PLAIN_TEXT, "evaluation": {"prompts": 0}})
-    write_pairs(work / "train.jsonl", spec["training"]["globalBatchSize"], PROMPT, CHOSEN, REJECTED)
+    write_pairs(work / "train.jsonl", spec["training"]["globalBatchSize"], *case.lengths)
     return job_config(work, work / "out", **spec)
 
 
 def count(case, work):
     job, settings.capacity = _job(case, work), case.gibibytes * 2**30
     # The other layouts that the plan would try take most of its time.
-    with mock.patch.multiple(Advisor, choices=lambda *_: [], fewest_ranks=lambda *_: None):
-        planned = report(job, settings.capacity)["job"]
+    with (
+        mock.patch.multiple(Advisor, choices=lambda *_: [], fewest_ranks=lambda *_: None),
+        mock.patch.object(report, "longest_pair", return_value=0),
+    ):
+        planned = report.report(job, settings.capacity, reads_data=case.is_long)["job"]
     os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(case.ranks)}
     with (
         contextlib.closing(Guard(job, threading.Event())),

@@ -5,6 +5,7 @@ The job's own supervisors and ranks run it, on a temporary destination. The resu
 
 import argparse
 import contextlib
+import math
 import shutil
 import sys
 import tempfile
@@ -59,12 +60,15 @@ def _workers_here(workers: Workers) -> Workers:
 
 def _writing_only_to(folder: str, spec: Spec) -> Spec:
     """The spec without its destination, its trackers and its upload, and with no wait for a checkpoint on Ctrl-C."""
+    workers = _workers_here(spec.workers)
+    # What divides the job's own size also divides the model's heads.
+    sharing = math.gcd(spec.training.ranks_for_a_row, workers.ranks)
     changes = {
         "output": spec.output.model_copy(update={"destination": folder, "hub": None}),
-        "training": spec.training.model_copy(update={"report_to": None}),
+        "training": spec.training.model_copy(update={"report_to": None, "sequence_parallel": sharing}),
         "timeouts": spec.timeouts.model_copy(update={"shutdown_seconds": 1}),
         "run_policy": RunPolicy().model_copy(update={"max_restarts": spec.run_policy.max_restarts}),
-        "workers": _workers_here(spec.workers),
+        "workers": workers,
     }
     return spec.model_copy(update=changes)
 

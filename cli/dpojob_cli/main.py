@@ -161,7 +161,9 @@ def _dispatch(options: argparse.Namespace) -> int:
         if options.command == "plan":
             from dpojob_cli.plan import plan
 
-            return plan(job, options.file, dict(options.volume), options.gpu_memory, as_json=options.json)
+            return plan(
+                job, options.file, dict(options.volume), options.gpu_memory, options.pair_tokens, as_json=options.json
+            )
         if options.command == "export":
             from dpojob_cli.export import export
 

@@ -20,7 +20,9 @@ from dpojob_trainer.runtime.libraries import loading_libraries
 _MODELS = ("model.source", "model.adapter", "model.chatTemplateFrom", "reference.source", *REWARD_MODELS)
 
 
-def plan(job: DPOJob, file: Path, volumes: dict[str, str], gpu_memory: int | None, *, as_json: bool) -> int:
+def plan(
+    job: DPOJob, file: Path, volumes: dict[str, str], gpu_memory: int | None, pair_tokens: int | None, *, as_json: bool
+) -> int:
     claims = {
         claim for field, location in job.spec.locations().items() if field in _MODELS and (claim := claim_of(location))
     }
@@ -39,7 +41,7 @@ def plan(job: DPOJob, file: Path, volumes: dict[str, str], gpu_memory: int | Non
             # By name, because the command line must load without torch.
             with loading_libraries():
                 planner = importlib.import_module("dpojob_trainer.plan.report")
-            report: PlanReport = planner.report(job_config, gpu_memory, reads_data=True)
+            report: PlanReport = planner.report(job_config, gpu_memory, reads_data=True, tokens=pair_tokens)
     except JobError as error:
         note(f"No plan ({error.failure.reason}): {error.failure.message}")
         return 2 if error.failure.reason == Reason.BAD_SPEC else 1

@@ -3,6 +3,14 @@
 import argparse
 from typing import Any
 
+_MOST_PAIR_TOKENS = 2**22
+
+
+def _pair_tokens(text: str) -> int:
+    if not (text.isdecimal() and 3 <= int(text) <= _MOST_PAIR_TOKENS):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 3 to {_MOST_PAIR_TOKENS}")
+    return int(text)
+
 
 def _gpu_memory(text: str) -> int:
     from dpojob_api.spec.quantities import bytes_of
@@ -27,6 +35,12 @@ def add_plan(commands: Any) -> argparse.ArgumentParser:
     )
     plan.add_argument(
         "--gpu-memory", type=_gpu_memory, metavar="SIZE", help="one GPU's memory, such as 80Gi; default: this machine's"
+    )
+    plan.add_argument(
+        "--pair-tokens",
+        type=_pair_tokens,
+        metavar="N",
+        help="plan for pairs with N tokens in their prompt and answers together, in place of the data",
     )
     plan.add_argument("--json", action="store_true", help="print the plan as JSON, in bytes")
     return plan

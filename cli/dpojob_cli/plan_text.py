@@ -21,17 +21,30 @@ def _flag(choice: Choice) -> str:
     return "true" if choice["gradientCheckpointing"] else "false"
 
 
+def _recomputing(report: PlanReport, choice: Choice) -> str:
+    if kept := choice["keptLayers"]:
+        return f"{report['layers'] - kept} of {report['layers']} layers"
+    return "yes" if choice["gradientCheckpointing"] else "no"
+
+
 def _moments(report: PlanReport) -> Iterator[str]:
     job = report["job"]
     columns = job["moments"] | ({"on the host": job["onHost"]} if job["host"] and report["device"]["isGpu"] else {})
     choices = f"microBatchTokens {job['microBatchTokens']} and gradientCheckpointing {_flag(job)}"
-    yield f"Each rank, with {job['name']}, {choices}:"
+    sharing = [f"sequenceParallel {report['sequenceParallel']}"] * (report["sequenceParallel"] > 1)
+    settings = ", ".join([job["name"], *sharing, *["offloadActivations"] * report["offloadActivations"], choices])
+    yield f"Each rank, with {settings}:"
     rows = [
         [part, *(in_units(sizes[part]) if sizes[part] else "-" for sizes in columns.values())] for part in job["onHost"]
     ]
     yield from _table(["", *columns], rows)
-    largest, longest = f"The largest micro-batch has {job['tokens']:,} tokens", report["longestSequence"]
-    if why := report["whyNoData"]:
+    if job["keptLayers"]:
+        yield f"Only {_recomputing(report, job)} recompute."
+    largest = f"The largest micro-batch has {job['tokens']:,} tokens{' on each rank' * bool(sharing)}"
+    longest = report["longestSequence"]
+    if asked := report["askedPairTokens"]:
+        yield f"{largest}, with pairs of {asked:,} tokens in place of the data."
+    elif why := report["whyNoData"]:
         yield f"{largest}, with pairs as long as maxLength allows: {longest:,}."
         yield f"The data was not read, and may need less. {as_message(why)}"
     else:
@@ -44,7 +57,7 @@ def _choices(report: PlanReport) -> Iterator[str]:
     known, on_gpus = report["device"]["memory"] is not None, report["device"]["isGpu"]
     columns: dict[str, tuple[bool, Callable[[Choice], str]]] = {
         "microBatchTokens": (True, lambda choice: str(choice["microBatchTokens"])),
-        "recomputes": (True, lambda choice: "yes" if choice["gradientCheckpointing"] else "no"),
+        "recomputes": (True, lambda choice: _recomputing(report, choice)),
         "peak": (True, lambda choice: in_units(choice["peak"])),
         "host, each pod": (
             on_gpus,
@@ -57,6 +70,22 @@ def _choices(report: PlanReport) -> Iterator[str]:
     shown = {name: cell for name, (applies, cell) in columns.items() if applies}
     rows = [[choice["name"], *(cell(choice) for cell in shown.values())] for choice in report["choices"]]
     yield from _table(["ZeRO", *shown], rows)
+
+
+def _long_pairs(report: PlanReport) -> Iterator[str]:
+    if other := report["forLongPairs"]:
+        settings = " and ".join(f"{field} {str(value).lower()}" for field, value in other["settings"].items())
+        ranks = f" on {_count(other['ranks'], 'GPU')}" * (other["ranks"] != report["ranks"])
+        pod = other["host"] * report["ranksInPod"]
+        host = f" A pod would hold {in_units(pod)} in host memory." * bool(pod)
+        yield f"It would fit{ranks} with {settings}, in {in_units(other['peak'])}.{host}"
+    if (longest := report["longestFitting"]) and longest["isContext"]:
+        yield f"With its own settings, any pair fits within the model's context of {longest['maxLength']:,} tokens."
+    elif longest and longest["tokens"]:
+        yield (
+            f"With its own settings, the longest pair that fits has {longest['tokens']:,} tokens in its prompt and "
+            f"answers. data.maxLength {longest['maxLength']} allows no more."
+        )
 
 
 def _verdict(report: PlanReport) -> Iterator[str]:
@@ -75,6 +104,8 @@ def _verdict(report: PlanReport) -> Iterator[str]:
         yield f"It would fit with microBatchTokens {job['smallerBudget']}."
     if report["lightest"]:
         yield f"The lightest ZeRO settings that fit: {report['lightest']}."
+    elif report["forLongPairs"]:
+        yield "No ZeRO settings fit alone."
     elif not any(choice["fewestRanks"] for choice in report["choices"]):
         longest = report["longestSequence"]
         settings = "lora" if job["gradientCheckpointing"] else "gradientCheckpointing or lora"
@@ -84,6 +115,7 @@ def _verdict(report: PlanReport) -> Iterator[str]:
         yield f"No ZeRO settings fit. The fewest GPUs that do are {fewest['fewestRanks']:,}, with {fewest['name']}."
     if not job["fits"] and job["fewestRanks"]:
         yield f"With its own settings it needs {_count(job['fewestRanks'], 'GPU')}."
+    yield from _long_pairs(report)
     if quantized := report["withNf4"]:
         yield f"It would fit as QLoRA, in {in_units(quantized['peak'])}: model.quantization nf4, {quantized['name']}."
 

@@ -121,6 +121,13 @@ BROKEN_RULES = [
     ("reference.source", {"reference": {"source": "hf://no-owner"}}),
     ("reference.sync", {"reference": {"source": "org/other", "sync": {}}, "lora": {}}),
     ("lisa", {"lisa": {}, "lora": {}}),
+    ("training.offloadActivations", {"training": {"offloadActivations": True, "gradientCheckpointing": False}}),
+    ("training.sequenceParallel", {"training": {"sequenceParallel": 2}}),
+    (
+        "training.sequenceParallel",
+        {"training": {"sequenceParallel": 4}, "workers": {"replicas": 3, "gpusPerReplica": 2}},
+    ),
+    ("training.sequenceParallel", {"training": {"sequenceParallel": 2, "packing": False}, "workers": {"replicas": 2}}),
     ("loss.labelSmoothing", {"loss": {"labelSmoothing": 0.1}}),
     ("loss.labelSmoothing", {"loss": {"type": "exo_pair"}}),
     ("loss.labelSmoothing", {"loss": {"terms": [{"type": "sigmoid"}, {"type": "exo_pair"}]}}),

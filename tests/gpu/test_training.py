@@ -21,6 +21,7 @@ from tests.support.gpu_jobs import (
     settings,
     train,
 )
+from tests.support.long_pairs import in_small_tiles
 from tests.support.manifests import CONVERSATIONS, overlay
 from tests.support.online_jobs import by_ids
 from tests.support.online_oracle import assert_matches, plain_online_run
@@ -108,6 +109,25 @@ def test_trees_in_16_bits_follow_their_pairs(work, tmp_path, narrow_model, make)
 def test_other_objectives_in_fp32_match_their_oracles(work, tmp_path, name):
     spec = overlay(settings("lora", "sharded", "fp32"), OBJECTIVES[name])
     assert_matches_the_oracle(train(work, tmp_path, spec), work, tmp_path, spec)
+
+
+def in_tiles_with_a_log_of_kernels(rank):
+    in_small_tiles(rank)
+    kernel_log.record(rank)
+
+
+@pytest.mark.parametrize(
+    ("method", "precision"),
+    with_the_rest_in_the_matrix(
+        [("lora", "fp32")], [(method, precision) for method in ("lora", "all-weights") for precision in ("fp32", "bf16")]
+    ),
+)
+def test_all_that_serves_long_pairs_together_matches_the_oracle(work, tmp_path, narrow_model, method, precision):
+    spec = overlay(settings(method, "shared-rows", precision), LAYOUTS["offloaded-activations"] | narrow_model)
+    run = launch.train(work, tmp_path, spec, in_tiles_with_a_log_of_kernels)
+    assert_fast_kernels_ran(run.log(), spec)
+    assert "shared by 2 ranks" in run.log() and "inputs in host memory and their MLPs in tiles" in run.log()
+    (assert_matches_the_oracle if precision == "fp32" else assert_follows_the_oracle)(run, work, tmp_path, spec)
 
 
 def break_triton_on_one_rank(rank):

@@ -21,6 +21,8 @@ LAYOUTS = {
     "offloaded-parameters": {"zero": {"offloadParameters": True}},
     "both-offloads": {"zero": {"offloadOptimizer": True, "offloadParameters": True}},
     "recomputed": {"training": {"gradientCheckpointing": True}},
+    "offloaded-activations": {"training": {"offloadActivations": True}},
+    "shared-rows": {"training": {"sequenceParallel": 2}},
     "plain-rows": {"training": {"packing": False}},
 }
 

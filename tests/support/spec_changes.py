@@ -10,6 +10,8 @@ WHILE_SUSPENDED = {
     "online.gatherWeights": False,
     "training.microBatchTokens": 5,
     "training.gradientCheckpointing": True,
+    "training.offloadActivations": True,
+    "training.sequenceParallel": 1,
     "training.packing": False,
     "training.evalEverySteps": 5,
     "training.reportTo": ["tensorboard"],

@@ -14,8 +14,12 @@ _MEMORY = ("zero", "training.gradientCheckpointing", "training.packing", "online
 # output.destination is not among them: with another, the job would leave its checkpoints behind.
 _REPORTING = ("data.eval", "training.evalEverySteps", "training.reportTo", "output.dtype", "output.mergeAdapter")
 # These count in a shape only when set, because the shapes of running jobs were made without them.
-_IF_SET = ("output.hub", "evaluation")
-WHILE_SUSPENDED = ("workers", "timeouts", "checkpoint", "training.microBatchTokens", *_MEMORY, *_REPORTING, *_IF_SET)
+_MEMORY_IF_SET = ("training.offloadActivations", "training.sequenceParallel")
+_REPORTING_IF_SET = ("output.hub", "evaluation")
+WHILE_SUSPENDED = (
+    *("workers", "timeouts", "checkpoint", "training.microBatchTokens"),
+    *(*_MEMORY, *_MEMORY_IF_SET, *_REPORTING, *_REPORTING_IF_SET),
+)
 
 
 def _value(settings: Any, field: str) -> Any:
@@ -46,8 +50,11 @@ def shape_of(spec: Spec) -> str:
         section.model_dump(mode="json", exclude_defaults=True)
         for section in (spec.workers, spec.timeouts, spec.checkpoint)
     )
-    memory, reporting = ([_value(settings, field) for field in fields] for fields in (_MEMORY, _REPORTING))
-    reporting += [{field: value} for field in _IF_SET if (value := _value(settings, field)) is not None]
+    memory, reporting = (
+        [_value(settings, field) for field in always]
+        + [{field: value} for field in if_set if (value := _value(settings, field)) is not None]
+        for always, if_set in ((_MEMORY, _MEMORY_IF_SET), (_REPORTING, _REPORTING_IF_SET))
+    )
     parts = ([workers, spec.training.micro_batch_tokens], timing, memory, reporting)
     return "/".join(hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()[:12] for part in parts)
 

@@ -33,6 +33,8 @@ class Choice(TypedDict):
     zero: ZeroSettings
     microBatchTokens: int
     gradientCheckpointing: bool
+    keptLayers: int
+    """With gradient checkpointing, how many layers keep their activations all the same."""
     peak: int
     """The most memory in use on the device."""
     host: int
@@ -49,12 +51,33 @@ class JobEstimate(Choice):
     """The estimate for the job's own settings."""
 
     tokens: int
-    """In the largest micro-batch."""
+    """A rank's, in the largest micro-batch."""
     smallerBudget: int | None
     """For a job that does not fit: the largest `microBatchTokens` with which it would."""
     moments: dict[str, MemoryParts]
     """What the device holds at each moment that may be its peak."""
     onHost: MemoryParts
+
+
+class LongestFitting(TypedDict):
+    """The longest pair that fits with the job's own settings, if it runs alone. All is 0 if none does."""
+
+    tokens: int
+    """In its prompt and both answers together, rounded down."""
+    maxLength: int
+    """The `data.maxLength` that allows no longer pair."""
+    isContext: bool
+    """Whether the limit is the model's context, and not memory."""
+
+
+class OtherSettings(TypedDict):
+    """How a job that does not fit would, by holding less of a pair on each rank."""
+
+    settings: dict[str, int | bool]
+    """The fields to set, by their path in the spec."""
+    ranks: int
+    peak: int
+    host: int
 
 
 class Disk(TypedDict):
@@ -73,6 +96,9 @@ class PlanReport(TypedDict):
     precision: str
     gradientCheckpointing: bool | None
     """None where the trainer's choice depends on memory that is unknown."""
+    layers: int
+    offloadActivations: bool
+    sequenceParallel: int
     ranks: int
     ranksInPod: int
     device: DeviceMemory
@@ -84,10 +110,15 @@ class PlanReport(TypedDict):
     """The tokens in a prompt and its longer answer, which is what `data.maxLength` limits."""
     whyNoData: str | None
     """Why the lengths are the most that the spec allows. None where they are the data's own."""
+    askedPairTokens: int | None
+    """`--pair-tokens`, which takes the place of both."""
     job: JobEstimate
     choices: list[Choice]
     lightest: str | None
     """The name of the first choice that fits."""
+    longestFitting: LongestFitting | None
+    """None on CPUs, and where the device's memory is unknown."""
+    forLongPairs: OtherSettings | None
     withNf4: Choice | None
     """For a job with LoRA that does not fit: how it would with `model.quantization: nf4`."""
     disk: Disk

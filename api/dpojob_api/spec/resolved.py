@@ -47,7 +47,7 @@ def resolve(spec: Spec, default_image: str | None = None) -> Resolved:
     on_cpus = 4096 if spec.data.pairing == "all" else 1024
     return Resolved(
         image=default_image and (workers.image or default_image),
-        processes_per_replica=workers.processes_per_replica or workers.gpus_per_replica or 1,
+        processes_per_replica=workers.ranks_in_a_pod,
         learning_rate=training.learning_rate or (with_lora if spec.lora else with_all_weights),
         epochs=None if training.max_steps else training.epochs or 1,
         max_length=spec.data.max_length,

@@ -129,9 +129,9 @@ class Training(Section):
     """Pairs in one optimizer step, over all ranks; for sft and kto, rows; with online, prompts. Gradient accumulation
     is automatic, so this does not depend on the number of GPUs. Where pairs make trees, it is the mean of a step."""
     micro_batch_tokens: Count | None = None
-    """The most tokens in one micro-batch, which is one forward pass on one rank. A longer pair runs alone. It changes
-    memory and speed, and the result only with lora.dropout or loss.routerAuxWeight. Default: what the trainer estimates
-    to fit, up to 16384 on GPUs, and on CPUs 1024, or 4096 with data.pairing: all."""
+    """The most tokens that one rank takes in a micro-batch, which is one forward pass. A longer pair runs alone. It
+    changes memory and speed, and the result only with lora.dropout or loss.routerAuxWeight. Default: what the trainer
+    estimates to fit, up to 16384 on GPUs, and on CPUs 1024, or 4096 with data.pairing: all."""
     epochs: Count | None = None
     """The number of epochs. Default: 1, unless maxSteps is set."""
     max_steps: Count | None = None
@@ -159,8 +159,15 @@ class Training(Section):
     """The dtype of weights and activations. auto is bf16 on GPUs that support it, and fp32 elsewhere."""
     gradient_checkpointing: bool | None = None
     """Recompute activations in the backward pass, to save memory. It changes memory and speed, not the result. Default:
-    on only if the micro-batch that fits without it is estimated to be too small, or if the job has run out of
-    memory."""
+    on only if the micro-batch that fits without it is estimated to be too small, and then only in as many layers as
+    needed. After the job has run out of memory, it is on in all layers."""
+    offload_activations: bool | None = None
+    """Recompute activations in all layers, and keep each layer's input in host memory until the backward pass. It
+    changes memory and speed, not the result. Default: false."""
+    sequence_parallel: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """How many ranks share each packed row, for pairs that are too long for one. It must divide the number of ranks and
+    the model's attention heads. It changes memory and speed, and the result only as microBatchTokens does. Default:
+    1."""
     seed: int = Field(default=42, ge=0, le=2**32 - 1)
     """The seed for the order of the pairs, LoRA's initial weights and dropout, LISA's choice of layers, and online
     sampling. It does not change which rows are held out, so runs with different seeds can be compared."""
@@ -186,8 +193,25 @@ class Training(Section):
             "!has(self.warmupRatio) || self.warmupSteps == 0",
             lambda training: training.warmup_ratio is None or training.warmup_steps == 0,
         ),
+        Rule(
+            "offloadActivations",
+            "needs gradientCheckpointing. Remove gradientCheckpointing: false",
+            "!has(self.offloadActivations) || !self.offloadActivations"
+            " || !has(self.gradientCheckpointing) || self.gradientCheckpointing",
+            lambda training: not training.offload_activations or training.gradient_checkpointing is not False,
+        ),
+        Rule(
+            "sequenceParallel",
+            "needs packed rows. Remove packing: false",
+            "!has(self.sequenceParallel) || self.sequenceParallel == 1 || self.packing",
+            lambda training: training.ranks_for_a_row == 1 or training.packing,
+        ),
         location_rule("resumeFrom"),
     )
+
+    @property
+    def ranks_for_a_row(self) -> int:
+        return self.sequence_parallel or 1
 
 
 class Output(Section):
@@ -291,6 +315,14 @@ class Spec(Section):
             "applies only with zero.stage 3",
             "!has(self.online) || !has(self.online.gatherWeights) || self.zero.stage == 3",
             lambda spec: spec.online is None or spec.online.gather_weights is None or spec.zero.stage == 3,
+        ),
+        Rule(
+            "training.sequenceParallel",
+            "must divide the number of ranks, which is workers.replicas times the ranks in each pod",
+            "!has(self.training.sequenceParallel) || (self.workers.replicas * (has(self.workers.processesPerReplica)"
+            " ? self.workers.processesPerReplica : self.workers.gpusPerReplica > 0 ? self.workers.gpusPerReplica : 1))"
+            " % self.training.sequenceParallel == 0",
+            lambda spec: spec.workers.ranks % spec.training.ranks_for_a_row == 0,
         ),
         Rule(
             "training.evalEverySteps",

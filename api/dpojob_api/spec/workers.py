@@ -179,6 +179,14 @@ class Workers(Section):
         ),
     )
 
+    @property
+    def ranks_in_a_pod(self) -> int:
+        return self.processes_per_replica or self.gpus_per_replica or 1
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.ranks_in_a_pod
+
     def literal_env(self) -> dict[str, str]:
         """The variables that need no cluster to read."""
         return {variable.name: variable.value or "" for variable in self.env or () if variable.value_from is None}

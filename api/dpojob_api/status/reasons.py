@@ -172,7 +172,8 @@ RUN_REASONS: dict[str, Explanation] = {
         Restart.WITH_LESS_MEMORY,
         "The GPU or the container ran out of memory.",
         "Give the job more of the memory that ran out, or need less: dpojob plan shows what fits.",
-        "To [need less](planning.md), lower `training.microBatchTokens`, raise `zero.stage`, or offload.",
+        "To [need less](planning.md), lower `training.microBatchTokens`, raise `zero.stage`, or offload. One long pair "
+        "needs [other settings](long-pairs.md).",
     ),
     Reason.NON_FINITE_LOSS: Explanation(
         Restart.NEVER,

@@ -47,6 +47,8 @@ def _job_to_check(options: argparse.Namespace, place: Place) -> DPOJob:
         document = _without_a_file(place.default_workers(options.replicas or 1, options.gpus_per_replica))
     spec, flags = document["spec"], {"replicas": options.replicas, "gpusPerReplica": options.gpus_per_replica}
     spec["workers"] |= {field: value for field, value in flags.items() if value is not None}
+    # The check shares no rows, and may have another number of ranks than the job.
+    (spec.get("training") or {}).pop("sequenceParallel", None)
     # The ranks' own time limits follow from this one.
     spec["timeouts"] = spec.get("timeouts", {}) | {"stallSeconds": options.timeout}
     return parse(document)

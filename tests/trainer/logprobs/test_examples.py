@@ -11,6 +11,7 @@ from dpojob_api.spec.loss import Loss
 from dpojob_api.spec.zero import Zero
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.distributed.parallel_dims import ParallelDims
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.kernels import attention
 from dpojob_trainer.logprobs.choice import choose_computer
@@ -106,7 +107,7 @@ def test_micro_batch_with_no_scored_token_gives_zeros_and_still_runs_backward(en
 @pytest.mark.parametrize("count", [1, 3])
 def test_probe_accepts_packing_and_the_runner_gives_a_column_for_each_completion(folder, engine, count):
     examples = make_examples(count, masked=True)
-    computer, line = choose_computer(engine, examples, packing=True)
+    computer, line = choose_computer(engine, examples, ParallelDims(), packing=True)
     assert isinstance(computer, PackedPairs) and "no fast kernel" not in line
 
     runner = ModelRunner(engine, computer, budget=40)

@@ -10,6 +10,7 @@ from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.activations import Activations
 from dpojob_trainer.plan.estimate import Estimator, ParallelConfig
+from dpojob_trainer.plan.memory import PassSettings
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.plan.tracing import Tracer
 from dpojob_trainer.runtime.ranks import Alone
@@ -114,7 +115,10 @@ def test_layers_that_are_not_traced_count_as_if_they_were(configure, tmp_path, a
     cpu = Device(torch.device("cpu"), "fp32")
     short, whole = (Activations(job, configs.policy(torch.float32).model, cpu) for _ in range(2))
     whole._left_out = []
-    assert short.of_examples([PAIR], backward=True).peak == whole.of_examples([PAIR], backward=True).peak
+    assert (
+        short.of_examples([PAIR], PassSettings(), backward=True).peak
+        == whole.of_examples([PAIR], PassSettings(), backward=True).peak
+    )
     assert short._left_out and not short.is_rough and type(short.computer).__name__ == "PackedPairs"
 
 
@@ -133,7 +137,7 @@ def test_gpu_branches_are_traced_without_a_gpu_and_recomputation_keeps_less(
         Activations(job, configs.policy(gpu.dtype).model, gpu, recomputes=recomputes) for recomputes in (False, True)
     ]
     assert all(type(trace.computer).__name__ == "PackedPairs" for trace in traces)
-    keeping, recomputing = (trace.of_examples([PAIR], backward=True).kept for trace in traces)
+    keeping, recomputing = (trace.of_examples([PAIR], PassSettings(), backward=True).kept for trace in traces)
     assert 0 < recomputing < keeping / 4 and not any(trace.is_rough for trace in traces)
 
 

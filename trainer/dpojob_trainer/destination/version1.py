@@ -25,7 +25,7 @@ _LEFT_OUT: Any = {
             "http": {"url", "api_key_secret", "timeout_seconds", "retries", "concurrency"},
         },
     },
-    "training": {"micro_batch_tokens", "report_to", "resume_from"},
+    "training": {"micro_batch_tokens", "offload_activations", "report_to", "resume_from", "sequence_parallel"},
     "output": {"destination"},
 }
 # Version 1 also hashed these fields, which may have changed since. So each likely value is tried; None is unset.

@@ -6,6 +6,7 @@ from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.distributed.parallel_dims import ParallelDims
 from dpojob_trainer.reporting.progress import Progress
 
 
@@ -17,6 +18,8 @@ class Budget:
     gradient_checkpointing: bool
     longest: int
     """The most tokens in a prompt of the data and its answer."""
+    kept_layers: int = 0
+    """With gradient checkpointing, how many layers keep their activations all the same."""
 
 
 @dataclass(frozen=True)
@@ -34,3 +37,4 @@ class RankContext:
     deepspeed_config: Json
     """Completed for the device."""
     budget: Budget
+    dims: ParallelDims

@@ -11,12 +11,12 @@ import torch.distributed as dist
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
-from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.engine.config import blaming_overrides, start_deepspeed
 from dpojob_trainer.engine.loss_scale import LossScale
 from dpojob_trainer.engine.optimizer import Optimizer, State
-from dpojob_trainer.kernels import Kernel
+from dpojob_trainer.engine.recompute import Recomputation, recomputable_layers, recompute
+from dpojob_trainer.kernels import Kernel, tiled_mlp
 from dpojob_trainer.kernels.switch import Kernels
 from dpojob_trainer.model.nf4 import dense_shape
 from dpojob_trainer.model.transformers_patches import AttentionSwitch
@@ -47,7 +47,7 @@ class Engine:
     def __init__(
         self, job: JobConfig, model: Any, weights: Weights, config: Json, device: Device, longest: int = 0
     ) -> None:
-        """`longest` is the most tokens in any sequence that it will run, which decides the attention kernel on CPUs."""
+        """`longest` is the most tokens in any sequence that it will run, which decides some of the kernels."""
         self.model, self.device, self.weights, self.longest = model, device, weights, longest
         self.job, self._config, self._stage = job, config, job.spec.zero.stage
         self.scale = LossScale() if device.precision == "fp16" else None
@@ -55,13 +55,15 @@ class Engine:
         self.attention = AttentionSwitch(model)
         self._skips_grad_sync = False
         self._inputs_need_gradients = False
-        self._recomputes = False
+        self.has_long_rows = tiled_mlp.is_worthwhile(longest, job.spec.training.ranks_for_a_row)
         self._resident: Resident | None = None
         if not device.is_gpu:
             _copy_out_of_the_files(model)
         self.kernels = Kernels(model)
         if self._stage == 3:
-            self._config = mark_units(model, self.kernels.layers[Kernel.LORA], config)
+            # Ranks have different numbers of tiles, so no gather may happen inside an MLP.
+            tiled = tiled_mlp.mlps_in(recomputable_layers(model)) if self.has_long_rows else []
+            self._config = mark_units(model, [*self.kernels.layers[Kernel.LORA], *tiled], config)
 
     def start(self, param_groups: ParamGroups) -> None:
         """Starts DeepSpeed. Exactly these parameters train, each from a fresh optimizer state.
@@ -140,14 +142,9 @@ class Engine:
         how = ", gathered between updates" if self._resident else ""
         return f"Training {trained:,} of {total:,} weights under ZeRO-{self._stage}{how}"
 
-    def recompute_activations(self) -> None:
-        if not self.model.supports_gradient_checkpointing:
-            kind = type(self.model).__name__
-            message = f"{kind} cannot recompute activations. Set training.gradientCheckpointing: false."
-            raise JobError(Reason.BAD_SPEC, message)
-        if not self._recomputes:
-            self.model.activation_checkpointing_enable()
-        self._recomputes = True
+    def recompute_activations(self, how: Recomputation | None = None) -> str:
+        """Turns recomputation on, by default in every layer, and returns a line for the log."""
+        return recompute(self.model, self.kernels, how or Recomputation())
 
     def __call__(self, **inputs: Any) -> Any:
         heartbeat.tick("a forward pass")

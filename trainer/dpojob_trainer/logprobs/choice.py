@@ -1,33 +1,21 @@
 """Chooses packing and each fast kernel where they give the model's own result, and the model's code elsewhere."""
 
 from collections.abc import Container, Sequence
-from typing import Any
 
-import torch
-
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.data.example import Example
+from dpojob_trainer.distributed.parallel_dims import ParallelDims
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.kernels import Kernel
 from dpojob_trainer.kernels.compare import TRLS_HEAD, compare
 from dpojob_trainer.kernels.switch import FOR_PACKED_PAIRS
 from dpojob_trainer.logprobs.base import LogprobsComputer
+from dpojob_trainer.logprobs.obstacles import WITHOUT_SHARING, known_obstacle
 from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.logprobs.padded import PlainRows
 from dpojob_trainer.logprobs.probe import Probe, shared
 from dpojob_trainer.logprobs.rope import RopeScaling
 from dpojob_trainer.zero.units import has_experts
-
-
-def known_obstacle(model: Any) -> str | None:
-    """A reason why the model cannot take packed rows, of those that a short probe would miss or could not run."""
-    config = model.config.get_text_config()
-    if model.is_remote_code() or not model.is_backend_compatible():
-        return "the model's attention cannot be replaced"
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"the model has layers of type {', '.join(sorted(others))}"
-    if type(model.get_output_embeddings()) is not torch.nn.Linear:
-        return "the output head is not a plain linear layer"
-    return None
 
 
 def _usable(kernels: Sequence[Kernel], *, packed: bool) -> list[Kernel]:
@@ -47,7 +35,7 @@ def _head_obstacle(engine: Engine, left_out: Container[Kernel]) -> str | None:
 
 
 def choose_computer(
-    engine: Engine, data: Sequence[Example], *, packing: bool, recomputes: bool = False
+    engine: Engine, data: Sequence[Example], dims: ParallelDims, *, packing: bool, recomputes: bool = False
 ) -> tuple[LogprobsComputer, str]:
     """Chooses packed or padded rows, and sets the engine's kernels. All ranks come to the same choice.
 
@@ -76,12 +64,16 @@ def choose_computer(
                 kernels.append(kernel)
     if packed and (obstacle := probe.head_problem(kernels)):
         kernels, packed = _usable(kernels, packed=False), False
+    if dims.sp_size > 1 and (why := obstacle or probe.sharing_problem(kernels, dims)):
+        message = f"This {type(engine.model).__name__} cannot share a row between ranks, because {why}."
+        raise JobError(Reason.BAD_SPEC, f"{message} {WITHOUT_SHARING}")
     probe.set_up(kernels, packed=packed)
 
     notes = "".join(f"; no fast kernel for {kernel}, because {why}" for kernel, why in left_out.items())
     if packed:
-        computer = PackedPairs(RopeScaling.of(engine.model))
-        return computer, f"packed pairs, checked against plain rows through the model's own code{notes}"
+        computer = PackedPairs(RopeScaling.of(engine.model), dims)
+        sharing = f", each row shared by {dims.sp_size} ranks" * (dims.sp_size > 1)
+        return computer, f"packed pairs{sharing}, checked against plain rows through the model's own code{notes}"
     if packing:
         return PlainRows(), f"plain rows in place of packed pairs, because {obstacle}{notes}"
     return PlainRows(), f"plain rows, as {obstacle}{notes}"

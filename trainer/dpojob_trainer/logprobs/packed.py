@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from dpojob_trainer.data.example import Example
+from dpojob_trainer.distributed.parallel_dims import ParallelDims
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.kernels import Kernel, lm_head
 from dpojob_trainer.kernels.attention import cpu_short
@@ -22,6 +23,7 @@ from dpojob_trainer.kernels.attention.blocks import Blocks
 from dpojob_trainer.kernels.attention.layout import PackedLayout
 from dpojob_trainer.logprobs.base import Logprobs, router_arguments
 from dpojob_trainer.logprobs.rope import RopeScaling, scaled_for
+from dpojob_trainer.logprobs.row_share import RowShare
 
 
 def _lead(examples: Sequence[Example]) -> int:
@@ -52,8 +54,7 @@ class _Row:
                 self._wanted.append(list(places if mask is None else itertools.compress(places, mask)))
             self.sequence_lengths += [example.length] * (len(self.ids) - len(self.sequence_lengths))
         self.layout = PackedLayout.of(sequences)
-        # The head must run even if no token is scored: ZeRO-3 gathers its weights together with the other ranks.
-        self.scored = sorted(set().union(*self._wanted)) or [0]
+        self.scored = sorted(set().union(*self._wanted))
         """The positions that predict a scored token."""
         self.labels = [following[place] for place in self.scored]
 
@@ -80,6 +81,7 @@ class PackedPairs:
     """Computes log-probabilities from one packed row. Only the scored tokens go through the output head."""
 
     scaling: RopeScaling = field(default_factory=RopeScaling)
+    dims: ParallelDims = field(default_factory=ParallelDims)
 
     def _parts(self, example: Example) -> list[Sequence[int]]:
         """The example's columns, in one group for each rotary embedding. The last completion is in the last group."""
@@ -103,8 +105,9 @@ class PackedPairs:
 
     def get_logprobs(self, engine: Engine, examples: Sequence[Example], *, routed: bool = False) -> Logprobs:
         row = self._row(examples)
-        inputs = torch.tensor([[row.ids], [row.positions]], device=engine.device.where)
-        targets = torch.tensor([row.scored, row.labels], device=engine.device.where)
+        share = RowShare(row.scored, row.labels, self.dims)
+        inputs = torch.tensor([[share.pick(row.ids)], [share.pick(row.positions)]], device=engine.device.where)
+        targets = torch.tensor([share.scored, share.labels], device=engine.device.where)
 
         def keep_scored_positions(_module: Any, _inputs: Any, output: Any) -> None:
             """On CPUs the fused head would otherwise compute logits for every position."""
@@ -112,7 +115,7 @@ class PackedPairs:
 
         fast = engine.kernels.active
         head = lm_head.in_place_of_trls() if Kernel.LM_HEAD in fast else contextlib.nullcontext()
-        rope = scaled_for(engine.model, [row.sequence_lengths])
+        rope = scaled_for(engine.model, [share.pick(row.sequence_lengths)])
         with engine.model.base_model.register_forward_hook(keep_scored_positions), head, rope:
             output = engine(
                 input_ids=inputs[0],
@@ -120,6 +123,7 @@ class PackedPairs:
                 shift_labels=targets[1:],
                 fused_lm_head=True,
                 pair_layout=row.layout,
+                pair_dims=self.dims,
                 pairwise_only=Kernel.ATTENTION not in fast,
                 pair_blocks=Blocks(row.layout) if cpu_short.suits(engine.job, engine.longest) else None,
                 **router_arguments(routed),
@@ -127,5 +131,6 @@ class PackedPairs:
         order = [
             (at, column) for at, example in enumerate(examples) for part in self._parts(example) for column in part
         ]
-        sums = dict(zip(order, row.sums(output.log_probs[0]), strict=True))
-        return Logprobs(torch.stack([sums[place] for place in sorted(order)]), output.aux_loss if routed else None)
+        sums = dict(zip(order, row.sums(share.joined(output.log_probs[0])), strict=True))
+        balance = output.aux_loss / self.dims.sp_size if routed else None
+        return Logprobs(torch.stack([sums[place] for place in sorted(order)]), balance)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from dpojob_trainer.data.example import Example
+from dpojob_trainer.distributed.parallel_dims import ParallelDims
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.logprobs.base import Logprobs, router_arguments
 from dpojob_trainer.logprobs.rope import scaled_for
@@ -19,6 +20,8 @@ def _needs_a_row(example: Example) -> list[bool]:
 
 class PlainRows:
     """Computes log-probabilities from right-padded rows, and from the logits of every position."""
+
+    dims = ParallelDims()
 
     def cost(self, examples: Sequence[Example]) -> int:
         return sum(sum(_needs_a_row(example)) for example in examples) * max(example.length for example in examples)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.data.example import Example
+from dpojob_trainer.distributed.parallel_dims import ParallelDims
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.kernels import Kernel, attention
 from dpojob_trainer.logprobs.packed import PackedPairs
@@ -69,7 +71,9 @@ class Probe:
         self._engine.kernels.use(kernels)
         self._engine.attention.use(attention.NAME if packed else None)
 
-    def _run(self, kernels: Sequence[Kernel], *, packed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    def _run(
+        self, kernels: Sequence[Kernel], *, packed: bool, dims: ParallelDims | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The log-probabilities, and the gradient of the last one at each input position."""
         engine, embedded = self._engine, list[torch.Tensor]()
 
@@ -79,8 +83,9 @@ class Probe:
 
         self.set_up(kernels, packed=packed)
         hook = engine.model.get_input_embeddings().register_forward_hook(capture)
+        computer = replace(self._packed, dims=dims or ParallelDims()) if packed else PlainRows()
         with hook, engine.no_grad_sync(), _without_dropout(engine.model):
-            logps = (self._packed if packed else PlainRows()).get_logprobs(engine, self._examples).logps
+            logps = computer.get_logprobs(engine, self._examples).logps
             (gradient,) = torch.autograd.grad(logps[-1], embedded[0])
         return logps.detach(), gradient.float()
 
@@ -155,6 +160,18 @@ class Probe:
     def problem(self, kernels: Sequence[Kernel], *, packed: bool) -> str | None:
         """Why the model cannot run this way, or None if it can on every rank."""
         return shared(self._engine, self._surviving(lambda: self._difference(kernels, packed=packed)))
+
+    def _sharing_difference(self, kernels: Sequence[Kernel], dims: ParallelDims) -> str | None:
+        (expected, whole), (logps, gradient) = (self._run(kernels, packed=True, dims=each) for each in (None, dims))
+        own = whole[0, dims.sp_rank :: dims.sp_size]
+        errors = (logps - expected).norm() / expected.norm(), (gradient[0, : len(own)] - own).norm() / whole.norm()
+        limits = TOLERANCE[self._engine.device.precision]
+        is_close = all(error <= limit for error, limit in zip(errors, limits, strict=True))
+        return None if is_close else "its result would change"
+
+    def sharing_problem(self, kernels: Sequence[Kernel], dims: ParallelDims) -> str | None:
+        """Why a packed row that these ranks share does not give what it gives on one rank, or None."""
+        return shared(self._engine, self._surviving(lambda: self._sharing_difference(kernels, dims)))
 
 
 def shared(engine: Engine, problem: str | None) -> str | None:

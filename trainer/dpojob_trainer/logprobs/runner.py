@@ -48,7 +48,13 @@ class ModelRunner:
     engine: Engine
     computer: LogprobsComputer
     budget: int
+    """The most tokens that a rank takes in a micro-batch."""
     router_weight: float = 0
+
+    @property
+    def row_budget(self) -> int:
+        """The most tokens in a micro-batch, over the ranks that share it."""
+        return self.budget * self.computer.dims.sp_size
 
     def get_logprobs(
         self, examples: Sequence[Example], chunks: Iterable[list[int]], into: torch.Tensor | None = None
@@ -83,12 +89,12 @@ class ModelRunner:
 
     def _budget(self, examples: Sequence[Example]) -> int:
         longest = max((example.length for example in examples), default=0)
-        return self.budget if can_share_a_pass(self.engine.model, longest) else 0
+        return self.row_budget if can_share_a_pass(self.engine.model, longest) else 0
 
     def _own_micro_batches(self, trees: Sequence[Tree]) -> Iterator[list[Tree]]:
-        examples = [tree.example for tree in trees]
-        plan = micro_batches(examples, dist.get_world_size(), self._budget(examples), self.computer.cost)
-        return ([trees[member] for member in members] for members in plan[dist.get_rank()])
+        examples, dims = [tree.example for tree in trees], self.computer.dims
+        plan = micro_batches(examples, dims.dp_size, self._budget(examples), self.computer.cost)
+        return ([trees[member] for member in members] for members in plan[dims.dp_rank])
 
     def _run(
         self, trees: Sequence[Tree], logps: torch.Tensor, loss_in_place: Callable[..., torch.Tensor] | None = None
@@ -99,7 +105,9 @@ class ModelRunner:
                 places, columns = _places(batch)
                 loss_of = functools.partial(loss_in_place, places, columns) if loss_in_place else None
                 found = self.run_one([tree.example for tree in batch], loss_of, len(places) / logps.numel())
-                logps.view(-1)[places] = found[columns]
+                # The ranks that share a row all have its results.
+                if self.computer.dims.sp_rank == 0:
+                    logps.view(-1)[places] = found[columns]
         dist.all_reduce(logps)
         return logps
 

@@ -67,6 +67,13 @@ class AttentionSwitch:
             config._attn_implementation_internal = replacement or own
 
 
+def checkpoint_layers_with(model: Any, function: Callable[..., Any]) -> None:
+    """Has the layers that recompute call `function` in place of torch's `checkpoint`."""
+    for module in model.modules():
+        if "_gradient_checkpointing_func" in vars(module):
+            module._gradient_checkpointing_func = function
+
+
 def _instructions(function: Any) -> Any:
     code = getattr(function, "__code__", None)
     return code and (code.co_code, code.co_names, code.co_consts)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,16 +14,18 @@ from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.zero import Zero
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.distributed.device import Device
+from dpojob_trainer.distributed.parallel_dims import ParallelDims
 from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.engine.recompute import Recomputation
 from dpojob_trainer.kernels import attention
 from dpojob_trainer.logprobs.base import LogprobsComputer
-from dpojob_trainer.logprobs.choice import known_obstacle
+from dpojob_trainer.logprobs.obstacles import known_obstacle
 from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.logprobs.padded import PlainRows
 from dpojob_trainer.logprobs.rope import RopeScaling
 from dpojob_trainer.model.lisa import find_layers
 from dpojob_trainer.plan.gpu_branches import gpu_branches
-from dpojob_trainer.plan.memory import Pass
+from dpojob_trainer.plan.memory import Pass, PassSettings
 from dpojob_trainer.plan.rough import Rough
 from dpojob_trainer.plan.tracing import Tally, Tracer
 from dpojob_trainer.zero.weights import Weights
@@ -39,6 +42,16 @@ def _quietly() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
+
+
+class _WithoutPeers(ParallelDims):
+    """The first rank of a group. Its collectives allocate what real ones do."""
+
+    def all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(parts.contiguous())
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        """Does nothing."""
 
 
 class Activations:
@@ -134,15 +147,20 @@ class Activations:
                 self._known[key], self.is_rough = self.rough.of_tokens(tokens, backward=backward), True
         return self._known[key]
 
-    def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass:
+    def of_examples(self, examples: Sequence[Example], settings: PassSettings, *, backward: bool) -> Pass:
         computer = self.computer
+        if isinstance(computer, PackedPairs):
+            computer = replace(computer, dims=_WithoutPeers(settings.sp_size))
+        if self._recomputes:
+            self._engine.recompute_activations(Recomputation(offloads=settings.offloads, tiles=settings.tiles))
         # A shared lead and masks both save memory, and a step may have neither.
         unlike = [
             Example([number % 2] * len(example.prompt), example.completions, shared=example.shared)
             for number, example in enumerate(examples)
         ]
-        key = backward, *((len(example.prompt), *map(len, example.completions), example.shared) for example in examples)
-        return self._measured(key, lambda: self._logps(computer, unlike), computer.cost(examples), backward=backward)
+        shapes = ((len(example.prompt), *map(len, example.completions), example.shared) for example in examples)
+        key, tokens = (backward, settings, *shapes), computer.cost(examples) // settings.sp_size
+        return self._measured(key, lambda: self._logps(computer, unlike), tokens, backward=backward)
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         def forward() -> Any:

@@ -9,6 +9,7 @@ from dpojob_api.spec.quantities import bytes_of
 from dpojob_api.spec.zero import Zero
 from dpojob_trainer.checkpoints.parts import PART_BYTES
 from dpojob_trainer.plan.estimate import Estimate, Estimator, ParallelConfig, memory_for
+from dpojob_trainer.plan.shapes import extremes_of_a_pair
 
 MOST_RANKS = 4096
 # By what they cost in speed: the stage, and whether the optimizer and the weights are offloaded.
@@ -46,6 +47,16 @@ class Advisor:
         self.is_given = job.spec.training.micro_batch_tokens is not None
         self.may_recompute = job.spec.training.gradient_checkpointing is None and estimator.can_recompute
         self.forbids_recomputing = job.spec.training.gradient_checkpointing is False and estimator.can_recompute
+        self.can_offload = estimator.device.is_gpu and estimator.can_recompute and not self.forbids_recomputing
+
+    @property
+    def sharing_sizes(self) -> list[int]:
+        return self._estimator.sharing_sizes
+
+    def for_one_pair(self, tokens: int) -> "Advisor":
+        """The advisor for the same job, if a step had one pair of so many tokens in its prompt and answers."""
+        all_answer, all_prompt = extremes_of_a_pair(self._job.spec, tokens)
+        return Advisor(self._job, self._estimator.with_pairs([all_answer], all_prompt))
 
     def host_need(self, estimate: Estimate) -> float:
         """The bytes of tensors that a pod keeps in host memory."""
@@ -77,8 +88,18 @@ class Advisor:
     def fits(self, estimate: Estimate) -> bool:
         return self.fits_on_device(estimate) and self.fits_on_host(estimate)
 
+    def surely_fits(self, parallel: ParallelConfig) -> bool:
+        """Whether it fits by so much that no pass need be traced."""
+        return self.fits(self._estimator.bound(parallel))
+
+    def shortfall(self, estimate: Estimate) -> float:
+        """The bytes that are missing, on the device or in the pod. It is negative if the job fits."""
+        on_host = self.host_need(estimate) - (memory_limit(self._job) or math.inf)
+        return max(estimate.peak - estimate.parallel.usable(self._estimator.device), on_host)
+
     def _smallest(self, parallel: ParallelConfig) -> Estimate:
-        return self._estimator.at(replace(parallel, budget=min(parallel.budget, self._estimator.least_budget())))
+        least = self._estimator.least_budget(parallel.sp_size)
+        return self._estimator.at(replace(parallel, budget=min(parallel.budget, least)))
 
     def least(self, parallel: ParallelConfig) -> Estimate:
         """The estimate with the smallest micro-batch that the spec allows, and recomputation if it allows that."""
@@ -110,17 +131,29 @@ class Advisor:
             return parallel.budget
         return _HIDES_COMMUNICATION if zero.stage >= 2 and parallel.ranks > 1 else _KEEPS_A_GPU_BUSY
 
+    def _keeping_what_fits(self, recomputed: Estimate) -> Estimate:
+        """The same micro-batch, with as many layers keeping their activations as there is room for."""
+        if not self._estimator.can_keep_some or self._estimator.is_rough:
+            return recomputed
+
+        def keeping(layers: int) -> Estimate:
+            return self._estimator.at(replace(recomputed.parallel, kept_layers=layers))
+
+        counts = range(1, self._estimator.layers)
+        return keeping(bisect.bisect_left(counts, True, key=lambda layers: not self.fits_on_device(keeping(layers))))
+
     def best(self, parallel: ParallelConfig) -> Estimate:
         """What the trainer will run, whether it fits or not.
 
-        Recomputation costs a forward pass, so it is chosen only where the micro-batch would be too small without it.
+        Recomputation costs a forward pass, so it is chosen only where the micro-batch would be too small without it,
+        and only in as many layers as needed.
         """
         kept = self._fitting(parallel)
         is_enough = kept and kept.parallel.budget >= min(parallel.budget, self._worthwhile_budget(parallel))
-        if self.may_recompute and not is_enough:
+        if self.may_recompute and not parallel.recomputes and not is_enough:
             recomputed = self._fitting(replace(parallel, recomputes=True))
             if recomputed and (kept is None or recomputed.tokens > kept.tokens):
-                return recomputed
+                return self._keeping_what_fits(recomputed)
         return kept or self.least(parallel)
 
     def choices(self, parallel: ParallelConfig) -> list[ParallelConfig]:
@@ -149,9 +182,10 @@ class Advisor:
         return (advisor, estimate) if estimate else None
 
     def fewest_ranks(self, parallel: ParallelConfig) -> int | None:
-        """The fewest ranks on which the job fits, with as many in each pod as now."""
+        """The fewest ranks on which the job fits, with as many in each pod and on each row as now."""
 
         def enough(ranks: int) -> bool:
             return self.fits(self.least(replace(parallel, ranks=ranks)))
 
-        return bisect.bisect_left(range(1, MOST_RANKS), True, key=enough) + 1 if enough(MOST_RANKS) else None
+        counts = range(parallel.sp_size, MOST_RANKS + 1, parallel.sp_size)
+        return counts[bisect.bisect_left(counts, True, key=enough)] if enough(counts[-1]) else None

@@ -19,6 +19,7 @@ from dpojob_trainer.model.source import Sources
 from dpojob_trainer.objectives.choice import choose_objective
 from dpojob_trainer.plan.advice import Advisor, as_quantity, memory_limit
 from dpojob_trainer.plan.estimate import Estimator, ParallelConfig
+from dpojob_trainer.plan.long_pairs import changes, on_more_ranks, with_other_settings
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.reporting.progress import Progress
 
@@ -31,12 +32,16 @@ def first_parallel_config(job: JobConfig, estimator: Estimator, ranks: int, memo
 
     After a shortage the estimate has proved too low, so activations are recomputed.
     """
-    recomputes = job.spec.training.gradient_checkpointing
+    training = job.spec.training
+    offloads = bool(training.offload_activations)
+    recomputes = offloads or training.gradient_checkpointing
     if recomputes is None:
         recomputes = estimator.can_recompute and has_run_short(job.history, job.spec)
-    is_given = job.spec.training.micro_batch_tokens is not None
+    is_given = training.micro_batch_tokens is not None
     most = (job.resolved if is_given else resolve(job.spec)).micro_batch_tokens
-    return ParallelConfig(job.spec.zero, ranks, most, memory, recomputes)
+    return ParallelConfig(
+        job.spec.zero, ranks, most, memory, recomputes, offloads=offloads, sp_size=training.ranks_for_a_row
+    )
 
 
 def after_shortages(job: JobConfig, chosen: int) -> int:
@@ -58,14 +63,14 @@ def longest_pairs(job: JobConfig, data: Dataset[Any]) -> Sequence[Example]:
     count, online = job.spec.training.global_batch_size, job.spec.online
     if online is None:
         examples = choose_objective(job.spec, data.summary).in_backward_passes(data.train)
-        return of_the_largest_trees(examples, count, job.resolved.micro_batch_tokens)
+        budget = job.resolved.micro_batch_tokens * job.spec.training.ranks_for_a_row
+        return of_the_largest_trees(examples, count, budget)
     prompts, answer = heapq.nlargest(count, data.train, key=lambda prompt: len(prompt.ids)), [0] * online.max_new_tokens
     return [Example(prompt.ids, (answer, answer)) for prompt in prompts]
 
 
 def _changes(before: ParallelConfig, after: ParallelConfig) -> list[str]:
-    ours, theirs = (config.zero.model_dump(by_alias=True) for config in (before, after))
-    return [f"zero.{name} to {str(value).lower()}" for name, value in theirs.items() if value != ours[name]]
+    return [f"{field} to {str(value).lower()}" for field, value in changes(before, after).items()]
 
 
 def _remedy(job: JobConfig, advisor: Advisor, parallel: ParallelConfig, device: Device) -> str:
@@ -74,7 +79,7 @@ def _remedy(job: JobConfig, advisor: Advisor, parallel: ParallelConfig, device: 
         return f"Lower training.microBatchTokens to {smaller.parallel.budget}, or leave it out."
     if advisor.forbids_recomputing and advisor.fits_on_device(advisor.least(replace(parallel, recomputes=True))):
         return "Set training.gradientCheckpointing to true."
-    if lightest := advisor.lightest(parallel):
+    if lightest := with_other_settings(advisor, parallel) or advisor.lightest(parallel):
         return f"Set {' and '.join(_changes(parallel, lightest.parallel))}."
     memory = advisor.least_memory(parallel)
     if not device.is_gpu:
@@ -82,6 +87,9 @@ def _remedy(job: JobConfig, advisor: Advisor, parallel: ParallelConfig, device: 
         return f"Give each pod {pod} of memory: on a cluster, in workers.resources. dpojob plan shows the choices."
     ranks = advisor.fewest_ranks(parallel)
     more = f"{ranks} of these GPUs, or " if ranks else ""
+    if not ranks and (shared := on_more_ranks(advisor, parallel)):
+        settings = " and ".join(_changes(parallel, shared.parallel))
+        more = f"{shared.parallel.ranks} of these GPUs and set {settings}, or use "
     return f"Use {more}GPUs of {as_quantity(memory)} or more. dpojob plan shows the choices."
 
 
@@ -90,7 +98,7 @@ def _choose(
 ) -> ParallelConfig:
     """The settings that fit, or come nearest. Warns if the job is unlikely to fit even then."""
     advisor = Advisor(job, estimator)
-    if advisor.fits(estimator.bound(parallel)):
+    if advisor.surely_fits(parallel):
         return parallel
     estimate = advisor.best(parallel)
     need = f"about {in_units(estimate.peak)} for tensors on each rank, which has {in_units(parallel.usable(device))}"
@@ -99,8 +107,8 @@ def _choose(
     if not advisor.fits_on_device(estimate):
         remedy = _remedy(job, advisor, parallel, device)
         if quantized := advisor.in_nf4(parallel):
-            changes = " and ".join(["model.quantization to nf4", *_changes(parallel, quantized[1].parallel)])
-            remedy += f" A new run would also fit as QLoRA: set {changes}."
+            settings = " and ".join(["model.quantization to nf4", *_changes(parallel, quantized[1].parallel)])
+            remedy += f" A new run would also fit as QLoRA: set {settings}."
         progress.warn(f"The job is unlikely to fit: it needs {need} for them. {remedy}")
     if not advisor.fits_on_host(estimate):
         pod, limit = in_units(advisor.host_need(estimate)), in_units(memory_limit(job) or 0)
@@ -118,21 +126,23 @@ def choose_budget(job: JobConfig, sources: Sources, data: Dataset[Any], device: 
     is_given, is_unset = training.micro_batch_tokens is not None, training.gradient_checkpointing is None
     ran_short = has_run_short(job.history, job.spec)
 
-    def choose() -> tuple[int, bool]:
+    def choose() -> tuple[int, bool, int]:
         try:
             estimator = Estimator(job, configs, device, longest_pairs(job, data), longest_sequence=data.longest)
             parallel = _choose(
                 job, estimator, first_parallel_config(job, estimator, coordinator.size, min(totals)), device, progress
             )
-            return parallel.budget, parallel.recomputes
+            return parallel.budget, parallel.recomputes, parallel.kept_layers
         except Exception as error:  # If the model or the spec is wrong, loading it says so better.
             if not isinstance(error, JobError):
                 progress.say(f"Memory cannot be estimated for this model ({type(error).__name__}: {str(error)[:200]})")
-            cautious = job.resolved.gradient_checkpointing or (is_unset and ran_short)
+            cautious = (
+                job.resolved.gradient_checkpointing or (is_unset and ran_short) or bool(training.offload_activations)
+            )
             default = min(resolve(job.spec).micro_batch_tokens, _MOST_WITHOUT_AN_ESTIMATE)
-            return job.resolved.micro_batch_tokens if is_given else default, cautious
+            return job.resolved.micro_batch_tokens if is_given else default, cautious, 0
 
-    chosen, recomputes = coordinator.run_on_leader(choose)
+    chosen, recomputes, kept_layers = coordinator.run_on_leader(choose)
     budget = after_shortages(job, chosen)
     progress.budgeted(budget, recomputes=recomputes, after_shortage=ran_short)
-    return Budget(budget, recomputes, data.longest)
+    return Budget(budget, recomputes, data.longest, kept_layers)

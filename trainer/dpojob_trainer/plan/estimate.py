@@ -17,12 +17,17 @@ from dpojob_trainer.data.trees import trees_of
 from dpojob_trainer.distributed.device import DTYPES, Device
 from dpojob_trainer.engine.config import complete_config
 from dpojob_trainer.engine.optimizer import MOMENTS
+from dpojob_trainer.engine.recompute import recomputable_layers
+from dpojob_trainer.kernels import tiled_mlp
+from dpojob_trainer.logprobs.obstacles import sharing_sizes
+from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.plan.activations import Activations
-from dpojob_trainer.plan.memory import Memory, Pass
+from dpojob_trainer.plan.memory import Memory, Pass, PassSettings
 from dpojob_trainer.plan.rough import Bound, PassMemory
 from dpojob_trainer.plan.sharding import Sharding
 from dpojob_trainer.plan.skeleton import Configs, Counts
 from dpojob_trainer.zero.resident import may_stay_gathered
+from dpojob_trainer.zero.units import has_experts
 
 _FP32 = 4
 _RECOMPUTING = "policy, recomputing"
@@ -34,7 +39,7 @@ _RUNTIME = {True: 2**31, False: 2**29}
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """One way to run a job: its ZeRO settings, ranks, micro-batch size and recomputation."""
+    """One way to run a job: its ZeRO settings, ranks and micro-batch size, and how it saves activations."""
 
     zero: Zero
     ranks: int
@@ -44,6 +49,16 @@ class ParallelConfig:
     """All that a rank's device has, if that is known."""
     recomputes: bool = False
     """The value of gradientCheckpointing."""
+    kept_layers: int = 0
+    """With that, how many layers keep their activations all the same."""
+    offloads: bool = False
+    """The value of offloadActivations."""
+    sp_size: int = 1
+    """The value of sequenceParallel."""
+
+    @property
+    def dp_size(self) -> int:
+        return self.ranks // self.sp_size
 
     def usable(self, device: Device) -> int:
         """The bytes of a rank's device that tensors may take."""
@@ -61,7 +76,7 @@ class Estimate:
 
     parallel: ParallelConfig
     tokens: int
-    """The tokens in the largest micro-batch."""
+    """A rank's tokens in the largest micro-batch."""
     moments: dict[str, Memory]
     """What its device holds at each moment that may be the peak. On CPUs that includes `host`."""
     host: Memory
@@ -101,7 +116,24 @@ class Estimator:
         }
         self._pass_memory: Mapping[str, PassMemory] = self._traces
         self.counts: Counts = self._counts["policy"]
-        self.can_recompute: bool = skeletons["policy"].model.supports_gradient_checkpointing
+        policy = skeletons["policy"].model
+        self.can_recompute: bool = policy.supports_gradient_checkpointing
+        self.layers = len(recomputable_layers(policy))
+        # Under ZeRO-3, a layer that keeps its activations also keeps a whole copy of its experts.
+        self.can_keep_some = self.layers > 1 and not has_experts(policy)
+        sharing = [sharing_sizes(skeleton.model) for name, skeleton in skeletons.items() if name not in REWARD_MODELS]
+        self._sharing_sizes = [size for size in sharing[0] if all(size in sizes for sizes in sharing)]
+
+    @property
+    def sharing_sizes(self) -> list[int]:
+        """The values of sequenceParallel that the job's models can take."""
+        return self._sharing_sizes if isinstance(self._traces["policy"].computer, PackedPairs) else [1]
+
+    def with_pairs(self, longest: Sequence[Example], all_prompt: Example) -> "Estimator":
+        """The estimator for the same job with other data. The two share their traces."""
+        other = copy.copy(self)
+        other._longest, other._all_prompt, other._length = longest, all_prompt, longest[0].length
+        return other
 
     def in_nf4(self) -> "Estimator | None":
         """The estimator for the same job with `model.quantization`, if it could have that and does not."""
@@ -120,26 +152,38 @@ class Estimator:
             self._traces[_RECOMPUTING] = Activations(self._job, model, self.device, self._length, recomputes=True)
         return self._pass_memory[_RECOMPUTING if parallel.recomputes else "policy"]
 
-    def _training_pass(self, parallel: ParallelConfig, batch: Sequence[Example]) -> Pass:
-        """The memory of a training pass, for the worse shape of pairs if the data is unknown.
+    def _uniform_pass(self, parallel: ParallelConfig, batch: Sequence[Example]) -> Pass:
+        """The memory of a training pass in which all layers recompute or none.
 
-        The head needs most for answers, and the layers for prompts, whose keys are kept once for each answer.
+        If the data is unknown, it is for the worse shape of pairs. The head needs most for answers, and the layers for
+        prompts, whose keys are kept once for each answer.
         """
         memory = self._training(parallel)
-        traced = memory.of_examples(batch, backward=True)
+        tiles = parallel.recomputes and tiled_mlp.is_worthwhile(self._length, parallel.sp_size)
+        settings = PassSettings(parallel.sp_size, parallel.offloads, tiles)
+        traced = memory.of_examples(batch, settings, backward=True)
         if self._all_prompt is None:
             return traced
         count, cost = len(self._longest), memory.computer.cost
-        prompts = largest_micro_batch([self._all_prompt] * count, count, parallel.ranks, cost(batch), cost)
-        other = memory.of_examples(prompts, backward=True)
+        prompts = largest_micro_batch([self._all_prompt] * count, count, parallel.dp_size, cost(batch), cost)
+        other = memory.of_examples(prompts, settings, backward=True)
         # A mixture can need the whole of the head's memory together with nearly all those keys.
         more = max(0, other.kept - traced.kept)
         return Pass(max(traced.peak + more, other.peak), traced.kept + more)
 
-    def least_budget(self) -> int:
+    def _training_pass(self, parallel: ParallelConfig, batch: Sequence[Example]) -> Pass:
+        lean = self._uniform_pass(parallel, batch)
+        if not parallel.kept_layers:
+            return lean
+        full = self._uniform_pass(replace(parallel, recomputes=False), batch)
+        each = (full.kept - lean.kept) // self.layers
+        added, saved = parallel.kept_layers * each, (self.layers - parallel.kept_layers) * each
+        return Pass(max(lean.peak + added, full.peak - saved), lean.kept + added)
+
+    def least_budget(self, sp_size: int = 1) -> int:
         """The budget below which no memory is saved, because a longer pair runs alone."""
         alone = self._pass_memory["policy"].computer.cost([trees_of(self._longest[:1])[0].example])
-        return max(1, alone // CACHED_FOR_EACH_TRAINED) if self._job.spec.online else alone
+        return max(1, alone // max(sp_size, CACHED_FOR_EACH_TRAINED if self._job.spec.online else 1))
 
     def bound(self, parallel: ParallelConfig) -> Estimate:
         """An upper bound that needs no trace: far above the estimate of `at`, and far quicker."""
@@ -166,7 +210,8 @@ class Estimator:
 
     def _batch(self, name: str, parallel: ParallelConfig) -> list[Example]:
         cost = self._pass_memory[name].computer.cost
-        return largest_micro_batch(self._longest, len(self._longest), parallel.ranks, parallel.budget, cost)
+        budget = parallel.budget * parallel.sp_size
+        return largest_micro_batch(self._longest, len(self._longest), parallel.dp_size, budget, cost)
 
     def _scoring(self, name: str, parallel: ParallelConfig) -> Memory:
         """What a pass without gradients adds."""
@@ -176,7 +221,7 @@ class Estimator:
             rows = max(1, min(parallel.budget // length, 2 * math.ceil(prompts / parallel.ranks)))
             traced = memory.of_rows(rows, length, cached=False)
         else:
-            traced = memory.of_examples(self._batch(name, parallel), backward=False)
+            traced = memory.of_examples(self._batch(name, parallel), PassSettings(parallel.sp_size), backward=False)
         return self._sharding(name, parallel).gathered() + Memory(activations=traced.peak)
 
     def _generating(self, policy: Sharding, parallel: ParallelConfig, most: int) -> Memory:
@@ -203,7 +248,9 @@ class Estimator:
         """The estimate for these settings, from traced passes."""
         spec, policy, batch = self._job.spec, self._sharding("policy", parallel), self._batch("policy", parallel)
         traced = self._training_pass(parallel, batch)
-        host = policy.on_host() + self._in_host_memory(parallel)
+        tokens = math.ceil(self._pass_memory["policy"].computer.cost(batch) / parallel.sp_size)
+        offloaded = tokens * self._traces["policy"].rough.inputs * (parallel.offloads and self.device.is_gpu)
+        host = policy.on_host() + self._in_host_memory(parallel) + Memory(activations=offloaded)
         moments = {"pass": policy.transient(traced), "reduction": policy.reducing(traced), "step": policy.stepping()}
         # A file of the checkpoint waits in host memory.
         waiting = min(PART_BYTES, self.checkpoint_bytes() / parallel.ranks) * (not self.device.is_gpu)
@@ -232,7 +279,7 @@ class Estimator:
             moments["scoring"] = max(first_pass, moments.get("scoring", first_pass), key=lambda memory: memory.total)
         beside = Memory(reference=sum(model.at_rest().weights for model in frozen))
         moments = {name: moment + beside for name, moment in moments.items()}
-        return Estimate(parallel, self._pass_memory["policy"].computer.cost(batch), moments, host)
+        return Estimate(parallel, tokens, moments, host)
 
     def loading_bytes(self) -> int:
         """What a rank holds in host memory only while a model loads."""

@@ -19,6 +19,7 @@ from trl.kernels import chunked_logprob
 
 from dpojob_trainer import kernels
 from dpojob_trainer.distributed.torch_patches import FakeTensor
+from dpojob_trainer.engine import offload
 
 # Ampere, the first with bf16. It stands for a GPU that is not in this machine.
 _USUAL_CAPABILITY = (8, 0)
@@ -40,6 +41,16 @@ class _FusedNorm(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         given, weight, _ = ctx.saved_tensors
         return torch.empty_like(given), None, torch.empty_like(weight) if ctx.needs_input_grad[2] else None, None
+
+
+class _OnTheHost:
+    """Stands in for an offloaded tensor, which takes none of the device's memory until it is restored."""
+
+    def __init__(self, tensor: torch.Tensor, _free: Any) -> None:
+        self._shape, self._dtype = tensor.shape, tensor.dtype
+
+    def restored(self) -> torch.Tensor:
+        return torch.empty(self._shape, dtype=self._dtype)
 
 
 class _Unlaunched:
@@ -75,6 +86,7 @@ def gpu_branches(gpu: torch.device) -> Iterator[None]:
         mock.patch.object(torch.cuda, "get_device_capability", lambda _=None: capability),
         mock.patch.object(torch, "rms_norm", _FusedNorm.apply),
         mock.patch.object(kernels, "triton_kernels", _without_launches(), create=True),
+        mock.patch.object(offload, "HostCopy", _OnTheHost),
         # TRL's head, for one that trains. On a GPU it works in place on one tile of logits.
         mock.patch.multiple(chunked_logprob, _forward_tile=_nothing, _backward_tile=_nothing, _addmm_fp32=_nothing),
     ):

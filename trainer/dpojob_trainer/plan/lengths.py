@@ -12,15 +12,14 @@ from dpojob_api.status.failures import JobError
 from dpojob_trainer.checkpoints.continuity import conditions_of, outlook
 from dpojob_trainer.data.conditions import Conditions
 from dpojob_trainer.data.dataset import Dataset, load_dataset
-from dpojob_trainer.data.example import Example, Kind
+from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.prompts import load_prompts
-from dpojob_trainer.data.reader import kind_for
 from dpojob_trainer.destination.fingerprint import identifying_locations
 from dpojob_trainer.model.load import check_tokens
 from dpojob_trainer.model.loader import ModelLoader
 from dpojob_trainer.model.source import Sources
-from dpojob_trainer.objectives.choice import choose_objective
 from dpojob_trainer.plan.budget import longest_pairs
+from dpojob_trainer.plan.shapes import extremes, extremes_of_a_pair
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.runtime.diagnosis import diagnose
 from dpojob_trainer.runtime.ranks import Alone
@@ -42,18 +41,20 @@ class Lengths:
     why_no_data: str | None = None
 
 
+def _step_of(job: JobConfig, pair: Example) -> list[Example]:
+    return [pair] * min(job.spec.training.global_batch_size, _MOST_PAIRS)
+
+
 def allowed(job: JobConfig, configs: Configs, why_no_data: str) -> Lengths:
     """The two extremes that maxLength allows: pairs with the longest answers, and one with the longest prompt."""
-    spec, length = job.spec, configs.most_tokens()
+    pair, all_prompt = extremes(job.spec, length := configs.most_tokens())
+    return Lengths(_step_of(job, pair), length, all_prompt, why_no_data)
 
-    def with_answers(answer: int) -> Example:
-        prompt = max(1, min(length - answer, spec.data.max_prompt_length or length))
-        answers = 2 if kind_for(spec) in (Kind.PAIR, Kind.PROMPT) else 1
-        example = Example(range(prompt), tuple(range(number, number + answer) for number in range(answers)))
-        return choose_objective(spec, None).in_backward_passes([example])[0]
 
-    pair = with_answers(spec.online.max_new_tokens if spec.online else max(1, length - 1))
-    return Lengths([pair] * min(spec.training.global_batch_size, _MOST_PAIRS), length, with_answers(1), why_no_data)
+def asked_for(job: JobConfig, tokens: int) -> Lengths:
+    """The two extremes for pairs with so many tokens in their prompt and answers."""
+    pair, all_prompt = extremes_of_a_pair(job.spec, tokens)
+    return Lengths(_step_of(job, pair), pair.length, all_prompt, "--pair-tokens takes its place.")
 
 
 def _out_of_reach(job: JobConfig, fields: Iterable[str]) -> str | None:

@@ -5,6 +5,15 @@ from typing import Self
 
 
 @dataclass(frozen=True)
+class PassSettings:
+    """What decides the memory of a pass, besides its examples and whether it recomputes."""
+
+    sp_size: int = 1
+    offloads: bool = False
+    tiles: bool = False
+
+
+@dataclass(frozen=True)
 class Pass:
     """The bytes that a pass through the model adds."""
 

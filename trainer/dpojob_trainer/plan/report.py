@@ -5,14 +5,16 @@ from dataclasses import asdict, replace
 import torch
 
 from dpojob_api.lifecycle.job_config import JobConfig
-from dpojob_api.reports.plan import Choice, MemoryParts, PlanReport
+from dpojob_api.reports.plan import Choice, LongestFitting, MemoryParts, OtherSettings, PlanReport
 from dpojob_trainer.distributed.device import Device, precision_of
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.plan.advice import Advisor, memory_limit, name_of
 from dpojob_trainer.plan.budget import first_parallel_config
-from dpojob_trainer.plan.estimate import Estimate, Estimator, memory_for
-from dpojob_trainer.plan.lengths import allowed, of_the_data
+from dpojob_trainer.plan.estimate import Estimate, Estimator, ParallelConfig, memory_for
+from dpojob_trainer.plan.lengths import Lengths, allowed, asked_for, of_the_data
+from dpojob_trainer.plan.long_pairs import changes, longest_pair, on_more_ranks, with_other_settings
 from dpojob_trainer.plan.memory import Memory
+from dpojob_trainer.plan.shapes import pair_tokens, sequence_length
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.plan.waste import warnings
 from dpojob_trainer.runtime.ranks import Alone
@@ -40,6 +42,7 @@ def _parts(memory: Memory) -> MemoryParts:
 
 def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Choice:
     parallel, known = estimate.parallel, estimate.parallel.memory is not None
+    leanest = replace(parallel, kept_layers=0)
     return {
         "name": name_of(parallel.zero),
         "zero": {
@@ -49,29 +52,58 @@ def _summary(advisor: Advisor, estimate: Estimate, device: Device) -> Choice:
         },
         "microBatchTokens": parallel.budget,
         "gradientCheckpointing": parallel.recomputes,
+        "keptLayers": parallel.kept_layers,
         "peak": estimate.peak,
         "host": estimate.host.total,
-        "leastMemory": memory_for(advisor.least(parallel).peak, device),
+        "leastMemory": memory_for(advisor.least(leanest).peak, device),
         "fits": advisor.fits(estimate) if known else None,
         "fitsOnHost": advisor.fits_on_host(estimate),
-        "fewestRanks": advisor.fewest_ranks(parallel) if known and device.is_gpu else None,
+        "fewestRanks": advisor.fewest_ranks(leanest) if known and device.is_gpu else None,
     }
 
 
-def report(job: JobConfig, gpu_memory: int | None, *, reads_data: bool = False) -> PlanReport:
-    """Estimates the job with its own ZeRO settings, and with each of the other choices."""
+def _longest_fitting(job: JobConfig, configs: Configs, advisor: Advisor, parallel: ParallelConfig) -> LongestFitting:
+    most = pair_tokens(job.spec, configs.context or configs.most_tokens())
+    tokens = longest_pair(advisor, parallel, most)
+    return {"tokens": tokens, "maxLength": tokens and sequence_length(job.spec, tokens), "isContext": tokens == most}
+
+
+def _other_settings(advisor: Advisor, parallel: ParallelConfig, needs_ranks: bool) -> OtherSettings | None:
+    """More ranks are worth naming only with `needs_ranks`: if they would not help without sharing rows."""
+    found = with_other_settings(advisor, parallel) or (on_more_ranks(advisor, parallel) if needs_ranks else None)
+    if not found:
+        return None
+    settings = changes(parallel, found.parallel)
+    return {"settings": settings, "ranks": found.parallel.ranks, "peak": found.peak, "host": found.host.total}
+
+
+def _lengths(job: JobConfig, configs: Configs, *, reads_data: bool, tokens: int | None) -> Lengths:
+    if tokens:
+        return asked_for(job, tokens)
+    return of_the_data(job, configs) if reads_data else allowed(job, configs, "It was not asked for.")
+
+
+def report(
+    job: JobConfig, gpu_memory: int | None, *, reads_data: bool = False, tokens: int | None = None
+) -> PlanReport:
+    """Estimates the job with its own ZeRO settings, and with each of the other choices.
+
+    With `tokens`, it is for pairs that have so many in their prompt and answers, whatever the data has.
+    """
     spec, (device, memory, origin) = job.spec, hardware(job, gpu_memory)
     configs = Configs(Sources(job, Alone(), {}, only_configs=True))
-    lengths = of_the_data(job, configs) if reads_data else allowed(job, configs, "It was not asked for.")
+    configs.check_rows_can_be_shared()
+    lengths = _lengths(job, configs, reads_data=reads_data, tokens=tokens)
     estimator = Estimator(job, configs, device, lengths.pairs, lengths.all_prompt, lengths.longest)
     advisor, ranks = Advisor(job, estimator), spec.workers.replicas * job.resolved.processes_per_replica
     parallel = first_parallel_config(job, estimator, ranks, memory)
     run = advisor.least if memory is None else advisor.best
     own = run(parallel)
     choices = [_summary(advisor, run(choice), device) for choice in advisor.choices(parallel)]
-    smaller = None
+    summary, smaller, other = _summary(advisor, own, device), None, None
     if memory and not advisor.fits_on_device(own):
         smaller = advisor.largest_that_fits(replace(parallel, recomputes=own.parallel.recomputes))
+        other = _other_settings(advisor, parallel, needs_ranks=device.is_gpu and not summary["fewestRanks"])
     quantized = advisor.in_nf4(parallel) if memory and not advisor.fits(own) else None
     checkpoint, export = estimator.checkpoint_bytes(), estimator.export_bytes()
     return {
@@ -80,6 +112,9 @@ def report(job: JobConfig, gpu_memory: int | None, *, reads_data: bool = False) 
         "precision": device.precision,
         # The trainer's choice depends on the memory.
         "gradientCheckpointing": None if memory is None and advisor.may_recompute else own.parallel.recomputes,
+        "layers": estimator.layers,
+        "offloadActivations": parallel.offloads,
+        "sequenceParallel": parallel.sp_size,
         "ranks": ranks,
         "ranksInPod": job.resolved.processes_per_replica,
         "device": {
@@ -92,8 +127,9 @@ def report(job: JobConfig, gpu_memory: int | None, *, reads_data: bool = False) 
         "longestPair": lengths.pairs[0].tokens,
         "longestSequence": lengths.longest,
         "whyNoData": lengths.why_no_data,
+        "askedPairTokens": tokens,
         "job": {
-            **_summary(advisor, own, device),
+            **summary,
             "tokens": own.tokens,
             "smallerBudget": smaller.parallel.budget if smaller else None,
             "moments": {name: _parts(held) for name, held in own.moments.items()},
@@ -101,6 +137,8 @@ def report(job: JobConfig, gpu_memory: int | None, *, reads_data: bool = False) 
         },
         "choices": choices,
         "lightest": next((choice["name"] for choice in choices if choice["fits"]), None),
+        "longestFitting": _longest_fitting(job, configs, advisor, parallel) if memory and device.is_gpu else None,
+        "forLongPairs": other,
         "withNf4": quantized and _summary(*quantized, device),
         # A new checkpoint is written before an old one goes.
         "disk": {

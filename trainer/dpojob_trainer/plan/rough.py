@@ -10,7 +10,7 @@ from dpojob_trainer.logprobs.padded import PlainRows
 from dpojob_trainer.model.lisa import find_layers
 from dpojob_trainer.model.nf4 import dense_shape
 from dpojob_trainer.model.nf4_layers import dequantized_at_once
-from dpojob_trainer.plan.memory import Pass
+from dpojob_trainer.plan.memory import Pass, PassSettings
 
 _MARGIN = 16
 _THREE_FP32_COPIES = 12
@@ -22,7 +22,7 @@ class PassMemory(Protocol):
     @property
     def computer(self) -> LogprobsComputer: ...
 
-    def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass: ...
+    def of_examples(self, examples: Sequence[Example], settings: PassSettings, *, backward: bool) -> Pass: ...
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         """A pass over padded rows with no head: prompts that fill a cache, or texts for a reward model."""
@@ -38,14 +38,15 @@ class Rough:
             for layer in find_layers(model) or [model]
         ]
         self._layers = [2 * itemsize * width for width in widths]
-        self._inputs = 2 * itemsize * getattr(config, "hidden_size", 0) * len(widths)
+        self.inputs: int = itemsize * getattr(config, "hidden_size", 0) * len(widths)
+        """The bytes of one token in the inputs of all layers."""
         # The weights, their sum with an adapter's update, and its gradient.
         self._dequantized = 3 * itemsize * dequantized_at_once(model)
         self.vocabulary: int = getattr(config, "vocab_size", 0)
         self.heads: int = (getattr(config, "num_attention_heads", None) or 1) * len(widths)
 
     def of_tokens(self, tokens: int, *, backward: bool) -> Pass:
-        kept = sum(self._layers) if backward and not self._recomputes else self._inputs
+        kept = sum(self._layers) if backward and not self._recomputes else 2 * self.inputs
         each = kept + max(self._layers) + _THREE_FP32_COPIES * self.vocabulary
         return Pass(tokens * each + self._dequantized, tokens * kept)
 
@@ -60,7 +61,7 @@ class Bound:
     def computer(self) -> LogprobsComputer:
         return PlainRows()
 
-    def of_examples(self, examples: Sequence[Example], *, backward: bool) -> Pass:
+    def of_examples(self, examples: Sequence[Example], settings: PassSettings, *, backward: bool) -> Pass:
         rows = sum(len(example.completions) for example in examples)
         return self.of_rows(rows, max(example.length for example in examples), cached=False)
 

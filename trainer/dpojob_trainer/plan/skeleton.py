@@ -10,6 +10,7 @@ import torch
 from dpojob_api.spec.judge_roles import REWARD_MODELS
 from dpojob_api.spec.spec import Spec
 from dpojob_trainer.data.conditions import Conditions
+from dpojob_trainer.logprobs.obstacles import check_rows_can_be_shared
 from dpojob_trainer.model.lisa import decoder_layers, find_layers
 from dpojob_trainer.model.loader import POLICY, REFERENCE, ModelLoader
 from dpojob_trainer.model.nf4 import dense_shape, packing_of
@@ -113,10 +114,18 @@ class Configs:
         copies = is_quantized + ((is_quantized or self._quantizes) and has_experts(model))
         return copies * max(map(_weights, find_layers(model) or ()), default=0)
 
+    def check_rows_can_be_shared(self) -> None:
+        for loader in filter(None, (self._policy, self._reference)):
+            check_rows_can_be_shared(loader)
+
+    @property
+    def context(self) -> int | None:
+        """The policy's positions, if its config gives them."""
+        return getattr(self._policy.config.get_text_config(), "max_position_embeddings", None)
+
     def most_tokens(self) -> int:
         """The most tokens that the job allows in a prompt and its answer."""
-        config = self._policy.config.get_text_config()
-        positions = getattr(config, "max_position_embeddings", None)
+        config, positions = self._policy.config.get_text_config(), self.context
         length = Conditions(context=positions).max_length(self._spec.data)
         # Rotary positions go on past their limit; a learned table does not.
         return length if getattr(config, "rope_parameters", None) else min(length, positions or length)

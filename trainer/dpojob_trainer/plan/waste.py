@@ -27,12 +27,12 @@ def _slow_checkpoint(job: JobConfig, size: int) -> str | None:
 
 
 def _idle_ranks(job: JobConfig, ranks: int) -> str | None:
-    batch = job.spec.training.global_batch_size
-    if batch >= ranks:
+    batch, sharing = job.spec.training.global_batch_size, job.spec.training.ranks_for_a_row
+    if (idle := ranks - batch * sharing) <= 0:
         return None
     return (
-        f"A batch of {batch:,} leaves {ranks - batch:,} of the {ranks:,} ranks with nothing to train on in each step. "
-        f"Set training.globalBatchSize to {ranks} or more, or use fewer ranks."
+        f"A batch of {batch:,} leaves {idle:,} of the {ranks:,} ranks with nothing to train on in each step. "
+        f"Set training.globalBatchSize to {ranks // sharing} or more, or use fewer ranks."
     )
 
 

@@ -26,6 +26,7 @@ from dpojob_trainer.data.sources.origin import locate
 from dpojob_trainer.destination.fingerprint import identifying_locations
 from dpojob_trainer.destination.identity import POLICY_FIELDS
 from dpojob_trainer.hub.access import check_without_creating
+from dpojob_trainer.logprobs.obstacles import check_rows_can_be_shared
 from dpojob_trainer.model.load import check_tokens
 from dpojob_trainer.model.loader import REFERENCE, ModelLoader
 from dpojob_trainer.model.policy import adapt_skeleton
@@ -168,6 +169,7 @@ def examine(job: JobConfig, report: ValidateReport) -> None:
             start = ModelLoader(job, Sources(job, coordinator, {}))
             report["checked"].append("tokenizer")
             report["notes"] = start.notes()
+            check_rows_can_be_shared(start)
             if job.spec.lora or start.adapter:
                 adapt_skeleton(start, start.build_meta(torch.float32))
     if REFERENCE in locations and is_mounted(REFERENCE):

@@ -8,6 +8,7 @@ import torch
 
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.data.example import Prompt
+from dpojob_trainer.logprobs.obstacles import check_rows_can_be_shared
 from dpojob_trainer.model.load import check_tokens
 from dpojob_trainer.model.loader import ModelLoader
 from dpojob_trainer.runtime import heartbeat
@@ -45,6 +46,7 @@ class ReferenceCheck:
     def __init__(self, reference: ModelLoader, policy: ModelLoader, remedy: str | None = None) -> None:
         """`remedy` is for a model that is checked in the same way, and is not the reference."""
         self._reference, self._remedy, spec, shapes = reference, remedy, reference.spec, _shapes(reference)
+        check_rows_can_be_shared(reference)
         if spec.sync:
             check_can_be_averaged(reference, shapes, _shapes(policy))
         self._theirs: dict[str, int] = reference.load_tokenizer().get_vocab()

@@ -30,7 +30,9 @@ def frozen_runner(context: RankContext, model: Any, probe: Sequence[Example], na
     engine = Engine(job, model, Weights(), context.deepspeed_config, context.device, context.budget.longest)
     engine.start([])
     recomputes = engine.model.supports_gradient_checkpointing
-    computer, why = choose_computer(engine, probe, packing=job.spec.training.packing, recomputes=recomputes)
+    computer, why = choose_computer(
+        engine, probe, context.dims, packing=job.spec.training.packing, recomputes=recomputes
+    )
     if not engine.kernels.active.issuperset(engine.kernels.suitable) and job.spec.training.packing:
         _log.warning("%s is scored on %s", name, why)
     return ModelRunner(engine, computer, context.budget.micro_batch_tokens)

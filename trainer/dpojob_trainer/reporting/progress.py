@@ -136,7 +136,7 @@ class Progress:
         self._update(micro_batch_tokens=tokens, gradient_checkpointing=recomputes)
         if self._job.spec.training.micro_batch_tokens is None:
             self.say(f"Chose microBatchTokens {tokens}")
-        if self._job.spec.training.gradient_checkpointing is None:
+        if self._job.spec.training.gradient_checkpointing is None and not self._job.spec.training.offload_activations:
             why = "an earlier attempt ran out of memory" if after_shortage else "there is too little memory without it"
             self.say("Chose gradientCheckpointing " + (f"true, because {why}" if recomputes else "false"))
 

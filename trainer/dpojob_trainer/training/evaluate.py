@@ -22,6 +22,7 @@ from dpojob_trainer.destination.identity import Run, current_run, describe, read
 from dpojob_trainer.distributed.context import Budget, RankContext
 from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.distributed.device import join_process_group
+from dpojob_trainer.distributed.parallel_dims import ParallelDims
 from dpojob_trainer.engine.config import complete_config
 from dpojob_trainer.evaluation.answers import Answerer, Answers
 from dpojob_trainer.evaluation.examples import example_lines, with_headline
@@ -175,7 +176,9 @@ def evaluate(job: JobConfig, zero_config: Json, coordinator: Coordinator, progre
     progress.evaluating(job.evaluate.model, inputs.data.counts, coordinator.size, device.describe())
     for doubt in inputs.data.summary.warnings:
         progress.warn(doubt)
-    context = RankContext(job, coordinator, device, progress, deepspeed_config, _budget(job, inputs))
+    context = RankContext(
+        job, coordinator, device, progress, deepspeed_config, _budget(job, inputs), ParallelDims.of(job)
+    )
     try:
         _Evaluation(context, inputs, job.evaluate.model).run()
     except Interrupted:

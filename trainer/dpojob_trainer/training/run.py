@@ -7,6 +7,7 @@ from dpojob_trainer.destination.identity import Run, current_run, write_run
 from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.distributed.device import join_process_group
+from dpojob_trainer.distributed.parallel_dims import ParallelDims
 from dpojob_trainer.engine.config import complete_config
 from dpojob_trainer.evaluation.win_rate import make_win_rate
 from dpojob_trainer.plan.budget import choose_budget
@@ -29,7 +30,7 @@ def _train(
     inputs = steps.load_data(job, coordinator, identity)
     inputs, start = steps.resume(job, coordinator, device, progress, inputs, again)
     budget = choose_budget(job, inputs.sources, inputs.data, device, progress)
-    context = RankContext(job, coordinator, device, progress, deepspeed_config, budget)
+    context = RankContext(job, coordinator, device, progress, deepspeed_config, budget, ParallelDims.of(job))
 
     algorithm, reference_model = steps.build_algorithm(context, inputs, start)
     win_rate = make_win_rate(context, inputs.sources, start.schedule.steps)

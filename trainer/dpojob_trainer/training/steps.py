@@ -33,6 +33,7 @@ from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.engine.optimizer import compile_optimizer
+from dpojob_trainer.engine.recompute import Recomputation
 from dpojob_trainer.evaluation.answers import Answerer
 from dpojob_trainer.evaluation.sample import take_sample
 from dpojob_trainer.evaluation.win_rate import WinRate
@@ -40,6 +41,7 @@ from dpojob_trainer.export.check import ExportCheck, pairs_to_check
 from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.export.model_card import model_card
 from dpojob_trainer.logprobs.choice import choose_computer
+from dpojob_trainer.logprobs.obstacles import check_rows_can_be_shared
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.model.frozen_head import check_can_stop
 from dpojob_trainer.model.lisa import Layers
@@ -100,6 +102,7 @@ def load_data(job: JobConfig, coordinator: Coordinator, identity: Run) -> Inputs
     parent = None if identity.has_checkpoint else open_parent(job, identity)
     sources = Sources(job, coordinator, identity.commits | (parent.commits if parent else {}))
     loader = ModelLoader(job, sources)
+    check_rows_can_be_shared(loader)
     conditions = conditions_of(parent.carried_on_by(job, identity) if parent else identity, loader.conditions)
     data: Dataset[Any] = (load_prompts if job.spec.online else load_dataset)(job, loader.tokenizer, sources, conditions)
     check_tokens(loader.source, loader.config, data)
@@ -174,12 +177,14 @@ def _start_engine(context: RankContext, policy: Policy, layers: Layers | None, s
 def _make_runner(context: RankContext, engine: Engine, probe: Sequence[Example]) -> ModelRunner:
     spec, budget = context.job.spec, context.budget
     # A model that cannot recompute is an error only where the spec asks for it.
-    is_possible = engine.model.supports_gradient_checkpointing or spec.training.gradient_checkpointing
+    offloads = bool(spec.training.offload_activations)
+    is_possible = engine.model.supports_gradient_checkpointing or spec.training.gradient_checkpointing or offloads
     recomputes = bool(budget.gradient_checkpointing and is_possible)
-    computer, why = choose_computer(engine, probe, packing=spec.training.packing, recomputes=recomputes)
+    computer, why = choose_computer(engine, probe, context.dims, packing=spec.training.packing, recomputes=recomputes)
     context.progress.say(f"{engine.describe()}; {why}")
     if recomputes:
-        engine.recompute_activations()
+        recomputation = Recomputation(budget.kept_layers, offloads, engine.has_long_rows)
+        context.progress.say(engine.recompute_activations(recomputation))
     return ModelRunner(engine, computer, budget.micro_batch_tokens, spec.loss.router_aux_weight)
 
 
