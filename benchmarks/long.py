@@ -1,9 +1,12 @@
 """The memory that one long pair takes to train, on tiny models with each kind of attention.
 
-It is the rank's peak resident memory, less that of the same job with a pair of 22 tokens.
+It is a rank's peak resident memory, less that of the same job with a pair of 22 tokens. The last columns are for two
+ranks that share the row, and give the one that needs more.
 """
 
 import argparse
+import math
+import operator
 import os
 import random
 import sys
@@ -16,6 +19,8 @@ from tests.support.manifests import PLAIN_TEXT
 LENGTHS = (22, 2_200, 22_000)
 # Ten times the tokens may take this much more than ten times the memory.
 SLACK = 1.2
+# Each of two ranks that share a row may take this much of one rank's memory.
+MOST_OF_ONE_RANK = 0.6
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "max_position_embeddings": max(LENGTHS)}
 MODELS = {
     "llama": SHAPE,
@@ -24,7 +29,7 @@ MODELS = {
 }
 
 
-def peak(folder, model, length):
+def peaks(folder, model, length, ranks=1):
     from benchmarks.speed import ours
 
     chance = random.Random(0)
@@ -35,29 +40,36 @@ def peak(folder, model, length):
     spec = {
         "model": {"source": str(model)},
         "data": PLAIN_TEXT | {"train": {"source": str(file)}, "maxLength": length},
-        "training": {"globalBatchSize": 1},
+        "training": {"globalBatchSize": 1, "sequenceParallel": ranks},
+        "workers": {"processesPerReplica": ranks},
+        "evaluation": {"prompts": 0},
     }
-    (result,) = ours.run(folder / f"{model.name}-{length}", 1, spec)
-    # The reference reads the pair, and then the policy.
-    assert result["steps"][0]["tokens"] == 2 * (length - 1) and result["steps"][0]["norm"] > 0
-    return result["peak"] / 2**20
+    results = ours.run(folder / f"{model.name}-{length}-{ranks}", ranks, spec)
+    for result in results:
+        # The reference reads the pair, and then the policy.
+        assert result["steps"][0]["tokens"] == 2 * math.ceil((length - 1) / ranks) and result["steps"][0]["norm"] > 0
+    return [result["peak"] / 2**20 for result in results]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--architectures", nargs="+", choices=MODELS, default=list(MODELS))
-    options, ratios = parser.parse_args(), []
+    options, has_missed = parser.parse_args(), False
     # With a low threshold, freed tensors go straight back to the kernel, and resident memory is live memory.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": "65536", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONWARNINGS": "ignore:resource_tracker"}
-    print(f"| Model | MiB at {LENGTHS[1]:,} tokens | At {LENGTHS[2]:,} | Ratio |\n|---|---|---|---|")
+    print(f"| Model | MiB at {LENGTHS[1]:,} tokens | At {LENGTHS[2]:,} | Ratio | On two ranks | Over one rank's |")
+    print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory(prefix="dpojob-") as name:
         for architecture in options.architectures:
             model = tiny.save_model(Path(name, architecture), architecture, **MODELS[architecture])
-            least, short, long = (peak(Path(name), model, length) for length in LENGTHS)
-            ratios.append((long - least) / (short - least))
-            print(f"| {architecture} | {short - least:,.0f} | {long - least:,.0f} | {ratios[-1]:.1f} |", flush=True)
-    return int(max(ratios) > SLACK * LENGTHS[2] / LENGTHS[1])
+            least, *others = (peaks(Path(name), model, length)[0] for length in LENGTHS)
+            short, long = (other - least for other in others)
+            shared = max(map(operator.sub, *(peaks(Path(name), model, length, 2) for length in LENGTHS[::-2])))
+            cells = f"{short:,.0f} | {long:,.0f} | {long / short:.1f} | {shared:,.0f} | {shared / long:.2f}"
+            print(f"| {architecture} | {cells} |", flush=True)
+            has_missed |= long / short > SLACK * LENGTHS[2] / LENGTHS[1] or shared / long > MOST_OF_ONE_RANK
+    return int(has_missed)
 
 
 if __name__ == "__main__":

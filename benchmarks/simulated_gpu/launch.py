@@ -29,12 +29,14 @@ def count(names):
 
 def missed_targets(name, counts):
     plan, is_frugal = counts["plan"], CASES[name].lora and not counts["recomputes"]
+    # With all weights, DeepSpeed waits for the reduction of full buckets.
+    never_waits = CASES[name].lora and counts["staysGathered"]
     targets = {
         "plan and the trainer choose alike": (plan["microBatchTokens"], plan["gradientCheckpointing"])
         == (counts["microBatchTokens"], counts["recomputes"]),
         "no fewer FLOPs than the least possible": counts["overLeast"] >= 1,
         f"at most {MOST_FLOPS} times the least FLOPs": counts["overLeast"] <= MOST_FLOPS or not is_frugal,
-        "no host wait between gathered layers": not (counts["staysGathered"] and counts["waitsBetweenLayers"]),
+        "no host wait between gathered layers": not (never_waits and counts["waitsBetweenLayers"]),
         "plan is not below the peak": counts["overPeak"] >= 1,
         f"plan is at most {MOST_OVERESTIMATE} times the peak": counts["overPeak"] <= MOST_OVERESTIMATE,
     }

@@ -119,7 +119,8 @@ def in_tiles_with_a_log_of_kernels(rank):
 @pytest.mark.parametrize(
     ("method", "precision"),
     with_the_rest_in_the_matrix(
-        [("lora", "fp32")], [(method, precision) for method in ("lora", "all-weights") for precision in ("fp32", "bf16")]
+        [("lora", "fp32")],
+        [(method, precision) for method in ("lora", "all-weights") for precision in ("fp32", "bf16")],
     ),
 )
 def test_all_that_serves_long_pairs_together_matches_the_oracle(work, tmp_path, narrow_model, method, precision):

@@ -122,6 +122,20 @@ def test_one_pair_that_does_not_fit_gets_another_attempt_only_if_the_weights_wer
     history = end_attempt(job.history, job.spec.run_policy, the_failure(run), now())
     assert history.failed != again and may_stay_gathered(job) == again
     assert not may_stay_gathered(job.model_copy(update={"history": history}))
+    advice = "even alone. Set training.gradientCheckpointing: true, or training.sequenceParallel: 2. Or give"
+    message = the_failure(run).message
+    assert (advice in message, "Lower training.microBatchTokens" in message) == (not again, again)
+
+
+@pytest.mark.exhaustive
+def test_one_pair_that_does_not_fit_does_on_the_ranks_that_are_advised_to_share_it(work, tmp_path):
+    rows = [row | {"prompt": " cat" * 300} for row in tiny.text_rows(1)]
+    data = {"train": {"source": str(tiny.write_rows(tmp_path / "long.jsonl", rows))}}
+    spec = overlay(METHODS["lora"], {"data": data, "training": {"gradientCheckpointing": True, "maxSteps": 1}})
+    run = attempt(work, tmp_path, tamper=run_out_of_memory_on_long_rows, **spec)
+    assert "Set training.sequenceParallel: 2. Or give" in the_failure(run).message
+    spec = overlay(spec, {"training": {"sequenceParallel": 2}, "workers": {"processesPerReplica": 2}})
+    assert not any(attempt(work, tmp_path, tamper=run_out_of_memory_on_long_rows, **spec).failures)
 
 
 @pytest.mark.matrix

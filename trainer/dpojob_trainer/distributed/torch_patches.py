@@ -18,6 +18,7 @@ cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 softmax_backward_into = torch.ops.aten._softmax_backward_data.out
 grouped_mm = torch.ops.aten._grouped_mm.default
+VARLEN_ATTENTION_BACKWARD = "torch_attn::_varlen_attn_backward"
 
 
 def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

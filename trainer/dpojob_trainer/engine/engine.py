@@ -55,6 +55,7 @@ class Engine:
         self.attention = AttentionSwitch(model)
         self._skips_grad_sync = False
         self._inputs_need_gradients = False
+        self._layers = recomputable_layers(model)
         self.has_long_rows = tiled_mlp.is_worthwhile(longest, job.spec.training.ranks_for_a_row)
         self._resident: Resident | None = None
         if not device.is_gpu:
@@ -62,7 +63,7 @@ class Engine:
         self.kernels = Kernels(model)
         if self._stage == 3:
             # Ranks have different numbers of tiles, so no gather may happen inside an MLP.
-            tiled = tiled_mlp.mlps_in(recomputable_layers(model)) if self.has_long_rows else []
+            tiled = tiled_mlp.mlps_in(self._layers) if self.has_long_rows else []
             self._config = mark_units(model, [*self.kernels.layers[Kernel.LORA], *tiled], config)
 
     def start(self, param_groups: ParamGroups) -> None:
@@ -144,7 +145,7 @@ class Engine:
 
     def recompute_activations(self, how: Recomputation | None = None) -> str:
         """Turns recomputation on, by default in every layer, and returns a line for the log."""
-        return recompute(self.model, self.kernels, how or Recomputation())
+        return recompute(self.model, self._layers, self.kernels, how or Recomputation())
 
     def __call__(self, **inputs: Any) -> Any:
         heartbeat.tick("a forward pass")

@@ -1,5 +1,6 @@
 """Recomputation, or gradient checkpointing: a layer keeps only its input, and runs again in the backward pass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,7 @@ def recomputable_layers(model: Any) -> list[Any]:
     return [layer for layer in find_layers(model) or () if isinstance(layer, GradientCheckpointingLayer)]
 
 
-def recompute(model: Any, kernels: Kernels, how: Recomputation) -> str:
+def recompute(model: Any, layers: Sequence[Any], kernels: Kernels, how: Recomputation) -> str:
     """Sets the model up, whatever an earlier call has set, and returns a line for the log."""
     if not model.supports_gradient_checkpointing:
         field = "offloadActivations" if how.offloads else "gradientCheckpointing"
@@ -39,7 +40,6 @@ def recompute(model: Any, kernels: Kernels, how: Recomputation) -> str:
     model.activation_checkpointing_enable()
     if how.offloads:
         checkpoint_layers_with(model, OffloadingCheckpoint())
-    layers = recomputable_layers(model)
     count = len(layers) - how.kept_layers
     for layer in layers[count:]:
         layer.gradient_checkpointing = False

@@ -89,7 +89,7 @@ def forward(mlp: torch.nn.Module, own: Forward, given: torch.Tensor) -> Any:
     # This comes first. A layer's recomputation ends at the last tensor that it saves, and so skips the MLP.
     zeros = _Gradients.apply(own, given, *(param for param in mlp.parameters() if param.requires_grad))  # type: ignore[no-untyped-call]
     with torch.no_grad():
-        values = _values(own, given)
+        values = _values(own, given.detach())
     return values + zeros
 
 

@@ -114,7 +114,7 @@ class Activations:
         self._engine.attention.use(attention.NAME if isinstance(computer, PackedPairs) else None)
         return computer.get_logprobs(self._engine, examples).logps
 
-    def _trace(self, forward: Callable[[], Any], engine: Engine, *, backward: bool) -> Pass:
+    def _trace(self, forward: Callable[[], Any], engine: Engine, *, backward: bool, offloads: bool = False) -> Pass:
         tracer, after_layers = self._tracer, list[int]()
         tally: Tally
 
@@ -133,16 +133,21 @@ class Activations:
             result = forward()
             if backward:
                 result.sum().backward()
+        if offloads and self._gpu:
+            # A layer's input is gone once the next has begun.
+            return Pass(tally.peak, 0)
         each = [0, *(after - before for before, after in itertools.pairwise(after_layers[: len(self._layers)]))]
         more = sum(each[layer] for layer in self._left_out)
         kept = more + sum(each) + max(each[1:2], default=0)
         return Pass(tally.peak + more, kept)
 
-    def _measured(self, key: Any, forward: Callable[[], Any], tokens: int, *, backward: bool) -> Pass:
+    def _measured(
+        self, key: Any, forward: Callable[[], Any], tokens: int, *, backward: bool, offloads: bool = False
+    ) -> Pass:
         if key not in self._known:
             engine = self._engine
             try:
-                self._known[key] = self._trace(forward, engine, backward=backward)
+                self._known[key] = self._trace(forward, engine, backward=backward, offloads=offloads)
             except Exception:  # A model's code can raise anything at a tensor without values.
                 self._known[key], self.is_rough = self.rough.of_tokens(tokens, backward=backward), True
         return self._known[key]
@@ -160,7 +165,9 @@ class Activations:
         ]
         shapes = ((len(example.prompt), *map(len, example.completions), example.shared) for example in examples)
         key, tokens = (backward, settings, *shapes), computer.cost(examples) // settings.sp_size
-        return self._measured(key, lambda: self._logps(computer, unlike), tokens, backward=backward)
+        return self._measured(
+            key, lambda: self._logps(computer, unlike), tokens, backward=backward, offloads=settings.offloads
+        )
 
     def of_rows(self, rows: int, length: int, *, cached: bool) -> Pass:
         def forward() -> Any:

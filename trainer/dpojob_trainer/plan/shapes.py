@@ -36,5 +36,5 @@ def pair_tokens(spec: Spec, length: int) -> int:
 
 
 def sequence_length(spec: Spec, tokens: int) -> int:
-    """The inverse of `pair_tokens`, rounded up."""
-    return max(2, tokens - (_answers(spec) - 1) * _answer_tokens(spec, (tokens + 1) // 2))
+    """The inverse of `pair_tokens`, rounded down."""
+    return max(2, tokens - (_answers(spec) - 1) * _answer_tokens(spec, tokens // 2 + 1))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dpojob_trainer.distributed.torch_patches import (
+    VARLEN_ATTENTION_BACKWARD,
     FakeTensorMode,
     TorchDispatchMode,
     buffer_dict,
@@ -24,6 +25,19 @@ def _everything(index: torch.Tensor | None) -> list[torch.Tensor | None]:
     if index is None or index.dtype != torch.bool:
         return [index]
     return [index.new_empty(index.numel(), dtype=torch.long)] * index.dim()
+
+
+def _workspace(operator: Any, arguments: Any) -> int:
+    """What an operator allocates for itself, where that grows with the tokens.
+
+    Flash attention's backward pass sums the queries' gradient in fp32. If keys have fewer heads than queries, it first
+    makes their gradient and that of the values for each query head.
+    """
+    if operator.name() != VARLEN_ATTENTION_BACKWARD:
+        return 0
+    _, query, key, *_ = arguments
+    for_each_head = 2 * len(key) * query.shape[1:].numel() * key.dtype.itemsize
+    return int(torch.float32.itemsize * query.numel() + for_each_head * (key.shape[1] < query.shape[1]))
 
 
 class Tally(TorchDispatchMode):
@@ -53,6 +67,7 @@ class Tally(TorchDispatchMode):
                 self._seen.add(storage)
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
+        self.peak = max(self.peak, self.now + _workspace(func, args))
         return result
 
 

@@ -1,0 +1,66 @@
+"""What `dpojob plan` says of long pairs. Each piece of advice is followed, to see that it works."""
+
+import pytest
+
+from dpojob_cli.plan_text import describe
+from tests.support.manifests import overlay
+
+# A layer's input takes 2 KiB for each token, so all of them take 1 GiB for 21,845 tokens.
+DEEP = {
+    **{"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 24, "max_position_embeddings": 2**17},
+    **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128},
+}
+JOB = {"lora": {}, "workers": {"gpusPerReplica": 1}, "training": {"globalBatchSize": 1}}
+
+
+@pytest.fixture
+def planned(plan, configure, monkeypatch):
+    from dpojob_trainer.plan.advice import Advisor
+
+    def planned(tokens, spec):
+        report = plan("--json", "--gpu-memory=4Gi", f"--pair-tokens={tokens}", **spec)[1]
+        monkeypatch.setattr("dpojob_trainer.plan.report.longest_pair", lambda *_: 0)
+        return report
+
+    # To save time, there are no other ZeRO settings, and only the first plan searches for the longest pair.
+    monkeypatch.setattr(Advisor, "choices", lambda *_: [])
+    configure(**DEEP)
+    return planned
+
+
+def with_settings(spec, other):
+    for field, value in other["settings"].items():
+        section, name = field.split(".")
+        spec = overlay(spec, {section: {name: value}})
+    return overlay(spec, {"workers": {"gpusPerReplica": other["ranks"]}})
+
+
+@pytest.mark.matrix
+def test_longest_pair_fits_and_a_longer_one_does_with_the_settings_that_are_named(planned):
+    short = planned(2500, JOB)
+    longest = short["longestFitting"]
+    assert 0 < short["job"]["keptLayers"] < 24 and f"Only {24 - short['job']['keptLayers']} of 24" in describe(short)
+    assert 10_000 < longest["tokens"] == 2 * longest["maxLength"] < 21_845 and not longest["isContext"]
+    assert planned(longest["tokens"], JOB)["job"]["fits"]
+
+    longer = planned(tokens := longest["tokens"] * 11 // 10, JOB)
+    assert not longer["job"]["fits"] and "It would fit with training.offloadActivations true" in describe(longer)
+    offloaded = planned(tokens, with_settings(JOB, longer["forLongPairs"]))["job"]
+    assert offloaded["fits"] and offloaded["host"] == pytest.approx(tokens * 24 * 2048, rel=0.001)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("tokens", "ranks", "needed"), [(25_000, 4, 4), (100_000, 1, 4)], ids=["its own ranks", "more ranks"]
+)
+def test_pair_that_needs_several_gpus_fits_on_those_that_are_named(planned, tokens, ranks, needed):
+    spec = overlay(JOB, {"workers": {"gpusPerReplica": ranks}})
+    other = planned(tokens, spec)["forLongPairs"]
+    assert other["ranks"] == needed and other["settings"]["training.sequenceParallel"] > 1
+    assert planned(tokens, with_settings(spec, other))["job"]["fits"]
+
+
+def test_heads_that_cannot_be_shared_make_no_plan(plan, configure):
+    configure()
+    code, text = plan(training={"sequenceParallel": 3}, workers={"replicas": 6})
+    assert code == 2 and "set training.sequenceParallel to 1 or 2" in text
