@@ -22,7 +22,7 @@ LAYOUTS = {
     "both-offloads": {"zero": {"offloadOptimizer": True, "offloadParameters": True}},
     "recomputed": {"training": {"gradientCheckpointing": True}},
     "offloaded-activations": {"training": {"offloadActivations": True}},
-    "shared-rows": {"training": {"sequenceParallel": 2}},
+    "shared-rows": {"training": {"sequenceParallel": 2}} | launch.ON_GPUS,
     "plain-rows": {"training": {"packing": False}},
 }
 

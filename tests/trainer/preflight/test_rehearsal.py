@@ -131,7 +131,8 @@ def test_one_pair_that_does_not_fit_gets_another_attempt_only_if_the_weights_wer
 def test_one_pair_that_does_not_fit_does_on_the_ranks_that_are_advised_to_share_it(work, tmp_path):
     rows = [row | {"prompt": " cat" * 300} for row in tiny.text_rows(1)]
     data = {"train": {"source": str(tiny.write_rows(tmp_path / "long.jsonl", rows))}}
-    spec = overlay(METHODS["lora"], {"data": data, "training": {"gradientCheckpointing": True, "maxSteps": 1}})
+    changes = {"data": data, "training": {"gradientCheckpointing": True, "maxSteps": 1}, "evaluation": {"prompts": 0}}
+    spec = overlay(METHODS["lora"], changes)
     run = attempt(work, tmp_path, tamper=run_out_of_memory_on_long_rows, **spec)
     assert "Set training.sequenceParallel: 2. Or give" in the_failure(run).message
     spec = overlay(spec, {"training": {"sequenceParallel": 2}, "workers": {"processesPerReplica": 2}})

@@ -26,7 +26,7 @@ class ParallelDims:
         """Makes the job's groups. Collective."""
         if (size := job.spec.training.ranks_for_a_row) == 1:
             return cls()
-        group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=job.spec.timeouts.collective_seconds))  # type: ignore[no-untyped-call]
+        group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=job.spec.timeouts.collective_seconds))
         return cls(size, dist.get_rank() % size, group)
 
     @property

@@ -26,7 +26,7 @@ def is_worthwhile(longest: int, ranks_for_a_row: int) -> bool:
     return longest > 2 * TILE * ranks_for_a_row
 
 
-def _tiles(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _tiles(tensor: torch.Tensor) -> Any:
     return tensor.split(TILE, dim=-2)
 
 
