@@ -63,6 +63,8 @@ def _writing_only_to(folder: str, spec: Spec) -> Spec:
     workers = _workers_here(spec.workers)
     # What divides the job's own size also divides the model's heads.
     sharing = math.gcd(spec.training.ranks_for_a_row, workers.ranks)
+    if sharing < spec.training.ranks_for_a_row:
+        note(f"It takes sequenceParallel {sharing} here, so each rank needs more memory for a long pair.")
     changes = {
         "output": spec.output.model_copy(update={"destination": folder, "hub": None}),
         "training": spec.training.model_copy(update={"report_to": None, "sequence_parallel": sharing}),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from dpojob_api.reports.plan import Choice, PlanReport
+from dpojob_api.reports.plan import Choice, PlanReport, as_in_yaml
 from dpojob_api.spec.quantities import in_units
 from dpojob_api.text import as_message
 from dpojob_cli.tables import table
@@ -74,7 +74,7 @@ def _choices(report: PlanReport) -> Iterator[str]:
 
 def _long_pairs(report: PlanReport) -> Iterator[str]:
     if other := report["forLongPairs"]:
-        settings = " and ".join(f"{field} {str(value).lower()}" for field, value in other["settings"].items())
+        settings = " and ".join(f"{field} {as_in_yaml(value)}" for field, value in other["settings"].items())
         ranks = f" on {_count(other['ranks'], 'GPU')}" * (other["ranks"] != report["ranks"])
         pod = other["host"] * report["ranksInPod"]
         host = f" A pod would hold {in_units(pod)} in host memory." * bool(pod)

@@ -27,6 +27,7 @@ PARTS = {
     "export": ["test_export.py", "--numprocesses=auto"],
     "qlora": ["test_qlora.py"],
     "check": ["test_check.py"],
+    "long-pairs": ["test_long_pairs.py"],
     "speed-short-answers": ["test_speed.py", "-k", "hh"],
     "matrix-fp32": ["test_training.py", "-k", "test_fp32", *_MATRIX],
     "matrix-rest": ["test_training.py", "test_recovery.py", "-k", "not test_fp32", *_MATRIX],

@@ -73,11 +73,15 @@ class LongestFitting(TypedDict):
 class OtherSettings(TypedDict):
     """How a job that does not fit would, by holding less of a pair on each rank."""
 
-    settings: dict[str, int | bool]
+    settings: dict[str, int | bool | str]
     """The fields to set, by their path in the spec."""
     ranks: int
     peak: int
     host: int
+
+
+def as_in_yaml(setting: int | bool | str) -> str:
+    return str(setting).lower() if isinstance(setting, bool) else str(setting)
 
 
 class Disk(TypedDict):

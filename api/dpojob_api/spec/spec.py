@@ -158,12 +158,12 @@ class Training(Section):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The dtype of weights and activations. auto is bf16 on GPUs that support it, and fp32 elsewhere."""
     gradient_checkpointing: bool | None = None
-    """Recompute activations in the backward pass, to save memory. It changes memory and speed, not the result. Default:
-    on only if the micro-batch that fits without it is estimated to be too small, and then only in as many layers as
-    needed. After the job has run out of memory, it is on in all layers."""
+    """Recompute activations in the backward pass, to save memory. It changes the result only as microBatchTokens
+    does. Default: on only if the micro-batch that fits without it is estimated to be too small, and then only in as
+    many layers as needed. After the job has run out of memory, it is on in all layers."""
     offload_activations: bool | None = None
     """Recompute activations in all layers, and keep each layer's input in host memory until the backward pass. It
-    changes memory and speed, not the result. Default: false."""
+    changes the result only as microBatchTokens does. Default: false."""
     sequence_parallel: Annotated[int, Field(ge=1, le=1024)] | None = None
     """How many ranks share each packed row, for pairs that are too long for one. It must divide the number of ranks and
     the model's attention heads. It changes memory and speed, and the result only as microBatchTokens does. Default:

@@ -1135,13 +1135,14 @@ spec:
                     type: string
                   gradientCheckpointing:
                     type: boolean
-                    description: 'Recompute activations in the backward pass, to save memory. It changes memory and speed,
-                      not the result. Default: on only if the micro-batch that fits without it is estimated to be too small,
-                      and then only in as many layers as needed. After the job has run out of memory, it is on in all layers.'
+                    description: 'Recompute activations in the backward pass, to save memory. It changes the result only as
+                      microBatchTokens does. Default: on only if the micro-batch that fits without it is estimated to be too
+                      small, and then only in as many layers as needed. After the job has run out of memory, it is on in all
+                      layers.'
                   offloadActivations:
                     type: boolean
                     description: 'Recompute activations in all layers, and keep each layer''s input in host memory until the
-                      backward pass. It changes memory and speed, not the result. Default: false.'
+                      backward pass. It changes the result only as microBatchTokens does. Default: false.'
                   sequenceParallel:
                     maximum: 1024
                     minimum: 1

@@ -1,8 +1,14 @@
 """What `dpojob plan` says of long pairs. Each piece of advice is followed, to see that it works."""
 
+import functools
+from types import SimpleNamespace
+
 import pytest
 
+from dpojob_api.spec.zero import Zero
 from dpojob_cli.plan_text import describe
+from dpojob_trainer.plan.estimate import ParallelConfig
+from dpojob_trainer.plan.long_pairs import longest_pair
 from tests.support.manifests import overlay
 
 # A layer's input takes 2 KiB for each token, so all of them take 1 GiB for 21,845 tokens.
@@ -30,8 +36,7 @@ def planned(plan, configure, monkeypatch):
 
 def with_settings(spec, other):
     for field, value in other["settings"].items():
-        section, name = field.split(".")
-        spec = overlay(spec, {section: {name: value}})
+        spec = overlay(spec, functools.reduce(lambda inner, name: {name: inner}, reversed(field.split(".")), value))
     return overlay(spec, {"workers": {"gpusPerReplica": other["ranks"]}})
 
 
@@ -43,10 +48,36 @@ def test_longest_pair_fits_and_a_longer_one_does_with_the_settings_that_are_name
     assert 10_000 < longest["tokens"] == 2 * longest["maxLength"] < 21_845 and not longest["isContext"]
     assert planned(longest["tokens"], JOB)["job"]["fits"]
 
-    longer = planned(tokens := longest["tokens"] * 11 // 10, JOB)
+    tokens, job = longest["tokens"] * 11 // 10, overlay(JOB, {"workers": {"resources": {"limits": {"memory": "1Gi"}}}})
+    longer = planned(tokens, job)
     assert not longer["job"]["fits"] and "It would fit with training.offloadActivations true" in describe(longer)
-    offloaded = planned(tokens, with_settings(JOB, longer["forLongPairs"]))["job"]
-    assert offloaded["fits"] and offloaded["host"] == pytest.approx(tokens * 24 * 2048, rel=0.001)
+    offloaded = planned(tokens, with_settings(job, longer["forLongPairs"]))
+    assert offloaded["job"]["fits"] and offloaded["warnings"] == []
+    assert offloaded["job"]["host"] == pytest.approx(tokens * 24 * 2048, rel=0.001)
+
+
+@pytest.mark.parametrize("floor", [-1e9, -2_000, -1])
+@pytest.mark.parametrize(
+    ("limit", "most", "found"),
+    [
+        (123_456, 262_143, 120_000),
+        (990, 4095, 990),
+        (99, 4095, 0),
+        (5000, 4095, 4095),
+        (4050, 4095, 4000),
+        (70, 63, 63),
+    ],
+)
+def test_search_finds_the_limit_even_if_other_memory_hides_the_slope(limit, most, found, floor):
+    tries = []
+
+    def for_one_pair(tokens):
+        tries.append(tokens)
+        return SimpleNamespace(surely_fits=lambda _: False, least=id, shortfall=lambda _: max(floor, tokens - limit))
+
+    parallel = ParallelConfig(Zero(), 1, 1, None)
+    assert longest_pair(SimpleNamespace(for_one_pair=for_one_pair), parallel, most) == found
+    assert len(tries) <= (6 if floor == -1e9 else 20)
 
 
 @pytest.mark.exhaustive

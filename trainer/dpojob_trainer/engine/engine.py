@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.engine.config import blaming_overrides, start_deepspeed
 from dpojob_trainer.engine.loss_scale import LossScale
@@ -145,7 +146,15 @@ class Engine:
 
     def recompute_activations(self, how: Recomputation | None = None) -> str:
         """Turns recomputation on, by default in every layer, and returns a line for the log."""
+        if not self.model.supports_gradient_checkpointing:
+            field = "offloadActivations" if self.job.spec.training.offload_activations else "gradientCheckpointing"
+            message = f"{type(self.model).__name__} cannot recompute activations. Set training.{field}: false."
+            raise JobError(Reason.BAD_SPEC, message)
         return recompute(self.model, self._layers, self.kernels, how or Recomputation())
+
+    def tile_mlps(self, tiles: bool) -> None:
+        """For a model that runs only forward passes, in which tiles cost nothing."""
+        self.kernels.tile(tiled_mlp.mlps_in(self._layers) if tiles else [])
 
     def __call__(self, **inputs: Any) -> Any:
         heartbeat.tick("a forward pass")

@@ -4,6 +4,7 @@ transformers' own offloading pins new memory for each tensor, which is far slowe
 pass after pass. All copies go on the compute stream, so their order alone makes that safe, and Python waits for none.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -34,14 +35,14 @@ class OffloadingCheckpoint:
     def __init__(self) -> None:
         self._free: list[torch.Tensor] = []
 
-    def _pack(self, tensor: torch.Tensor) -> Any:
-        # What needs no gradient, such as the positions, is the same for all layers and stays on the device anyway.
-        return HostCopy(tensor, self._free) if tensor.is_cuda and tensor.requires_grad else tensor.detach()
+    def _pack(self, hidden: torch.Size, tensor: torch.Tensor) -> Any:
+        # A layer's other inputs are shared with other layers, and stay on the device anyway.
+        return HostCopy(tensor, self._free) if tensor.is_cuda and tensor.shape == hidden else tensor.detach()
 
     @staticmethod
     def _unpack(packed: Any) -> Any:
         return packed if isinstance(packed, torch.Tensor) else packed.restored()
 
     def __call__(self, function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-        with saved_tensors_hooks(self._pack, self._unpack):
+        with saved_tensors_hooks(functools.partial(self._pack, inputs[0].shape), self._unpack):
             return checkpoint(function, *inputs, use_reentrant=False, **options)

@@ -6,7 +6,6 @@ from typing import Any
 
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.engine.offload import OffloadingCheckpoint
 from dpojob_trainer.kernels import tiled_mlp
 from dpojob_trainer.kernels.switch import Kernels
@@ -33,10 +32,6 @@ def recomputable_layers(model: Any) -> list[Any]:
 
 def recompute(model: Any, layers: Sequence[Any], kernels: Kernels, how: Recomputation) -> str:
     """Sets the model up, whatever an earlier call has set, and returns a line for the log."""
-    if not model.supports_gradient_checkpointing:
-        field = "offloadActivations" if how.offloads else "gradientCheckpointing"
-        message = f"{type(model).__name__} cannot recompute activations. Set training.{field}: false."
-        raise JobError(Reason.BAD_SPEC, message)
     model.activation_checkpointing_enable()
     if how.offloads:
         checkpoint_layers_with(model, OffloadingCheckpoint())

@@ -115,11 +115,12 @@ class Activations:
         return computer.get_logprobs(self._engine, examples).logps
 
     def _trace(self, forward: Callable[[], Any], engine: Engine, *, backward: bool, offloads: bool = False) -> Pass:
-        tracer, after_layers = self._tracer, list[int]()
+        tracer, after_layers, inputs = self._tracer, list[int](), list[int]()
         tally: Tally
 
-        def note(_module: Any, _inputs: Any, output: Any) -> None:
+        def note(_module: Any, given: Any, _output: Any) -> None:
             after_layers.append(tally.now)
+            inputs.extend(hidden.nbytes for hidden in given[:1])
 
         engine.model.train(backward)
         with contextlib.ExitStack() as stack:
@@ -135,11 +136,11 @@ class Activations:
                 result.sum().backward()
         if offloads and self._gpu:
             # A layer's input is gone once the next has begun.
-            return Pass(tally.peak, 0)
+            return Pass(tally.peak, 0, offloaded=max(inputs, default=0) * (len(self._layers) + len(self._left_out)))
         each = [0, *(after - before for before, after in itertools.pairwise(after_layers[: len(self._layers)]))]
         more = sum(each[layer] for layer in self._left_out)
         kept = more + sum(each) + max(each[1:2], default=0)
-        return Pass(tally.peak + more, kept)
+        return Pass(tally.peak + more, kept, max(each))
 
     def _measured(
         self, key: Any, forward: Callable[[], Any], tokens: int, *, backward: bool, offloads: bool = False
@@ -158,6 +159,8 @@ class Activations:
             computer = replace(computer, dims=_WithoutPeers(settings.sp_size))
         if self._recomputes:
             self._engine.recompute_activations(Recomputation(offloads=settings.offloads, tiles=settings.tiles))
+        else:
+            self._engine.tile_mlps(settings.tiles)
         # A shared lead and masks both save memory, and a step may have neither.
         unlike = [
             Example([number % 2] * len(example.prompt), example.completions, shared=example.shared)

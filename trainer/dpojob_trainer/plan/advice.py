@@ -78,6 +78,11 @@ class Advisor:
         waiting = min(PART_BYTES, self._estimator.checkpoint_bytes() // parallel.ranks)
         return here * (estimate.host.total + max(waiting, self._estimator.loading_bytes()) + _PROCESS_BYTES)
 
+    def higher_memory_limit(self, estimate: Estimate) -> str | None:
+        """The limit that a pod needs, if it has a lower one."""
+        need = self.pod_need(estimate)
+        return as_quantity(need) if need > (memory_limit(self._job) or need) else None
+
     def fits_on_host(self, estimate: Estimate) -> bool:
         limit = memory_limit(self._job)
         return limit is None or self.host_need(estimate) <= limit

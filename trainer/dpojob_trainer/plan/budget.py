@@ -7,6 +7,7 @@ from typing import Any
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.lifecycle.restart import has_run_short, unmeasured_shortages
+from dpojob_api.reports.plan import as_in_yaml
 from dpojob_api.spec.quantities import in_units
 from dpojob_api.spec.resolved import resolve
 from dpojob_api.status.failures import JobError
@@ -18,7 +19,7 @@ from dpojob_trainer.distributed.device import Device
 from dpojob_trainer.model.source import Sources
 from dpojob_trainer.objectives.choice import choose_objective
 from dpojob_trainer.plan.advice import Advisor, as_quantity, memory_limit
-from dpojob_trainer.plan.estimate import Estimator, ParallelConfig
+from dpojob_trainer.plan.estimate import Estimate, Estimator, ParallelConfig
 from dpojob_trainer.plan.long_pairs import changes, on_more_ranks, with_other_settings
 from dpojob_trainer.plan.skeleton import Configs
 from dpojob_trainer.reporting.progress import Progress
@@ -69,8 +70,8 @@ def longest_pairs(job: JobConfig, data: Dataset[Any]) -> Sequence[Example]:
     return [Example(prompt.ids, (answer, answer)) for prompt in prompts]
 
 
-def _changes(before: ParallelConfig, after: ParallelConfig) -> list[str]:
-    return [f"{field} to {str(value).lower()}" for field, value in changes(before, after).items()]
+def _changes(advisor: Advisor, before: ParallelConfig, estimate: Estimate) -> list[str]:
+    return [f"{field} to {as_in_yaml(value)}" for field, value in changes(advisor, before, estimate).items()]
 
 
 def _remedy(job: JobConfig, advisor: Advisor, parallel: ParallelConfig, device: Device) -> str:
@@ -80,7 +81,7 @@ def _remedy(job: JobConfig, advisor: Advisor, parallel: ParallelConfig, device: 
     if advisor.forbids_recomputing and advisor.fits_on_device(advisor.least(replace(parallel, recomputes=True))):
         return "Set training.gradientCheckpointing to true."
     if lightest := with_other_settings(advisor, parallel) or advisor.lightest(parallel):
-        return f"Set {' and '.join(_changes(parallel, lightest.parallel))}."
+        return f"Set {' and '.join(_changes(advisor, parallel, lightest))}."
     memory = advisor.least_memory(parallel)
     if not device.is_gpu:
         pod = as_quantity(memory * job.resolved.processes_per_replica)
@@ -88,7 +89,7 @@ def _remedy(job: JobConfig, advisor: Advisor, parallel: ParallelConfig, device: 
     ranks = advisor.fewest_ranks(parallel)
     more = f"{ranks} of these GPUs, or " if ranks else ""
     if not ranks and (shared := on_more_ranks(advisor, parallel)):
-        settings = " and ".join(_changes(parallel, shared.parallel))
+        settings = " and ".join(_changes(advisor, parallel, shared))
         more = f"{shared.parallel.ranks} of these GPUs and set {settings}, or use "
     return f"Use {more}GPUs of {as_quantity(memory)} or more. dpojob plan shows the choices."
 
@@ -107,7 +108,7 @@ def _choose(
     if not advisor.fits_on_device(estimate):
         remedy = _remedy(job, advisor, parallel, device)
         if quantized := advisor.in_nf4(parallel):
-            settings = " and ".join(["model.quantization to nf4", *_changes(parallel, quantized[1].parallel)])
+            settings = " and ".join(["model.quantization to nf4", *_changes(advisor, parallel, quantized[1])])
             remedy += f" A new run would also fit as QLoRA: set {settings}."
         progress.warn(f"The job is unlikely to fit: it needs {need} for them. {remedy}")
     if not advisor.fits_on_host(estimate):

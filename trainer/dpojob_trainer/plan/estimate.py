@@ -169,16 +169,17 @@ class Estimator:
         other = memory.of_examples(prompts, settings, backward=True)
         # A mixture can need the whole of the head's memory together with nearly all those keys.
         more = max(0, other.kept - traced.kept)
-        return Pass(max(traced.peak + more, other.peak), traced.kept + more)
+        most_kept = max(traced.most_kept, other.most_kept)
+        return Pass(max(traced.peak + more, other.peak), traced.kept + more, most_kept, traced.offloaded)
 
     def _training_pass(self, parallel: ParallelConfig, batch: Sequence[Example]) -> Pass:
         lean = self._uniform_pass(parallel, batch)
         if not parallel.kept_layers:
             return lean
         full = self._uniform_pass(replace(parallel, recomputes=False), batch)
-        each = (full.kept - lean.kept) // self.layers
-        added, saved = parallel.kept_layers * each, (self.layers - parallel.kept_layers) * each
-        return Pass(max(lean.peak + added, full.peak - saved), lean.kept + added)
+        # The last layers may be the largest.
+        kept = min(full.kept, lean.kept + parallel.kept_layers * (full.most_kept - lean.most_kept))
+        return Pass(kept + max(lean.peak - lean.kept, full.peak - full.kept), kept)
 
     def least_budget(self, sp_size: int = 1) -> int:
         """The budget below which no memory is saved, because a longer pair runs alone."""
@@ -221,7 +222,8 @@ class Estimator:
             rows = max(1, min(parallel.budget // length, 2 * math.ceil(prompts / parallel.ranks)))
             traced = memory.of_rows(rows, length, cached=False)
         else:
-            traced = memory.of_examples(self._batch(name, parallel), PassSettings(parallel.sp_size), backward=False)
+            settings = PassSettings(parallel.sp_size, tiles=tiled_mlp.is_worthwhile(self._length, parallel.sp_size))
+            traced = memory.of_examples(self._batch(name, parallel), settings, backward=False)
         return self._sharding(name, parallel).gathered() + Memory(activations=traced.peak)
 
     def _generating(self, policy: Sharding, parallel: ParallelConfig, most: int) -> Memory:
@@ -249,7 +251,8 @@ class Estimator:
         spec, policy, batch = self._job.spec, self._sharding("policy", parallel), self._batch("policy", parallel)
         traced = self._training_pass(parallel, batch)
         tokens = math.ceil(self._pass_memory["policy"].computer.cost(batch) / parallel.sp_size)
-        offloaded = tokens * self._traces["policy"].rough.inputs * (parallel.offloads and self.device.is_gpu)
+        inputs = traced.offloaded or tokens * self._traces["policy"].rough.inputs
+        offloaded = inputs * (parallel.offloads and self.device.is_gpu)
         host = policy.on_host() + self._in_host_memory(parallel) + Memory(activations=offloaded)
         moments = {"pass": policy.transient(traced), "reduction": policy.reducing(traced), "step": policy.stepping()}
         # A file of the checkpoint waits in host memory.

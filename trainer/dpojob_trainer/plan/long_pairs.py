@@ -9,13 +9,29 @@ from dpojob_trainer.plan.estimate import Estimate, ParallelConfig
 # A rank's tokens in the first pair that is tried. It is quick to trace, and long enough for tiles.
 _FIRST_TRY = 20_000
 _SHORTEST = 100
-_MOST_TRIES = 8
 
 
-def _rounded_down(tokens: float) -> int:
-    """To two significant digits."""
-    step: int = 10 ** max(0, len(str(int(tokens))) - 2)
-    return int(tokens) // step * step
+def _step(tokens: float) -> int:
+    """The distance between numbers of two significant digits."""
+    return int(10 ** max(0, len(str(int(tokens))) - 2))
+
+
+def _next_try(tried: dict[int, float], most: int) -> int | None:
+    """Where the line through the nearest tries crosses zero, or None if no round number is left to try."""
+    low = max(tokens for tokens, missing in tried.items() if missing <= 0)
+    high = min((tokens for tokens in tried if tokens > low), default=None)
+    if low == most or (high and low + _step(low) >= high):
+        return None
+    other = high or sorted(tried)[-2]
+    slope = (tried[other] - tried[low]) / (other - low)
+    limit = low - tried[low] / slope if slope > 0 else most
+    # Memory that does not grow with the length can bend the line, and all tries then fall on one side.
+    if high and len({missing > 0 for missing in list(tried.values())[-2:]}) == 1:
+        limit = (low + high) / 2
+    if limit >= most and not high:
+        return most
+    limit = min(limit, (high or most) - 1)
+    return min(most, max(low + _step(low), int(limit) // _step(limit) * _step(limit)))
 
 
 def longest_pair(advisor: Advisor, parallel: ParallelConfig, most: int) -> int:
@@ -31,19 +47,13 @@ def longest_pair(advisor: Advisor, parallel: ParallelConfig, most: int) -> int:
 
     if advisor.for_one_pair(most).surely_fits(replace(parallel, budget=1)):
         return most
-    tried = {_SHORTEST: overshoot(_SHORTEST)}
-    if tried[_SHORTEST] > 0:
+    tried = {(shortest := min(most, _SHORTEST)): overshoot(shortest)}
+    if tried[shortest] > 0:
         return 0
-    tokens = min(most, _FIRST_TRY * parallel.sp_size)
-    while tokens not in tried and len(tried) < _MOST_TRIES:
+    tokens: int | None = min(most, _FIRST_TRY * parallel.sp_size)
+    while tokens:
         tried[tokens] = overshoot(tokens)
-        fitting, others = (
-            [each for each in sorted(tried) if (tried[each] > 0) == is_over] for is_over in (False, True)
-        )
-        low, high = (fitting[-1], others[0]) if others else fitting[-2:]
-        slope = (tried[high] - tried[low]) / (high - low)
-        limit = low - tried[low] / slope if slope > 0 else most
-        tokens = most if limit >= most else max(_SHORTEST, _rounded_down(limit))
+        tokens = _next_try(tried, most)
     return max(tokens for tokens, missing in tried.items() if missing <= 0)
 
 
@@ -60,7 +70,7 @@ def with_other_settings(advisor: Advisor, parallel: ParallelConfig) -> Estimate 
     others = [other for other in _settings(advisor, parallel) if other != parallel]
     if not others or not advisor.fits_on_device(advisor.least(others[-1])):
         return None
-    return next((advisor.best(other) for other in others if advisor.fits(advisor.least(other))), None)
+    return next((advisor.best(other) for other in others if advisor.fits_on_device(advisor.least(other))), None)
 
 
 def on_more_ranks(advisor: Advisor, parallel: ParallelConfig) -> Estimate | None:
@@ -69,14 +79,17 @@ def on_more_ranks(advisor: Advisor, parallel: ParallelConfig) -> Estimate | None
     if not larger or not advisor.fits_on_device(advisor.least(list(_settings(advisor, larger[-1]))[-1])):
         return None
     candidates = (other for each in larger for other in _settings(advisor, each))
-    return next((advisor.best(other) for other in candidates if advisor.fits(advisor.least(other))), None)
+    return next((advisor.best(other) for other in candidates if advisor.fits_on_device(advisor.least(other))), None)
 
 
-def changes(before: ParallelConfig, after: ParallelConfig) -> dict[str, int | bool]:
-    """The fields of the spec that differ, with their new values."""
+def changes(advisor: Advisor, before: ParallelConfig, estimate: Estimate) -> dict[str, int | bool | str]:
+    """The fields of the spec to set for that estimate, with their values."""
     ours, theirs = (
         {f"zero.{name}": value for name, value in config.zero.model_dump(by_alias=True).items()}
         | {"training.sequenceParallel": config.sp_size, "training.offloadActivations": config.offloads}
-        for config in (before, after)
+        for config in (before, estimate.parallel)
     )
-    return {field: value for field, value in theirs.items() if value != ours[field]}
+    changed = {field: value for field, value in theirs.items() if value != ours[field]}
+    if estimate.parallel.offloads > before.offloads and (limit := advisor.higher_memory_limit(estimate)):
+        changed["workers.resources.limits.memory"] = limit
+    return changed

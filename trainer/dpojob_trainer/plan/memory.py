@@ -20,6 +20,10 @@ class Pass:
     peak: int
     kept: int
     """What the layers keep, for the backward pass or in a cache."""
+    most_kept: int = 0
+    """The most that one layer keeps."""
+    offloaded: int = 0
+    """What the layers keep in host memory."""
 
 
 @dataclass(frozen=True)

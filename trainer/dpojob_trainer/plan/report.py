@@ -73,7 +73,7 @@ def _other_settings(advisor: Advisor, parallel: ParallelConfig, needs_ranks: boo
     found = with_other_settings(advisor, parallel) or (on_more_ranks(advisor, parallel) if needs_ranks else None)
     if not found:
         return None
-    settings = changes(parallel, found.parallel)
+    settings = changes(advisor, parallel, found)
     return {"settings": settings, "ranks": found.parallel.ranks, "peak": found.peak, "host": found.host.total}
 
 

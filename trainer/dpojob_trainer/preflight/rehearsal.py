@@ -39,13 +39,13 @@ def _next_attempt_needs_less(context: RankContext, engine: Engine, *, backward: 
     return would_recompute or (engine.stays_gathered and dist.get_world_size() > 1)
 
 
-def _for_a_long_pair(context: RankContext, engine: Engine) -> str:
+def _for_a_long_pair(context: RankContext, engine: Engine, *, backward: bool) -> str:
     """The settings that the job does not have yet, and with which a rank would hold less of one pair."""
     training, ranks, remedies = context.job.spec.training, context.coordinator.size, list[str]()
-    if engine.model.supports_gradient_checkpointing:
+    if backward and engine.model.supports_gradient_checkpointing:
         if training.gradient_checkpointing is False:
             remedies.append("training.gradientCheckpointing: true")
-        if engine.device.is_gpu and not training.offload_activations:
+        elif engine.device.is_gpu and not training.offload_activations:
             remedies.append("training.offloadActivations: true")
     is_packed = engine.attention.replacement is not None
     larger = [size for size in sharing_sizes(engine.model) if is_packed and size > training.ranks_for_a_row]
@@ -58,14 +58,14 @@ def _for_a_long_pair(context: RankContext, engine: Engine) -> str:
 
 
 @contextmanager
-def _advising_on_one_pair(context: RankContext, engine: Engine, tokens: int) -> Iterator[None]:
+def _advising_on_one_pair(tokens: int, remedy: str) -> Iterator[None]:
     """Replaces the usual advice for a shortage, a smaller micro-batch, which cannot help."""
     try:
         yield
     except Exception as error:
         if (failure := diagnose(error)).reason != Reason.OUT_OF_MEMORY:
             raise
-        cause, remedy = failure.message.removesuffix(OUT_OF_MEMORY_REMEDY).strip(), _for_a_long_pair(context, engine)
+        cause = failure.message.removesuffix(OUT_OF_MEMORY_REMEDY).strip()
         message = f"The longest pair, of {tokens:,} tokens, does not fit even alone. {remedy} {cause}"
         raise JobError(Reason.OUT_OF_MEMORY, message) from error
 
@@ -81,8 +81,8 @@ def _largest_pass(context: RankContext, runner: ModelRunner, examples: Sequence[
     is_a_tree = len(batch[0].completions) > len(examples[0].completions)
     can_shrink = len(batch) > 1 or is_a_tree or _next_attempt_needs_less(context, engine, backward=backward)
     heartbeat.note(tokens=tokens if can_shrink else 0)
-    advice = nullcontext() if can_shrink else _advising_on_one_pair(context, engine, batch[0].tokens)
-    with advice, engine.resident_weights():
+    advice = _advising_on_one_pair(batch[0].tokens, _for_a_long_pair(context, engine, backward=backward))
+    with nullcontext() if can_shrink else advice, engine.resident_weights():
         logps = runner.run_one(batch, (lambda policy: policy.sum() * 0) if backward else None)
     if not logps.isfinite().all():
         remedy = "Use bf16 or fp32." if runner.engine.device.precision == "fp16" else "Check its weights."

@@ -33,6 +33,7 @@ def frozen_runner(context: RankContext, model: Any, probe: Sequence[Example], na
     computer, why = choose_computer(
         engine, probe, context.dims, packing=job.spec.training.packing, recomputes=recomputes
     )
+    engine.tile_mlps(engine.has_long_rows)
     if not engine.kernels.active.issuperset(engine.kernels.suitable) and job.spec.training.packing:
         _log.warning("%s is scored on %s", name, why)
     return ModelRunner(engine, computer, context.budget.micro_batch_tokens)
