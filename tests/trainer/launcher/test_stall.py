@@ -47,3 +47,25 @@ def test_ranks_may_wait_for_as_long_as_one_of_them_makes_progress():
 def test_stall_names_the_rank_that_the_others_wait_for(second, rank, words):
     time, verdict = first_verdict(100, until(5), second, until(5))
     assert (time, verdict.reason, verdict.rank) == (15, "Stalled", rank) and words in verdict.message
+
+
+def saving(task, ticks_until):
+    facts = {"background": "saving step 4", "background_task": task}
+    return lambda time: {"background_ticks": min(time, ticks_until), **facts}
+
+
+def both(training, background):
+    return lambda time: training(time) | background(time)
+
+
+@pytest.mark.parametrize("training", [until(5), until(999)], ids=["training waits", "training goes on"])
+def test_write_that_hangs_names_its_rank_and_not_those_that_wait_for_it(training):
+    time, verdict = first_verdict(100, both(training, saving(None, 2)), both(training, saving("a write", 5)))
+    assert (time, verdict.rank) == (15, 1) and "output.destination" in verdict.message
+    assert "It was saving step 4 in the background, in a write." in verdict.message
+
+
+def test_slow_write_is_no_stall_and_hides_none_in_training():
+    assert first_verdict(100, both(until(999), saving(None, 2)), both(until(999), saving("a write", 999))) is None
+    time, verdict = first_verdict(100, both(until(5), saving("a write", 999)), until(4))
+    assert (time, verdict.rank) == (15, 1) and "is behind" in verdict.message

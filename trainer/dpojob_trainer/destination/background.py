@@ -28,7 +28,7 @@ class BackgroundWriter:
 
     def write(self, write: Callable[[], None]) -> None:
         """Skips this write if the last one is still under way. Raises the error of either."""
-        if self._pending and not self._pending.done():
+        if (last := self._pending) and not last.done():
             return
         self.finish()
         self._pending = pending = Future[None]()

@@ -1,8 +1,8 @@
 """A file of JSON lines that follow the steps, such as `metrics.jsonl`."""
 
 import json
+import threading
 import time
-from functools import partial
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
@@ -19,11 +19,13 @@ class StepLog:
     """Appends lines to such a file at the destination.
 
     Call `rewind` first and `flush` last. In a bucket, lines arrive only twice a minute and with `flush`.
+    Another thread may flush while lines are added.
     """
 
     def __init__(self, job: JobConfig, name: str) -> None:
         self._job, self._name, self._folder = job, name, claim.destination(job)
         self._flushed_at, self._background = time.monotonic(), BackgroundWriter(job)
+        self._sending = threading.Lock()
 
     def lines(self, step: int) -> list[Json]:
         """The stored lines, up to that step's training."""
@@ -55,17 +57,22 @@ class StepLog:
         if isinstance(self._folder, BucketFolder):
             Tail(outbox(), self._name).add(text.encode())
             if time.monotonic() - self._flushed_at >= UPLOAD_SECONDS:
-                self._background.write(partial(Tail(outbox(), self._name).send, self._folder))
+                self._background.write(self._send)
                 self._flushed_at = time.monotonic()
         else:
             claim.check(self._job)
             with (self._job.destination / self._name).open("a") as file:
                 file.write(text)
 
+    def _send(self) -> None:
+        assert isinstance(self._folder, BucketFolder)
+        with self._sending:
+            Tail(outbox(), self._name).send(self._folder)
+
     def flush(self) -> None:
         if isinstance(self._folder, BucketFolder):
             self._background.finish()
-            Tail(outbox(), self._name).send(self._folder)
+            self._send()
         else:
             flush_to_disk(self._job.destination / self._name)
         self._flushed_at = time.monotonic()

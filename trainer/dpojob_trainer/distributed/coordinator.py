@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from dpojob_api.status.failures import Failure, JobError, Reason
+from dpojob_trainer.distributed.meetings import Meetings
 from dpojob_trainer.distributed.torch_patches import collectives_entered
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.runtime.diagnosis import diagnose
@@ -30,27 +31,28 @@ _CUT_OFF = Failure(
 )
 
 
-class Coordinator:
+class Coordinator(Meetings):
     """One rank's link to the others. A thread of its own ends the process when any rank fails."""
 
     def __init__(self, workdir: Workdir, startup_seconds: int) -> None:
-        self.rank = int(os.environ["RANK"])
-        self.size = int(os.environ["WORLD_SIZE"])
-        self.local_rank = int(os.environ["LOCAL_RANK"])
-        self.node = int(os.environ["GROUP_RANK"])
+        self._startup_seconds = startup_seconds
+        super().__init__(self.connect())
         heartbeat.identify(self.rank)
         self.has_unsaved_work = False
+        self.before_leaving: Callable[[dist.Store], None] = lambda _: None
+        """Runs after a failure that has left every rank alive, and before the supervisor hears of it.
+
+        It is given a connection to the store that is not busy.
+        """
         self._workdir = workdir
-        self._startup_seconds = startup_seconds
-        self._meetings = 0
         self._stopping_pod: str | None = None
         self._leaving = threading.Lock()
-        self.store = self._connect()
         # A connection serves one call at a time, and failures must get through while the other one waits.
-        self._alarm = self._connect()
+        self._alarm = self.connect()
         threading.Thread(target=self._watch, daemon=True, name="coordinator").start()
 
-    def _connect(self) -> dist.Store:
+    def connect(self) -> dist.Store:
+        """A new connection to the store."""
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store = dist.TCPStore(host, port, timeout=timedelta(seconds=self._startup_seconds))
         return dist.PrefixStore("dpojob", store)
@@ -66,25 +68,6 @@ class Coordinator:
     def _collectives(self) -> int:
         return self._meetings + collectives_entered()
 
-    def barrier(self) -> None:
-        """A barrier with no time limit of its own, for after work such as a download or a save."""
-        self._meet(float("inf"))
-
-    def run_on_leader(self, produce: Callable[[], Any], *, group: int | None = None) -> Any:
-        """Runs `produce` on rank 0 or, given a pod's index, on its first rank. All there get the result, as JSON."""
-        key = f"announced/{self._meetings}/{group}"
-        if (self.rank if group is None else self.local_rank) == 0:
-            self.store.set(key, json.dumps(produce()))
-        self.barrier()
-        return json.loads(self.store.get(key))
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, as JSON, on rank 0. The others get nothing."""
-        keys = [f"gathered/{self._meetings}/{rank}" for rank in range(self.size)]
-        self.store.set(keys[self.rank], json.dumps(value))
-        self.barrier()
-        return [json.loads(stored) for stored in self.store.multi_get(keys)] if self.rank == 0 else []
-
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank.
 
@@ -94,20 +77,6 @@ class Coordinator:
         values = [None] * self.size
         dist.all_gather_object(values, value)
         return values
-
-    def _meet(self, seconds: float) -> bool:
-        self._meetings += 1
-        return self._count(self.store, f"meeting/{self._meetings}", seconds)
-
-    def _count(self, store: dist.Store, key: str, seconds: float) -> bool:
-        """Adds this rank to a counter, and returns whether all the ranks did so in time."""
-        deadline, pause = time.monotonic() + seconds, 0.001
-        store.add(key, 1)
-        while store.add(key, 0) < self.size:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(pause := min(2 * pause, 0.05))
-        return True
 
     def is_told_to_stop(self) -> bool:
         """Whether this rank's own pod has been told to stop."""
@@ -166,6 +135,10 @@ class Coordinator:
         self._leaving.acquire()
         try:
             cut_off = failure.reason == Reason.PEER_LOST
+            # A stop has already waited for all that it needs.
+            if not cut_off and failure.reason != Reason.PREEMPTED:
+                with contextlib.suppress(dist.DistError):
+                    self.before_leaving(self._alarm)
             self._workdir.write_failure(_CUT_OFF if cut_off and self._stopping_pod is not None else failure)
             # The first exit takes down its whole pod, and pod 0 holds the store: let everyone read the cause first.
             if not cut_off:

@@ -1,6 +1,7 @@
 """What rank 0 tells the world: a log line, a line of `metrics.jsonl`, and the status for the supervisor to publish."""
 
 import json
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,6 +37,8 @@ class Progress:
 
     def __init__(self, job: JobConfig, workdir: Workdir, *, speaks: bool) -> None:
         self._job, self._workdir, self._speaks = job, workdir, speaks
+        # A checkpoint that is written in the background is reported from its own thread.
+        self._lock = threading.Lock()
         self._status = TrainingStatus(attempt=job.attempt, objective=job.spec.loss.name)
         self._metrics = StepLog(job, "metrics.jsonl") if speaks else None
         self._samples = StepLog(job, "completions.jsonl") if speaks and job.spec.online else None
@@ -57,7 +60,8 @@ class Progress:
 
     def say(self, line: str) -> None:
         if self._speaks:
-            print(line, flush=True)
+            with self._lock:
+                print(line, flush=True)
 
     def warn(self, warning: str) -> None:
         """Puts a warning in the log and in the status."""
@@ -70,11 +74,12 @@ class Progress:
         self._update(warnings=[*(self._status.warnings or ()), warning])
 
     def _update(self, **changes: Any) -> None:
-        self._status = self._status.model_copy(update={**changes, "heartbeat_time": now()})
-        heartbeat.note(activity=self._status.activity, step=self._status.step or 0)
-        heartbeat.tick()
-        if self._speaks:
-            self._workdir.write_progress(self._status)
+        with self._lock:
+            self._status = self._status.model_copy(update={**changes, "heartbeat_time": now()})
+            heartbeat.note(activity=self._status.activity, step=self._status.step or 0)
+            heartbeat.tick()
+            if self._speaks:
+                self._workdir.write_progress(self._status)
 
     @property
     def status(self) -> TrainingStatus:
@@ -174,9 +179,11 @@ class Progress:
         for log in filter(None, (self._metrics, self._samples, self._answers)):
             log.flush()
 
-    def checkpointed(self, name: str, seconds: float) -> None:
+    def checkpointed(self, name: str, seconds: float, waited: float | None = None) -> None:
+        """`waited` is the part of `seconds` for which training stopped, if it was not all."""
         self._update(checkpoint=self._job.place(f"checkpoints/{name}"))
-        self.say(f"Saved {self._status.checkpoint} in {duration(seconds)}")
+        beside = "" if waited is None else f", of which training waited {duration(waited)}"
+        self.say(f"Saved {self._status.checkpoint} in {duration(seconds)}{beside}")
 
     def scoring(self, what: str, chunks: list[list[int]]) -> Iterator[list[int]]:
         """Yields the chunks of a long pass over `what`, and logs its progress now and then."""

@@ -7,6 +7,7 @@ import resource
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,11 @@ class Heartbeat(Record):
     task: str | None = None
     tokens: int | None = None
     """As in `Failure`."""
+    background: str | None = None
+    """What the rank is doing at the destination beside training, such as "saving step 4"."""
+    background_ticks: int = 0
+    background_task: str | None = None
+    """None while that work waits for another rank's."""
 
     def locating(self, failure: Failure) -> Failure:
         """The failure with this rank's GPU and node added, for one that may be the hardware's."""
@@ -51,12 +57,18 @@ class Heartbeat(Record):
 
 
 _state: dict[str, Any] = Heartbeat().model_dump()
+IN_BACKGROUND = ContextVar("in_background", default=False)
+"""Work beside training counts its ticks apart, so that neither hides a stall of the other.
+
+A thread that does a part of such work must run in a copy of its caller's context.
+"""
 
 
 def tick(task: str | None = None) -> None:
     """Records that some work is done, and that `task` comes next."""
-    _state["ticks"] += 1
-    _state["task"] = task
+    prefix = "background_" * IN_BACKGROUND.get()
+    _state[f"{prefix}ticks"] += 1
+    _state[f"{prefix}task"] = task
 
 
 def note(**facts: Any) -> None:

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from dpojob_api.schema import Json
@@ -45,7 +46,7 @@ def _in_order(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator
     pool, pending = ThreadPoolExecutor(AT_ONCE), deque[Future[Result]]()
     try:
         for item in items:
-            pending.append(pool.submit(work, item))
+            pending.append(pool.submit(copy_context().run, work, item))
             if len(pending) == AT_ONCE:
                 yield pending.popleft().result()
         while pending:

@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextvars import copy_context
 from typing import Any
 
 import botocore.session
@@ -173,7 +174,7 @@ class Client:
 
         # Making the client takes a while the first time, and none of that is the server's.
         patience.note_progress()
-        threading.Thread(target=exchange, daemon=True).start()
+        threading.Thread(target=copy_context().run, args=(exchange,), daemon=True).start()
         while not wait([pending], 0.25).done:
             if patience.silent_seconds >= self._quiet and patience.has_run_out:
                 raise TimeoutError(f"no answer for {self._quiet:g} s")

@@ -58,6 +58,7 @@ class StartRecorder:
             workdir.ask_to_save_after(self._starts.save_after or 0)
         self._began = time.monotonic()
         self._training_since: float | None = None
+        self._saving: object = None
         self._saving_since: float | None = None
         self._finishing, self._thread = threading.Event(), threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
@@ -71,7 +72,10 @@ class StartRecorder:
         has_trained = progress.eta_seconds is not None
         if progress.activity == Activity.TRAINING or has_trained:
             self._training_since = self._training_since or now
-        self._saving_since = (self._saving_since or now) if progress.activity == Activity.CHECKPOINTING else None
+        # One write in the background may follow another with no gap.
+        saving = self._workdir.heartbeat_of(0).background or progress.activity == Activity.CHECKPOINTING
+        if saving != self._saving:
+            self._saving, self._saving_since = saving, now if saving else None
         is_stopping = self._stop.is_set() or self._workdir.failure() is not None
         return Start(
             seconds=now - self._began,
