@@ -39,6 +39,17 @@ def test_stuck_and_stopped_ranks_are_named_with_their_stacks(job, work, tmp_path
     assert_undisturbed(job.out, train(work, tmp_path / "calm", **METHODS[method]))
 
 
+def test_write_that_hangs_is_named_though_training_goes_on(job):
+    changes = {"timeouts": {"stallSeconds": 8}, "runPolicy": {"maxRestarts": 0}, "training": {"maxSteps": 100_000}}
+    changes["checkpoint"] = {"everySteps": None, "everySeconds": 1}
+    assert write(job, "lora", ["hang_while_saving", None, 1], **changes).run().returncode == 1
+
+    failure = job.status()["lastFailure"]
+    assert (failure["reason"], failure["rank"]) == ("Stalled", 1)
+    found = re.search(r"no answer from output.destination.* saving step (\d+) in the background", failure["message"])
+    assert job.status()["training"]["step"] > int(found[1]) + 1 and "checkpoint" not in job.status()["training"]
+
+
 @pytest.mark.one_method("tr-dpo")
 def test_out_of_memory_halves_the_budget_and_sigterm_to_one_pod_loses_no_step(job, work, tmp_path, method):
     more = {"runPolicy": {"maxRestarts": 1}, "training": {"reportTo": ["tensorboard"]}}

@@ -3,8 +3,10 @@
 import functools
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
+from dpojob_trainer.checkpoints import host_copy
 from dpojob_trainer.engine.engine import Engine
 from tests.gpu import launch
 from tests.support.compare import TOLERANCE, assert_weights, oracle
@@ -15,6 +17,15 @@ from tests.support.ranks import Run, job_config
 
 # LISA draws its layers and TR-DPO moves its reference after step 2, so step 3 has new ones for the checkpoint.
 CHECKPOINT = {"checkpoint": {"everySteps": 3}}
+
+
+def test_copy_to_host_has_every_value_whatever_the_slices_sizes_places_and_types(monkeypatch):
+    monkeypatch.setattr(host_copy, "STAGING_BYTES", 4 * 1000)
+    values = {str(count): torch.randn(count).bfloat16().float() for count in (3, 997, 0, 1000, 4321, 7, 2500, 1)}
+    kinds = [("cuda", torch.float32), ("cuda", torch.bfloat16), ("cpu", torch.float32)] * 3
+    # Each source is freed, and its memory used again, as soon as the next is made.
+    slices = ((name, part.to(*kind)) for (name, part), kind in zip(values.items(), kinds, strict=False))
+    torch.testing.assert_close(dict(host_copy.copy_to_host(slices)), values, atol=0, rtol=0)
 
 
 def in_step_4(fault, rank):

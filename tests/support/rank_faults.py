@@ -36,6 +36,10 @@ def lose_the_volume():
     raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
 
+def fill_the_disk():
+    Path("/dev/full").write_text("a")
+
+
 def vanish():
     """As a rank whose node has gone, which reports nothing."""
     os._exit(0)
@@ -67,11 +71,11 @@ def volume_of(size, folder, _rank, *, tells=True):
     """Under a quota, a volume does not tell how little is left."""
     usage, save = shutil.disk_usage(folder), Store.save
 
-    def limited(store, state, slices, algorithm_state):
+    def limited(store, state, slices, *others):
         slices = [(name, tensor.clone()) for name, tensor in slices]
         if bytes_in(folder) + sum(tensor.nbytes for _, tensor in slices) > size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return save(store, state, slices, algorithm_state)
+        return save(store, state, slices, *others)
 
     Store.save = limited
     if tells:

@@ -3,13 +3,20 @@
 from dpojob_trainer.checkpoints import parts
 from dpojob_trainer.engine.loss_scale import LossScale
 from dpojob_trainer.training import rank as rank_module
-from tests.support.faults.sitecustomize import before
+from tests.support.faults.sitecustomize import before, while_saving
 
 
 def fault(owner, method, step, on_rank, what, rank):
     parts.PART_BYTES = 20_000
     if rank == on_rank:
         before(owner, method, step, what)
+
+
+def fault_while_saving(owner, method, step, on_rank, what, rank, ahead=1):
+    """It comes once training has gone on to finish `ahead` more steps."""
+    parts.PART_BYTES = 20_000
+    if rank == on_rank:
+        while_saving(step, owner, method, what, ahead)
 
 
 def stop_at(owner, method, step, rank):

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import runpy
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -77,15 +79,47 @@ def dawdle():
             time.sleep(0.25)
 
 
+def _announce(fault):
+    # In one write, because another thread may be printing.
+    print(f"Fault at {time.time()}: {fault.__name__}\n", end="", flush=True)
+
+
 def before(owner, method, step, fault):
-    """Runs `fault` as `method` is first called after `step - 1` steps have finished, outside the rehearsal."""
+    """Runs `fault` as `method` is first called after `step - 1` steps have finished, outside the rehearsal.
+
+    The fault waits for any write in the background, so that it always meets the same checkpoints.
+    """
     from dpojob_trainer.runtime import heartbeat
 
     original, pending = getattr(owner, method), [fault]
 
     def faulty(*arguments, **options):
         if pending and heartbeat.current().step == step - 1 and heartbeat.current().activity != "Rehearsing":
-            print(f"Fault at {time.time()}: {fault.__name__}", flush=True)
+            while heartbeat.current().background and threading.current_thread() is threading.main_thread():
+                time.sleep(0.01)
+            _announce(fault)
+            pending.pop()()
+        return original(*arguments, **options)
+
+    setattr(owner, method, faulty)
+
+
+def while_saving(step, owner, method, fault, ahead=1):
+    """Holds a checkpoint's write at `method` until `ahead` more steps are trained, and then runs `fault`.
+
+    It is the checkpoint of that step or, with None, the first that is written in the background.
+    """
+    from dpojob_trainer.runtime import heartbeat
+
+    original, pending = getattr(owner, method), [fault]
+
+    def faulty(*arguments, **options):
+        saving = re.fullmatch(r"saving step (\d+)", heartbeat.current().background or "")
+        if pending and heartbeat.IN_BACKGROUND.get() and saving and step in (None, int(saving[1])):
+            while heartbeat.current().step < int(saving[1]) + ahead:
+                heartbeat.tick(heartbeat.current().background_task)
+                time.sleep(0.01)
+            _announce(fault)
             pending.pop()()
         return original(*arguments, **options)
 
@@ -102,7 +136,11 @@ def take_long_over_step_2(_rank):
 def _install(faults):
     attempt = json.loads(Path(sys.orig_argv[-2], "job.json").read_text())["history"]["attempts"][-1]["number"]
     for name, step, rank in filter(None, faults[attempt - 1 : attempt]):
-        if rank == int(os.environ["RANK"]):
+        if rank == int(os.environ["RANK"]) and name.endswith("_while_saving"):
+            from dpojob_trainer.destination.drafts import VolumeDraft
+
+            while_saving(step, VolumeDraft, "add", globals()[name.removesuffix("_while_saving")])
+        elif rank == int(os.environ["RANK"]):
             import deepspeed
 
             from dpojob_trainer.model.loader import ModelLoader

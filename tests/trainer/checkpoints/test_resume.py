@@ -6,7 +6,6 @@ import json
 import shutil
 import time
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -20,23 +19,16 @@ from dpojob_trainer.runtime import heartbeat
 from tests.support.compare import METHODS, SYNC, assert_undisturbed
 from tests.support.faults.sitecustomize import kill
 from tests.support.manifests import overlay
+from tests.support.rank_faults import fill_the_disk
 from tests.support.ranks import attempt, train
 from tests.support.sweeps import exhaustive
-from tests.support.tampers import fault, start_at_a_scale_that_overflows, stop_at
+from tests.support.tampers import fault, fault_while_saving, start_at_a_scale_that_overflows, stop_at
 
 EACH_STEP = {"checkpoint": {"everySteps": 1}, "training": {"evalEverySteps": 2}}
 
 
 def checkpoints(run):
     return sorted(int(folder.name[5:]) for folder in (run.out / "checkpoints").glob("step-*"))
-
-
-def _in_part_writer(*arguments):
-    fault(parts, *arguments)
-
-
-def fill_the_disk():
-    Path("/dev/full").write_text("a")
 
 
 @pytest.fixture(scope="module")
@@ -56,17 +48,17 @@ def test_run_that_meets_every_fault_in_turn_ends_bit_for_bit_the_same(work, tmp_
     mid_step = go(partial(fault, Engine, "step", 3, 1, kill))
     assert any(mid_step.killed) and checkpoints(mid_step) == [1, 2]
 
-    mid_checkpoint = go(partial(_in_part_writer, "checksum", 5, 1, kill))
+    mid_checkpoint = go(partial(fault_while_saving, VolumeDraft, "add", 4, 1, kill))
     assert "Resuming from step 2" in mid_checkpoint.log() and checkpoints(mid_checkpoint) == [2, 3]
 
     cut = max((mid_checkpoint.out / "checkpoints" / "step-00000003").glob("rank-00001-*"))
     cut.write_bytes(cut.read_bytes()[:-9])
-    full = go(partial(_in_part_writer, "save_file", 6, 1, fill_the_disk))
+    full = go(partial(fault_while_saving, parts.PartWriter, "write", 5, 1, fill_the_disk))
     assert f"Warning: Skipped checkpoints/step-00000003: {cut.name} is cut short" in full.log()
     assert "Resuming from step 2" in full.log()
     assert [failure.reason for failure in full.failures] == ["StorageFull"] * 2 and checkpoints(full) == [3, 4]
 
-    before_it_counts = go(partial(fault, VolumeDraft, "publish", 6, 0, kill))
+    before_it_counts = go(partial(fault_while_saving, VolumeDraft, "publish", 5, 0, kill))
     assert checkpoints(before_it_counts) == [3, 4]
 
     mid_export = go(partial(fault, ModelFiles, "close", 7, 0, kill))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dpojob_api.status.failures import JobError
-from dpojob_trainer.checkpoints.store import Store
+from dpojob_trainer.checkpoints.manager import CheckpointManager
 from dpojob_trainer.destination.guard import write_status
 from dpojob_trainer.destination.logs import keep_log
 from dpojob_trainer.engine.engine import Engine
@@ -120,7 +120,7 @@ def lose_the_destination(out, owner, method, step, rank):
 
 @pytest.mark.parametrize(
     ("where", "steps", "saved"),
-    [((Engine, "step", 2), 1, 1), ((Store, "save", 3), 2, 1), ((Exporter, "export", 4), 3, 3)],
+    [((Engine, "step", 2), 1, 1), ((CheckpointManager, "save", 3), 2, 1), ((Exporter, "export", 4), 3, 3)],
     ids=["metrics", "checkpoint", "export"],
 )
 def test_ranks_of_an_earlier_attempt_write_nothing_once_a_later_one_has_begun(work, tmp_path, where, steps, saved):

@@ -1,29 +1,48 @@
 """A checkpoint's tensor files. Each rank writes its own slices, and any ranks on any stage can read them back."""
 
 import json
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 
 from dpojob_trainer.checkpoints.names import Renaming
 from dpojob_trainer.destination.drafts import Draft
-from dpojob_trainer.destination.manifest import Manifest, checksum, part_name
+from dpojob_trainer.destination.manifest import Manifest, part_name
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.storage.folder import Folder
-from dpojob_trainer.zero.slices import on_host, rank_and_size, slice_size
+from dpojob_trainer.zero.slices import rank_and_size, slice_size
 
 PART_BYTES = 256 * 2**20
+_PIECE_BYTES = 8 * 2**20
 
 
-def write_file(draft: Draft, name: str, tensors: dict[str, torch.Tensor]) -> int:
-    """Adds a safetensors file to the draft, and returns its checksum."""
+def write_file(draft: Draft, name: str, pieces: Iterable[bytes | memoryview]) -> int:
+    """Adds a file to the draft, and returns the checksum of what was written."""
     heartbeat.tick("a write")
-    save_file(tensors, file := draft.path / name)
-    value = checksum(file)
+    checksum = 0
+    with (file := draft.path / name).open("wb") as stream:
+        for piece in pieces:
+            stream.write(piece)
+            checksum = zlib.crc32(piece, checksum)
+            heartbeat.tick("a write")
     draft.add(file)
-    return value
+    return checksum
+
+
+def _as_safetensors(slices: dict[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
+    """A safetensors file in pieces, with no copy. The library gives a file's bytes only as a copy of them all."""
+    entries, offset = {}, 0
+    for name, part in slices.items():
+        entries[name] = {"dtype": "F32", "shape": list(part.shape), "data_offsets": [offset, offset + part.nbytes]}
+        offset += part.nbytes
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    yield len(header).to_bytes(8, "little") + header
+    for part in slices.values():
+        content = part.numpy().reshape(-1).view(np.uint8).data
+        yield from (content[start : start + _PIECE_BYTES] for start in range(0, len(content), _PIECE_BYTES))
 
 
 class PartWriter:
@@ -37,16 +56,16 @@ class PartWriter:
 
     def _flush(self) -> None:
         name = part_name(rank_and_size()[0], len(self.parts))
-        self.checksums[name] = write_file(self._draft, name, self._pending)
+        self.checksums[name] = write_file(self._draft, name, _as_safetensors(self._pending))
         self.parts.append(list(self._pending))
         self._pending = {}
 
     def write(self, slices: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Slices are of one size on every rank, so all ranks split them into files alike."""
+        """Takes slices in fp32, in host memory. They are of one size on every rank, so all split them alike."""
         size = 0
         for name, part in slices:
-            self._pending[name] = on_host(part)
-            size += self._pending[name].nbytes
+            self._pending[name] = part
+            size += part.nbytes
             if size >= PART_BYTES:
                 self._flush()
                 size = 0

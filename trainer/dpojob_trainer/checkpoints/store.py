@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
-from safetensors.torch import load
+from safetensors.torch import load, save
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
@@ -23,6 +23,7 @@ from dpojob_trainer.destination.manifest import MANIFEST, CheckpointMetadata, Da
 from dpojob_trainer.destination.unfit import unfit
 from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.reporting.progress import Progress
+from dpojob_trainer.runtime.ranks import Ranks
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.storage.folder import Folder
 from dpojob_trainer.storage.objects import PIECE_BYTES
@@ -51,8 +52,8 @@ class Stored:
 class Store:
     """Finds, verifies, saves and prunes a run's checkpoints.
 
-    Its methods are collective, but for `way_back`. Ranks wait for disks through the coordinator, which has no time
-    limit.
+    Its methods are collective, but for `way_back` and `discard_all_but`. Ranks wait for disks through torchrun's
+    store, which has no time limit.
     """
 
     def __init__(self, job: JobConfig, coordinator: Coordinator, destination: Folder | None = None) -> None:
@@ -60,7 +61,7 @@ class Store:
         self._destination = destination or claim.destination(job)
         self._root = self._destination / manifest.CHECKPOINTS
         self.steps: set[int] = set()
-        """The steps that have a complete checkpoint."""
+        """The steps that have a complete checkpoint, or will once the write in flight has ended."""
 
     def _not_shared(self, problem: str) -> JobError:
         remedy = (
@@ -202,7 +203,7 @@ class Store:
         # A network file system keeps a deleted file's name until the last pod has let go of it.
         for pause in (0, 1, 2, 4):
             time.sleep(pause)
-            self._discard_all_but(set())
+            self.discard_all_but(set())
             for leftover in fnmatch.filter(self._root.names(), claim.DRAFTS):
                 self._root.remove(leftover)
             if not any(self._root.has(name) for name in self._root.names()):
@@ -218,7 +219,8 @@ class Store:
         trial = Store(self._job, coordinator, folder)
         trial.run = self.run.model_copy(update={"has_checkpoint": True})
         part = torch.arange(min(checkpoint_bytes // coordinator.size, PIECE_BYTES) // 4 + 1.0) + coordinator.rank
-        trial.save(CheckpointMetadata(step=0, synced=False, optimizer_steps={}), [("weight/trial", part)], {})
+        state = CheckpointMetadata(step=0, synced=False, optimizer_steps={})
+        trial.save(state, [("weight/trial", part)], save({}), {0}, coordinator)
         trial._read_back(0, "weight/trial", part)
         coordinator.run_on_leader(trial._remove_all)
         coordinator.run_on_leader(lambda: self._root.remove(folder.name))
@@ -227,13 +229,19 @@ class Store:
         spec = self._job.spec
         return {*sorted(self.steps)[-spec.checkpoint.keep :], *steps_to_keep(checks, self.steps, spec.output.best)}
 
-    def prune(self, checks: Sequence[Check]) -> None:
-        """Deletes an old checkpoint that was kept as the last sound one or the best, and no longer is."""
-        if (kept := self._worth_keeping(checks)) != self.steps:
-            self.steps = kept
-            self._coordinator.run_on_leader(lambda: self._discard_all_but(kept))
+    def count_in(self, state: CheckpointMetadata) -> set[int]:
+        """Notes a checkpoint that is about to be saved. Returns the steps to keep once it is complete."""
+        self.steps = self.steps | {state.step}
+        self.count_out(state.checks)
+        return self.steps
 
-    def _discard_all_but(self, steps: set[int]) -> None:
+    def count_out(self, checks: Sequence[Check]) -> bool:
+        """Drops from `steps` those that are no longer worth keeping, and returns whether there were any."""
+        before, self.steps = self.steps, self._worth_keeping(checks)
+        return self.steps != before
+
+    def discard_all_but(self, steps: set[int]) -> None:
+        """For one rank to call, while no rank is writing a checkpoint."""
         kept = set(map(manifest.folder_name, steps))
         damaged = [self._root / name for name in self._set_aside()]
         for old in (*manifest.step_folders(self._destination), *damaged):
@@ -246,33 +254,33 @@ class Store:
         self,
         state: CheckpointMetadata,
         slices: Iterable[tuple[str, torch.Tensor]],
-        algorithm_state: dict[str, torch.Tensor],
+        algorithm_state: bytes,
+        kept: set[int],
+        ranks: Ranks,
     ) -> Folder:
-        """Writes a checkpoint, which appears only once it is whole, and then prunes the old ones."""
+        """Writes a checkpoint, which appears only once it is whole, and then deletes all but the `kept` steps.
+
+        It runs no collective of its own, so any thread may call it, with that thread's `ranks`.
+        """
         folder = self._root / manifest.folder_name(state.step)
         writer = PartWriter(draft := drafts.begin(self._job, folder, MANIFEST))
         writer.write(slices)
-        if self._coordinator.rank == 0:
-            writer.checksums[manifest.REF_LOGPS] = write_file(draft, manifest.REF_LOGPS, algorithm_state)
-        checksums = {
-            name: checksum for mine in self._coordinator.gather(writer.checksums) for name, checksum in mine.items()
-        }
-        self.steps.add(state.step)
-        self.steps = self._worth_keeping(state.checks)
-        if self._coordinator.rank == 0:
+        if ranks.rank == 0:
+            writer.checksums[manifest.REF_LOGPS] = write_file(draft, manifest.REF_LOGPS, [algorithm_state])
+        checksums = {name: checksum for mine in ranks.gather(writer.checksums) for name, checksum in mine.items()}
+        if ranks.rank == 0:
             # In a bucket, an attempt with more ranks may have begun the same step.
             for stale in self._check_all_arrived(draft, checksums):
                 folder.remove(stale)
             run = self.run.model_copy(update={"has_checkpoint": True, "export": None})
-            listed = Manifest(
-                run=run, state=state, ranks=self._coordinator.size, parts=writer.parts, checksums=checksums
-            )
+            listed = Manifest(run=run, state=state, ranks=ranks.size, parts=writer.parts, checksums=checksums)
             (draft.path / MANIFEST).write_text(json.dumps(listed.to_json()) + "\n")
             draft.add(draft.path / MANIFEST)
             draft.publish()
-            self._discard_all_but(self.steps)
+            self.discard_all_but(kept)
         draft.leave()
-        self._coordinator.barrier()
+        ranks.barrier()
         if not self.run.has_checkpoint:
-            self.record(self.run.model_copy(update={"has_checkpoint": True}))
+            self.run = self.run.model_copy(update={"has_checkpoint": True})
+            ranks.run_on_leader(lambda: write_run(self._job, self.run))
         return folder

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 from pydantic import Field
 
@@ -12,7 +11,7 @@ from dpojob_api.schema import Record
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.destination.checks import Check
 from dpojob_trainer.destination.identity import Run, parse_run, refuse_newer
-from dpojob_trainer.storage.folder import Folder, crc32, file_chunks
+from dpojob_trainer.storage.folder import Folder, crc32
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
@@ -103,7 +102,3 @@ def first_damage(folder: Folder, checksums: Iterable[tuple[str, int]]) -> str | 
                 "owner. If the file is lost for good, move its checkpoint away, and the one before it is used.",
             ) from None
     return None
-
-
-def checksum(file: Path) -> int:
-    return crc32(file_chunks(file))

@@ -7,6 +7,7 @@ from typing import Any
 
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_api.status.status import Activity, AnswerMetrics, Metrics
+from dpojob_trainer.algorithms.base import Evaluated
 from dpojob_trainer.checkpoints.manager import CheckpointManager
 from dpojob_trainer.checkpoints.state import TrainingState
 from dpojob_trainer.checkpoints.store import Store
@@ -124,12 +125,19 @@ class Evaluations:
             self._follow_the_best(is_best=is_best)
         if is_best or self.is_out_of_patience or (check.is_safe and self.checkpoints.can_afford_one()):
             self.checkpoints.save()
-        self.store.prune(state.checks)
+        self.checkpoints.prune()
         if evaluated and (is_best or not self._best()):
-            progress.scored(lambda: example_lines(evaluated, self.data.eval_originals, self.baseline.tokenizer, step))
+            self._keep_examples(evaluated)
         if answers.collapse:
             self._on_collapse(answers.collapse)
         self.checkpoints.interrupt_if_stopped()
+
+    def _keep_examples(self, evaluated: Evaluated) -> None:
+        """Replaces `evaluation.jsonl`, but not before the checkpoint of a best step is complete."""
+        step, originals, tokenizer = self.state.step, self.data.eval_originals, self.baseline.tokenizer
+        lines = example_lines(evaluated, originals, tokenizer, step) if self.context.coordinator.rank == 0 else []
+        scored = self.context.progress.scored
+        self.checkpoints.afterwards(f"storing the evaluation of step {step}", lambda: scored(lambda: lines))
 
     def _follow_the_best(self, *, is_best: bool) -> None:
         state, best = self.state, self.context.job.spec.output.best
@@ -145,6 +153,7 @@ class Evaluations:
             )
 
     def _degenerated(self, evidence: str) -> JobError:
+        self.checkpoints.wait()
         step, job = self.state.step, self.context.job
         sound, best = last_sound_step(self.state.checks, self.store.steps), self._best()
         self.context.progress.flush()

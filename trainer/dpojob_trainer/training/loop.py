@@ -62,6 +62,12 @@ class Loop:
         except BatchUnavailable:
             self.checkpoints.after_step(last=True)
             raise
+        except JobError as error:
+            # Its advice names a checkpoint, which the write in flight may be about to replace.
+            if error.failure.reason == Reason.NON_FINITE_LOSS:
+                self.checkpoints.wait()
+            raise
+        self.checkpoints.finish()
 
     def _before_training(self) -> None:
         self.algorithm.follow_reference(0, self.checkpoints.paced)
