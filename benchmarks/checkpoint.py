@@ -16,11 +16,14 @@ import time
 from pathlib import Path
 
 import torch
+from transformers.utils.logging import disable_progress_bar
 
 from dpojob_trainer.checkpoints import room
 from dpojob_trainer.checkpoints.host_copy import copy_to_host
 from dpojob_trainer.checkpoints.manager import CheckpointManager
+from dpojob_trainer.destination import manifest
 from dpojob_trainer.reporting.progress import Progress
+from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.training.loop import Loop
 from dpojob_trainer.zero.slices import on_host
 from tests.support import ranks, tiny
@@ -45,28 +48,31 @@ def _clocked(file, bytes_per_second, has_room, rank):
     if not has_room:
         room.free_memory = lambda: {"pod": 0}
 
-    def clock(owner, name):
+    def clock(owner, name, step_of):
         work = getattr(owner, name)
 
         def timed(*arguments, **options):
             began, result = time.monotonic(), work(*arguments, **options)
             with file.open("a") as stream:
-                stream.write(json.dumps([name, began, time.monotonic()]) + "\n")
+                stream.write(json.dumps([name, step_of(*arguments), began, time.monotonic()]) + "\n")
             return result
 
         setattr(owner, name, timed)
 
-    for place in [(Loop, "_step"), (CheckpointManager, "save"), (Progress, "checkpointed")] * (rank == 0):
-        clock(*place)
+    if rank == 0:
+        clock(Loop, "_step", lambda _, step, *__: step)
+        clock(CheckpointManager, "after_step", lambda _: heartbeat.current().step)
+        clock(Progress, "checkpointed", lambda _, name, *__: manifest.step_of(name))
 
 
 def measure(work, options, *, has_room):
-    """For each checkpoint but the last step's: its bytes, the stop, its whole time, and the steps within that."""
+    """For each checkpoint but the last step's: its bytes, the stop, its whole time, and how much it slows a step."""
     (folder := work / f"room-{has_room}").mkdir()
+    every = options.every if has_room else 2
     spec = {
         "data": {"eval": None},
-        "training": {"globalBatchSize": 8, "maxSteps": options.every * (options.checkpoints + 1)},
-        "checkpoint": {"everySteps": options.every},
+        "training": {"globalBatchSize": 8, "maxSteps": every * (options.checkpoints + 1)},
+        "checkpoint": {"everySteps": every},
         "evaluation": {"prompts": 0},
         "zero": {"stage": options.stage},
     }
@@ -75,16 +81,21 @@ def measure(work, options, *, has_room):
         run = ranks.train(work, folder, options.ranks, tamper=tamper, **spec)
     events = [json.loads(line) for line in (folder / "clock").read_text().splitlines()]
     steps, saves, reports = (
-        [times for name, *times in events if name == kind] for kind in ("_step", "save", "checkpointed")
+        {step: times for name, step, *times in events if name == kind}
+        for kind in ("_step", "after_step", "checkpointed")
     )
-    stops, wholes, beside = [], [], []
-    for (began, resumed), (_, reported) in zip(saves[: options.checkpoints], reports, strict=False):
+    stops, wholes, beside = [], [], set()
+    for step in range(every, max(steps), every):
+        (began, resumed), (_, reported) = saves[step], reports[step]
         stops.append(resumed - began)
-        wholes.append(reported - began)
-        beside += [end - start for start, end in steps if began < start < reported]
-    alone = statistics.median(end - start for start, end in steps[1 : options.every])
+        wholes.append(max(reported, resumed) - began)
+        beside |= {number for number, (start, _) in steps.items() if began < start < reported}
+
+    def seconds_of(numbers):
+        return statistics.median(steps[number][1] - steps[number][0] for number in numbers)
+
     size = sum(file.stat().st_size for file in max((run.out / "checkpoints").glob("step-*")).iterdir())
-    return size, stops, wholes, statistics.median(beside) / alone if beside else None
+    return size, stops, wholes, seconds_of(beside) / seconds_of(steps.keys() - beside) if beside else None
 
 
 def copy_rates(gigabytes):
@@ -101,17 +112,18 @@ def copy_rates(gigabytes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rate", type=float, default=100, help="the volume's MB/s, for all the ranks together")
+    parser.add_argument("--rate", type=float, default=40, help="the volume's MB/s, for all the ranks together")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--stage", type=int, default=3)
-    parser.add_argument("--every", type=int, default=12, help="the steps between two checkpoints")
-    parser.add_argument("--checkpoints", type=int, default=3)
+    parser.add_argument("--every", type=int, default=20, help="the steps between two checkpoints")
+    parser.add_argument("--checkpoints", type=int, default=2)
     parser.add_argument("--gpu-copy", type=float, metavar="GB", help="only time the copy of that much from a GPU")
     options = parser.parse_args()
     if options.gpu_copy:
         return copy_rates(options.gpu_copy)
     os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     ranks.PATIENCE_SECONDS, shares = 3600, {}
+    disable_progress_bar()
     print("| Write | Checkpoint | Whole time | Training stops for | Share, at worst | Step beside it / alone |")
     print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory(prefix="dpojob-") as name:

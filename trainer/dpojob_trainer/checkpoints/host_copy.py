@@ -29,7 +29,7 @@ class _PinnedBuffer:
 
     def __init__(self) -> None:
         self._values = torch.empty(STAGING_BYTES // 4, dtype=torch.float32, pin_memory=True)
-        self._arrived = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._arrived = torch.cuda.Event()
         self._places: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.room = len(self._values)
 
