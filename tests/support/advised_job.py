@@ -122,7 +122,7 @@ class Job:
             return refusal.failure
         self.trained = [int(step) for step in re.findall(r"^step +(\d+)/", self.run.log(), re.MULTILINE)]
         assert self.trained == list(range(self.saved + 1, self.saved + 1 + len(self.trained)))
-        self.saved = max([self.saved, *map(int, re.findall(r"^Saved \S+/step-(\d+)", self.run.log(), re.MULTILINE))])
+        self.saved = max([self.saved, *map(int, re.findall(r"Saved \S+/step-(\d+)", self.run.log()))])
         return next(filter(None, self.run.failures), None)
 
     def fails(self, reason, *faults, saved=None):

@@ -60,8 +60,8 @@ class Progress:
 
     def say(self, line: str) -> None:
         if self._speaks:
-            with self._lock:
-                print(line, flush=True)
+            # In one write, because another thread may be printing.
+            print(f"{line}\n", end="", flush=True)
 
     def warn(self, warning: str) -> None:
         """Puts a warning in the log and in the status."""
