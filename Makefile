@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest --ignore=tests/cluster --dist=loadscope --no-l
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-unit test-slow test-matrix test-simulated-gpu test-gpu test-serving test-images test-cluster lint generate
-.PHONY: bench bench-checks bench-data bench-long bench-memory bench-online bench-operator bench-plan bench-recovery
+.PHONY: bench bench-checkpoint bench-checks bench-data bench-long bench-memory bench-online bench-operator bench-plan bench-recovery
 .PHONY: test-odd-inputs test-exhaustive test-families bench-export bench-qlora bench-simulated-gpu bench-threads
 
 demo: $(INSTALLED)
@@ -66,7 +66,7 @@ endif
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-bench-checks bench-data bench-export bench-long bench-memory bench-online bench-plan bench-threads: bench-%: $(INSTALLED)
+bench-checkpoint bench-checks bench-data bench-export bench-long bench-memory bench-online bench-plan bench-threads: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-qlora: $(INSTALLED)

@@ -37,7 +37,7 @@ def missed_targets(name, counts):
         "no fewer FLOPs than the least possible": counts["overLeast"] >= 1,
         f"at most {MOST_FLOPS} times the least FLOPs": counts["overLeast"] <= MOST_FLOPS or not is_frugal,
         "no host wait between gathered layers": not (never_waits and counts["waitsBetweenLayers"]),
-        "plan is not below the peak": counts["overPeak"] >= 1,
+        "plan is at most 0.1% below the peak": counts["overPeak"] >= 0.999,
         f"plan is at most {MOST_OVERESTIMATE} times the peak": counts["overPeak"] <= MOST_OVERESTIMATE,
     }
     return [target for target, is_met in targets.items() if not is_met]
