@@ -18,6 +18,8 @@ class Ranks(Protocol):
 
     def gather(self, value: Any) -> list[Any]: ...
 
+    def all_gather(self, value: Any) -> list[Any]: ...
+
 
 class Alone:
     """Stands for the ranks in `dpojob validate`, `plan` and `export`."""
@@ -32,4 +34,7 @@ class Alone:
         return produce()
 
     def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def all_gather(self, value: Any) -> list[Any]:
         return [value]
