@@ -26,7 +26,7 @@ from dpojob_trainer.data.reader import kind_for
 from dpojob_trainer.data.readers.files import reading
 from dpojob_trainer.data.sources.origin import Origin
 from dpojob_trainer.runtime import heartbeat
-from dpojob_trainer.storage.digest import file_digest
+from dpojob_trainer.storage.digest import data_file_digest, file_digest
 
 _KEEP_SECONDS = 7 * 24 * 3600
 _SEAL = "sizes.json"
@@ -56,7 +56,7 @@ def cache_key(spec: Spec, tokenizer: Any, conditions: Conditions, origins: list[
     for origin in origins:
         for name, path in origin.files.items():
             with reading(path, name):
-                contents.append((name, file_digest(path)))
+                contents.append((name, str(path) if origin.is_download else data_file_digest(path)))
         contents.append((origin.source, repr(origin.passed_over)))
     judges = [(role.field, judge.similarity, reads_every_column(judge)) for role, judge in spec.judges().items()]
     labels = spec.loss.desirable_weight, spec.loss.undesirable_weight

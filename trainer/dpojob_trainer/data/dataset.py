@@ -20,6 +20,7 @@ from dpojob_trainer.data.sources.hub import HubDataset, is_on_the_hub
 from dpojob_trainer.data.sources.origin import locate
 from dpojob_trainer.data.traits import WithTraits, read_traits
 from dpojob_trainer.runtime.ranks import Alone, Ranks
+from dpojob_trainer.storage import digest
 
 Item = TypeVar("Item")
 
@@ -73,6 +74,8 @@ def load(
     """Prepares the data on one rank of each pod, unless it is cached, and maps it. `read` decodes a record."""
     ranks, commits = (sources.coordinator, sources.commits) if sources else (Alone(), {})
     _pin_commits(job, ranks, commits)
+    # Pod 0's supervisor has hashed the files, to identify the run.
+    digest.known.update(ranks.run_on_leader(digest.left_by_the_supervisor))
 
     def prepared() -> str:
         origins = [locate(job, field, commits.get(f"{field}.source")) for field in job.spec.data.files()]

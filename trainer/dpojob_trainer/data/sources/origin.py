@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.spec.data import EVAL_FIELD, DataFile
-from dpojob_api.spec.locations import hub_id_of
+from dpojob_api.spec.locations import hub_id_of, is_s3
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.data.errors import bad_data
 from dpojob_trainer.data.readers.files import reading
@@ -25,6 +25,8 @@ class Origin:
     """In the order of reading, by the name that messages give each."""
     passed_over: list[str] = dataclasses.field(default_factory=list)
     field: str = dataclasses.field(default="data.train", compare=False)
+    is_download: bool = dataclasses.field(default=False, compare=False)
+    """Whether the files come from the Hub or a bucket. Their paths then hold the commit, or a digest of the ETags."""
 
     @property
     def is_eval(self) -> bool:
@@ -68,4 +70,4 @@ def locate(job: JobConfig, field: str, commit: str | None = None) -> Origin:
     """
     spec = job.spec.data.files()[field]
     origin = _on_the_hub(job, field, spec, commit) if is_on_the_hub(spec) else _local(job, field, spec)
-    return replace(origin, field=field)
+    return replace(origin, field=field, is_download=is_on_the_hub(spec) or is_s3(spec.source))
