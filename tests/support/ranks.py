@@ -24,6 +24,7 @@ from dpojob_api.status.status import now
 from dpojob_trainer.destination import outbox
 from dpojob_trainer.destination.guard import Guard
 from dpojob_trainer.runtime.workdir import Workdir
+from dpojob_trainer.storage import digest
 from dpojob_trainer.supervisor.start_recorder import StartRecorder
 from tests.support.manifests import manifest, overlay, read_metrics
 from tests.support.unit_tier import skip_in_unit_tier
@@ -150,7 +151,8 @@ def attempt(work, folder, ranks=2, tamper=None, *, again=None, **spec):
     for name, text in job.files().items():
         (folder / name).write_text(text)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    arguments = (ranks, ranks_in_pod, store.port, _storage_env() | guard.job.learned_variables(), tamper)
+    env = _storage_env() | guard.job.learned_variables() | digest.leave_for_the_ranks(folder)
+    arguments = (ranks, ranks_in_pod, store.port, env, tamper)
     recorder = again and StartRecorder(guard.job, guard.run, Workdir(folders[0]), threading.Event())
     processes = [PROCESSES.Process(target=_rank, args=(folder, rank, *arguments)) for rank in range(ranks)]
     try:

@@ -18,6 +18,7 @@ from dpojob_trainer.launcher import flight_record, torchrun
 from dpojob_trainer.runtime.diagnosis import diagnose_exit, diagnose_watchdog
 from dpojob_trainer.runtime.output import sanitize
 from dpojob_trainer.runtime.workdir import Workdir
+from dpojob_trainer.storage import digest
 
 _LINES_KEPT = 300
 _STOPPED = Failure(reason=Reason.PREEMPTED, message="The trainer was told to stop before it finished.")
@@ -43,7 +44,8 @@ class Ranks:
         self.last_lines: deque[bytes] = deque(maxlen=_LINES_KEPT)
         self.outbox = workdir.path / "outbox"
         self.outbox.mkdir(exist_ok=True)
-        environment = torchrun.environment(job, os.environ | {outbox.VARIABLE: str(self.outbox)})
+        ours = {outbox.VARIABLE: str(self.outbox)} | digest.leave_for_the_ranks(workdir.path)
+        environment = torchrun.environment(job, os.environ | ours)
         if job.on_gpus:
             environment = flight_record.variables(workdir) | environment
         self._records = flight_record.FlightRecords(environment)
