@@ -12,8 +12,8 @@ import pytest
 
 from dpojob_trainer.checkpoints import parts
 from dpojob_trainer.destination.drafts import VolumeDraft
+from dpojob_trainer.destination.stretches import VolumeStretches
 from dpojob_trainer.engine.engine import Engine
-from dpojob_trainer.export.tensorfiles import ModelFiles
 from dpojob_trainer.logprobs.runner import ModelRunner
 from dpojob_trainer.reference import logps_cache
 from dpojob_trainer.runtime import heartbeat
@@ -69,7 +69,7 @@ def test_run_that_meets_every_fault_in_turn_ends_bit_for_bit_the_same(work, tmp_
     before_it_counts = go(partial(fault, VolumeDraft, "publish", 6, 0, kill))
     assert checkpoints(before_it_counts) == [3, 4]
 
-    mid_export = go(partial(fault, ModelFiles, "close", 7, 0, kill))
+    mid_export = go(partial(fault, VolumeStretches, "verify", 7, 0, kill))
     assert checkpoints(mid_export) == [5, 6] and not (mid_export.out / "model").exists()
 
     last = go(None)

@@ -7,6 +7,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from dpojob_trainer.destination.stretches import VolumeStretches
 from dpojob_trainer.export import tensorfiles
 from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.model import stochastic_rounding
@@ -55,6 +56,7 @@ def test_adapter_on_an_untied_head_and_embedding_trains_and_merges_as_in_peft(wo
 
 def make_files_small(_rank):
     tensorfiles.FILE_BYTES, stochastic_rounding.CHUNK = 1, 100
+    VolumeStretches.grain = 1001
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
@@ -98,37 +100,32 @@ def test_buffers_survive_in_their_own_type(work, tmp_path):
     assert torch.equal(run.weights()[name], weights[name])
 
 
-def at_the_end(change):
-    """The rehearsal would notice too, so the disk goes bad only after it."""
-    export = Exporter.export
+def at_the_end(change, rank):
+    """The rehearsal would notice too, so rank 1's disk goes bad only after it."""
+    export, write = Exporter.export, VolumeStretches.write
+
+    def write_badly(stretches, name, start, content, shared_as):
+        return write(stretches, name, start, change(bytes(content)), shared_as)
 
     def export_badly(*arguments):
-        tensorfiles.save_file = lambda tensors, *rest: save_file(change(dict(tensors)), *rest)
+        VolumeStretches.write = write_badly if rank == 1 else write
         return export(*arguments)
 
-    Exporter.export = export_badly
+    Exporter.export, VolumeStretches.grain = export_badly, 1000
 
 
-def lose_a_tensor(_rank):
-    at_the_end(lambda tensors: dict(list(tensors.items())[1:]))
+def lose_the_end(rank):
+    at_the_end(lambda content: content[:-1], rank)
 
 
-def write_empty_tensors(_rank):
-    at_the_end(lambda tensors: {name: torch.empty(0) for name in tensors})
+def swap_the_halves(rank):
+    at_the_end(lambda content: content[len(content) // 2 :] + content[: len(content) // 2], rank)
 
 
-def swap_two_experts(_rank):
-    first, second = (f"model.layers.1.block_sparse_moe.experts.{expert}.w1.weight" for expert in (0, 1))
-    at_the_end(
-        lambda tensors: tensors | {first: tensors[second], second: tensors[first]} if first in tensors else tensors
-    )
-
-
-@pytest.mark.parametrize("tamper", [lose_a_tensor, write_empty_tensors, swap_two_experts])
+@pytest.mark.parametrize("tamper", [lose_the_end, swap_the_halves])
 def test_export_that_does_not_read_back_fails_every_rank_and_never_appears(work, tmp_path, tamper):
-    start = tiny.save_model(tmp_path / "start", "mixtral")
-    run = attempt(work, tmp_path, tamper=tamper, model={"source": str(start)}, training=SHORT, lora={})
-    assert all("does not read back as the trained weights" in failure.message for failure in run.failures)
+    run = attempt(work, tmp_path, tamper=tamper, training=SHORT, lora={})
+    assert all("does not read back as it was written" in failure.message for failure in run.failures)
     assert run.contents() == ["checkpoints", "metrics.jsonl"]
 
 

@@ -22,10 +22,14 @@ FP8 = torch.ones(32, 64).to(torch.float8_e4m3fn)
 
 def read_all(folder, dtype=None):
     stored = StoredWeights(folder, dtype)
-    tensors = {name: tensor for layer in stored.layers for name, tensor in stored.read(layer).items()}
-    promised = {name: tensor for layer in stored.layers.values() for name, tensor in layer.items()}
-    torch.testing.assert_close(promised, {name: tensor.to("meta") for name, tensor in tensors.items()})
+    tensors = {name: stored.read(name) for name in stored.headers}
+    torch.testing.assert_close(stored.headers, {name: tensor.to("meta") for name, tensor in tensors.items()})
     return tensors
+
+
+def is_quantized(folder):
+    stored = StoredWeights(folder)
+    return not all(map(stored.is_as_stored, stored.headers))
 
 
 def folder_of(folder, tensors, **config):
@@ -74,7 +78,7 @@ def test_each_form_reads_as_the_unquantized_checkpoint(tmp_path, monkeypatch, fo
     expected = quantized.quantize(tmp_path, form, "text_config")
     torch.testing.assert_close(read_all(tmp_path), expected, atol=0, rtol=0)
     torch.testing.assert_close(expected, tensors, atol=1, rtol=0)
-    assert StoredWeights(tmp_path).is_quantized and Quantization(tmp_path).refusal is None
+    assert is_quantized(tmp_path) and Quantization(tmp_path).refusal is None
 
 
 def test_one_scale_serves_a_whole_expert_or_all_shards_of_a_table(tmp_path):
@@ -98,7 +102,7 @@ def test_dense_tensors_stay_as_they_are_whatever_the_mark(tmp_path, quantization
     tensors["attention.bias"] = torch.ones(4, 4, dtype=torch.uint8)
     folder_of(tmp_path, tensors, quantization_config=quantization)
     torch.testing.assert_close(read_all(tmp_path), load_file(tmp_path / "model.safetensors"))
-    assert not StoredWeights(tmp_path).is_quantized
+    assert not is_quantized(tmp_path)
 
 
 def test_scales_that_were_only_calibrated_are_not_applied(tmp_path):
@@ -160,5 +164,5 @@ def test_dequantizing_one_large_weight_counts_as_progress(tmp_path, monkeypatch)
     monkeypatch.setattr(dequantize, "_ELEMENTS_AT_ONCE", FP8.numel() // 4)
     stored = StoredWeights(folder_of(tmp_path, {"up.weight": FP8, "up.weight_scale": torch.ones(1)}))
     before = heartbeat.current().ticks
-    stored.tensor("up.weight")
+    stored.read("up.weight")
     assert heartbeat.current().ticks == before + 4

@@ -18,6 +18,7 @@ from dpojob_trainer.model import nf4
 from dpojob_trainer.model.lora import new_adapter
 from dpojob_trainer.model.nf4_layers import adapting, use_packed_weights
 from dpojob_trainer.model.quantizer import Quantizer
+from dpojob_trainer.zero.shares import spans_of
 from tests.support.families import FAMILIES
 from tests.support.nf4_oracle import dequantized, through_nf4
 from tests.support.ranks import PROCESSES
@@ -71,7 +72,9 @@ def both_forms(kind, lora):
     expected = dequantized(copy.deepcopy(model), lora.modules_to_save)
     packers = Quantizer(lora).converters(model, torch.float32)
     for table in map(parameter_dict, model.modules()):
-        table.update({name: packers[old](old.detach(), "cpu") for name, old in table.items() if old in packers})
+        table.update(
+            {name: packers[old](spans_of(old.detach()), "cpu") for name, old in table.items() if old in packers}
+        )
     use_packed_weights(model)
     return adapted(model, lora), adapted(expected, lora)
 

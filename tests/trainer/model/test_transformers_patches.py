@@ -36,10 +36,11 @@ def test_attention_is_replaced_in_the_language_model_alone_and_each_config_gets_
     assert in_use() == own
 
 
-def test_tensor_keeps_its_name_where_a_renaming_would_lose_it(tmp_path):
+def test_tensor_keeps_its_name_where_a_renaming_would_lose_it(tmp_path, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path))
-    stored = {"model.norm.weight": torch.ones(32)}
-    assert dict(patches.as_in_memory(model, dict(stored), [WeightRenaming(r"\.norm\.", ".kv_norm.")])) == stored
+    monkeypatch.setattr(patches, "conversions_of", lambda _: [WeightRenaming(r"\.norm\.", ".kv_norm.")])
+    (conversion,) = patches.match_checkpoint(model, ["model.norm.weight"])
+    assert conversion.target == "model.norm.weight"
 
 
 def test_only_filled_cache_layers_are_recast_and_they_keep_their_keys():
@@ -59,7 +60,8 @@ def test_experts_convert_to_the_tensors_of_save_pretrained_and_back(tmp_path):
     in_memory = {name: model.state_dict()[name] for name in patches.saved_names(skeleton)}
     assert in_memory.keys() != on_disk.keys()
     torch.testing.assert_close(patches.as_on_disk(skeleton, dict(in_memory)), on_disk, atol=0, rtol=0)
-    torch.testing.assert_close(dict(patches.as_in_memory(skeleton, on_disk)), in_memory, atol=0, rtol=0)
+    loaded = [conversion.load(on_disk) for conversion in patches.match_checkpoint(skeleton, on_disk)]
+    torch.testing.assert_close({name: part[name] for part in loaded for name in part}, in_memory, atol=0, rtol=0)
 
 
 def test_copy_of_llamas_norm_is_recognised_and_another_norm_is_not(tmp_path):

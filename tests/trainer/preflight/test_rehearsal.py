@@ -13,8 +13,9 @@ from dpojob_api.lifecycle.restart import end_attempt
 from dpojob_api.status.status import now
 from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.microbatches import largest_micro_batch, micro_batches
+from dpojob_trainer.destination.stretches import VolumeStretches
 from dpojob_trainer.engine.engine import Engine
-from dpojob_trainer.export import load_back, small_files, tensorfiles
+from dpojob_trainer.export import load_back, small_files
 from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.logprobs.packed import PackedPairs
 from dpojob_trainer.preflight import rehearsal
@@ -56,7 +57,7 @@ def lose_a_change_of_the_config(_rank):
 
 
 def break_writing(_rank):
-    tensorfiles.save_file = refuse
+    VolumeStretches.write = refuse
 
 
 def break_a_gather_on_rank_1(rank):

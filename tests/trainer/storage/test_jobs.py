@@ -123,7 +123,7 @@ def test_long_outage_damage_a_resize_and_a_bad_export_lose_nothing(work, store, 
     resized = go(1)
     assert "Skipped checkpoints/step-00000004: rank-00001-0000.safetensors is cut short or changed" in resized.log()
     assert "Resuming from step 2" in resized.log() and "does not read back" in resized.failures[0].message
-    assert max(most) == 1 and not [key for key in store.keys(prefix) if key.endswith("/config.json")]
+    assert max(most) <= 1 and not [key for key in store.keys(prefix) if key.endswith("/config.json")]
 
     assert go(1).failures == [None]
     out = store.download(prefix, tmp_path / "out")

@@ -29,6 +29,7 @@ def test_deepspeed_still_has_what_is_patched():
         ("runtime.zero.parameter_offload", ["def ensure_zero_ordered_dict", "def get_param_coordinator"]),
         ("runtime.zero.partitioned_param_coordinator", ["def _invalidate_trace", "def release_backward_leftovers"]),
         ("runtime.zero.partition_parameters", [".ds_tensor", ".ds_shape", ".ds_status", ".ds_secondary_tensor"]),
+        ("runtime.zero.partition_parameters", ["def _convert_to_deepspeed_param", "param.partition = "]),
         ("runtime.zero.stage3", ["self.grad_position", "def get_param_id", "self.fp32_partitioned_groups_flat"]),
         ("runtime.zero.stage_1_and_2", ["self.bit16_groups", "._hp_mapping"]),
         ("utils.tensor_fragment", ["hp_fragment_address", "lp_fragment_address"]),

@@ -10,6 +10,7 @@ from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.destination import claim
 from dpojob_trainer.destination.outbox import outbox
+from dpojob_trainer.destination.stretches import BucketStretches, VolumeStretches
 from dpojob_trainer.runtime.atomic import flush_to_disk
 from dpojob_trainer.storage import moves
 from dpojob_trainer.storage.bucket import BucketFolder
@@ -26,6 +27,7 @@ class VolumeDraft:
         """Of the files that were read back."""
         self.path = folder.path.with_name(claim.draft_name(job, folder.name))
         self.path.mkdir(parents=True, exist_ok=True)
+        self.stretches = VolumeStretches(self.path)
 
     def clear(self, is_outdated: Callable[[str], bool]) -> None:
         """Does nothing: what is there stays until it is replaced."""
@@ -71,6 +73,7 @@ class BucketDraft:
     def __init__(self, folder: BucketFolder, marker: str) -> None:
         self._folder, self._marker = folder, marker
         self.path = Path(tempfile.mkdtemp(prefix=".", dir=outbox()))
+        self.stretches = BucketStretches(folder)
         self.checksums: dict[str, int] = {}
 
     def clear(self, is_outdated: Callable[[str], bool]) -> None:
@@ -118,7 +121,7 @@ Draft = VolumeDraft | BucketDraft
 
 
 def begin(job: JobConfig, folder: Folder, marker: str) -> Draft:
-    """Opens a draft of `folder`. Write each file under its `path`, and then `add` it.
+    """Opens a draft of `folder`. Write each file under its `path` and then `add` it, or through its `stretches`.
 
     One rank may `clear`, `publish` and `close`; the others `leave`.
     """

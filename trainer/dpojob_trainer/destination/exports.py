@@ -11,11 +11,11 @@ from dpojob_trainer.storage.folder import Folder, crc32
 
 # Nothing loads an export without this file, so it is written last.
 EXPORT_MARKERS = {"model": "config.json", "adapter": "adapter_config.json"}
-_CARD, _INDEX = "README.md", "model.safetensors.index.json"
+_CARD, INDEX = "README.md", "model.safetensors.index.json"
 
 
 def holds_weights(name: str) -> bool:
-    return name == _INDEX or bool(re.fullmatch(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors", name))
+    return name == INDEX or bool(re.fullmatch(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors", name))
 
 
 def _is_cut_short(folder: Folder, name: str) -> bool:
@@ -40,9 +40,9 @@ def _expected(folder: Folder, export: Export) -> dict[str, int | None]:
     }:
         return dict(recorded)
     weights = ["adapter_model.safetensors" if folder.name == "adapter" else "model.safetensors"]
-    if folder.has(_INDEX):
-        is_cut = _is_cut_short(folder, _INDEX)
-        weights = [_INDEX] if is_cut else json.loads(folder.read(_INDEX))["weight_map"].values()
+    if folder.has(INDEX):
+        is_cut = _is_cut_short(folder, INDEX)
+        weights = [INDEX] if is_cut else json.loads(folder.read(INDEX))["weight_map"].values()
     return dict.fromkeys((EXPORT_MARKERS[folder.name], "tokenizer_config.json", _CARD, *weights))
 
 

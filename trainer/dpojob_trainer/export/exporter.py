@@ -1,27 +1,29 @@
-"""Writes `model/` and `adapter/`, a layer at a time. Each is read back before it counts."""
+"""Writes `model/` and `adapter/`, with each rank writing its share. Each is read back before it counts."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 
 from dpojob_api.lifecycle.job_config import JobConfig
+from dpojob_api.status.failures import JobError, Reason
 from dpojob_trainer.destination import claim, drafts
 from dpojob_trainer.destination.drafts import Draft
-from dpojob_trainer.destination.exports import EXPORT_MARKERS, holds_weights
+from dpojob_trainer.destination.exports import EXPORT_MARKERS, INDEX, holds_weights
 from dpojob_trainer.distributed.device import DTYPES
 from dpojob_trainer.export.adapter_names import names_for_peft
 from dpojob_trainer.export.files import write_files
 from dpojob_trainer.export.layout import Layer, Piece, lay_out
 from dpojob_trainer.export.small_files import small_files
 from dpojob_trainer.export.source_tensors import SourceTensors
-from dpojob_trainer.export.tensorfiles import ModelFiles, Tensors, check_finite, write_checked
+from dpojob_trainer.export.tensorfiles import Group, TensorFile, Tensors, check_finite, index_of, model_files
+from dpojob_trainer.export.writer import WeightWriter
 from dpojob_trainer.model import stochastic_rounding
 from dpojob_trainer.model.loader import ModelLoader
 from dpojob_trainer.model.lora_merge import Entry, factors_of, merged
-from dpojob_trainer.model.nf4 import packing_of
+from dpojob_trainer.model.nf4 import dense_shape, packing_of
 from dpojob_trainer.model.policy import Policy
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.runtime.ranks import Ranks
@@ -35,7 +37,7 @@ def _one_of_each_kind(layers: list[Layer]) -> list[Layer]:
 
 
 class Exporter:
-    """Gathers the policy's weights, merges its adapter, and has rank 0 write them as the source has its own.
+    """Gathers the policy's weights, merges its adapter, and writes them as the source has its own.
 
     What the model holds comes from memory, since that is what was evaluated. The rest comes from the source's files.
     """
@@ -50,7 +52,7 @@ class Exporter:
     ) -> None:
         """Collective. `card` gives the model card of a part."""
         self._job, self._policy, self._coordinator = job, policy, coordinator
-        self._writes, self._card = coordinator.rank == 0, card
+        self._leads, self._card = coordinator.rank == 0, card
         self.dtype = DTYPES.get(job.spec.output.dtype, policy.dtype)
         self._parts = [part for part in ("adapter", "model") if part in job.resolved.exports]
         self.writes_model = "model" in self._parts
@@ -64,7 +66,7 @@ class Exporter:
         if self.writes_model:
             self._source = SourceTensors(loader.source, policy.dtype, self.dtype)
             self._layers = lay_out(policy.base, self._source.headers)
-        self._files = small_files(loader, policy, self.dtype, self._parts) if self._writes else {}
+        self._files = small_files(loader, policy, self.dtype, self._parts) if self._leads else {}
         coordinator.barrier()
 
     def _dtype(self, entry: Entry) -> torch.dtype:
@@ -83,14 +85,19 @@ class Exporter:
         """
         return torch.float32 if self.dtype == torch.float32 or parameter in self._policy.wide else self._policy.dtype
 
-    def _value(self, entry: Entry, stored: torch.Tensor | None = None) -> torch.Tensor:
-        """The whole tensor, as the export holds it. `stored` is the source's, where that has more digits."""
+    def _value(self, entry: Entry, stored: torch.Tensor | None = None) -> Callable[[], torch.Tensor]:
+        """Gathers a tensor, and returns what makes it as the export holds it. That needs no other rank, and runs once.
+
+        `stored` is the source's tensor, where that has more digits.
+        """
         weights, tensor, dtype = self._policy.weights, entry.tensor, self._dtype(entry)
         if not isinstance(tensor, torch.nn.Parameter):
-            return weights.buffer(tensor)
+            return partial(weights.buffer, tensor)
+        factors = factors_of(entry.lora) if entry.lora is not None else ()
+        gathered = {parameter: weights.whole(parameter, self.read_as(parameter)) for parameter in (tensor, *factors)}
 
         def read(parameter: torch.Tensor) -> torch.Tensor:
-            held = weights.whole(parameter, self.read_as(parameter))
+            held = gathered.pop(parameter)
             if stored is None or parameter is not tensor:
                 return held
             # An adapter or a new token may have changed a weight that does not train.
@@ -98,10 +105,18 @@ class Exporter:
             return exact if torch.equal(exact.to(narrow), held.to(narrow)) else held
 
         if entry.lora is not None:
-            return merged(entry, read, dtype, self._names[tensor])
+            return partial(merged, entry, read, dtype, self._names[tensor])
         if tensor in self._trained:
-            return stochastic_rounding.rounded(read(tensor), dtype, self._names[tensor])
-        return read(tensor).to(dtype if stored is None else self._source.exported_dtype(stored))
+            return lambda: stochastic_rounding.rounded(read(tensor), dtype, self._names[tensor])
+        return lambda: read(tensor).to(self._header(entry, stored).dtype)
+
+    def _header(self, entry: Entry, stored: torch.Tensor | None = None) -> torch.Tensor:
+        """What `_value` will make, on the meta device."""
+        is_frozen_weight = isinstance(entry.tensor, torch.nn.Parameter) and entry.tensor not in self._trained
+        dtype = self._dtype(entry)
+        if stored is not None and is_frozen_weight and entry.lora is None:
+            dtype = self._source.exported_dtype(stored)
+        return torch.empty(dense_shape(entry.tensor), dtype=dtype, device="meta")
 
     def _as_exported(self, entry: Entry, model_dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
         """What turns a dequantized weight into its exported value. It holds the adapter's factors itself."""
@@ -128,7 +143,7 @@ class Exporter:
                 # There may be no room for the dense model, so each pass merges each weight as it comes to it.
                 packing.change = self._as_exported(entry, packing.dtype)
             elif isinstance(tensor := entry.tensor, torch.nn.Parameter):
-                value = self._value(entry)
+                value = self._value(entry)()
                 # A model in bf16 cannot hold fp16's values, and rounding them to nearest would lose what they keep.
                 if tensor not in self._policy.wide:
                     value = stochastic_rounding.rounded(value, tensor.dtype, f"{self._names[tensor]} again")
@@ -153,17 +168,20 @@ class Exporter:
             if not torch.equal(self._policy.weights.read(parameter).to(used), used) and not used.isnan().any():
                 raise RuntimeError(f"The optimizer's copy of {name} is not the one that the model computes with")
 
-    def _gather(self, entries: dict[str, Entry], stored: Tensors) -> Tensors:
-        tensors = {}
+    def _gather(self, entries: dict[str, Entry], stored: Tensors) -> Callable[[], Tensors]:
+        makers = {}
         for name, entry in entries.items():
             self._check_master(name, entry.tensor)
-            value = self._value(entry, stored.get(name))
-            if self._writes:
+            makers[name] = self._value(entry, stored.get(name))
+
+        def make() -> Tensors:
+            tensors = {name: maker() for name, maker in makers.items()}
+            for name, entry in entries.items():
                 if isinstance(entry.tensor, torch.nn.Parameter):
-                    check_finite(name, value)
-                tensors[name] = value.cpu()
-            del value
-        return tensors
+                    check_finite(name, tensors[name])
+            return tensors
+
+        return make
 
     def _has_lost_digits(self, piece: Piece) -> bool:
         """Whether loading rounded weights that do not train, and the export has room for what was lost."""
@@ -177,81 +195,87 @@ class Exporter:
         is_frozen = all(entry.tensor not in self._trained for entry in piece.entries.values())
         return is_frozen and self._source.exported_dtype(stored) != self._policy.dtype
 
-    def _write_model(self, draft: Draft | None, *, sample: bool) -> None:
+    def _piece_group(self, piece: Piece) -> Group:
+        def from_the_source(read: Callable[[str], torch.Tensor]) -> Tensors:
+            is_needed = self._has_lost_digits(piece)
+            return piece.conversion.load({name: read(name) for name in piece.stored}) if is_needed else {}
+
+        def gather() -> Callable[[], Tensors]:
+            make = self._gather(piece.entries, from_the_source(self._source.read))
+            return lambda: piece.as_stored_and_checked(make())
+
+        stored = from_the_source(piece.stored.__getitem__)
+        headers = {name: self._header(entry, stored.get(name)) for name, entry in piece.entries.items()}
+        return Group(piece.as_stored(headers), gather)
+
+    def _carried_group(self, name: str) -> Group:
+        source = self._source
+        return Group({name: source.carried_header(name)}, lambda: partial(source.carried, name, source.read(name)))
+
+    def _model_files(self, *, sample: bool) -> dict[str, TensorFile]:
+        # For a sample too, this reads all that the export will carry over, and notes its checksums.
+        carried = {name: self._carried_group(name) for layer in self._layers for name in layer.carried}
         layers = _one_of_each_kind(self._layers) if sample else self._layers
-        files = draft and ModelFiles(draft, [self._bytes(layer) for layer in layers])
-        for layer in layers:
-            rounded = [piece for piece in layer.pieces if files and self._has_lost_digits(piece)]
-            tensors = self._source.carried(layer.carried) if files else {}
-            stored = self._source.read([name for piece in rounded for name in piece.stored]) if files else {}
-            # The others wait for the disk here, and not in the next gather, which has a time limit.
-            self._coordinator.barrier()
-            for piece in layer.pieces:
-                values = self._gather(piece.entries, piece.conversion.load(stored) if piece in rounded else {})
-                tensors |= piece.as_stored(values) if files else {}
-            del stored
-            if files:
-                files.add(tensors)
-        if files:
-            files.close()
+        return model_files(
+            [
+                [*map(self._piece_group, layer.pieces), *(carried[name] for name in layer.carried if not sample)]
+                for layer in layers
+            ]
+        )
 
-    def _write_adapter(self, draft: Draft | None) -> None:
-        self._coordinator.barrier()
-        tensors = self._gather(self._adapter, {})
-        if draft and self._policy.adapter:
-            names = names_for_peft(self._policy.adapter)
-            write_checked(draft.path / "adapter_model.safetensors", {names[name]: tensors[name] for name in tensors})
+    def _adapter_files(self) -> dict[str, TensorFile]:
+        assert self._policy.adapter
+        names = names_for_peft(self._policy.adapter)
+        groups = [
+            Group({names[name]: self._header(entry)}, partial(self._gather, {names[name]: entry}, {}))
+            for name, entry in self._adapter.items()
+        ]
+        return {"adapter_model.safetensors": TensorFile(groups)}
 
-    def _write_small_files(self, part: str, folder: Path) -> None:
-        card = {"README.md": self._card(part).encode()} if self._card else {}
-        write_files(folder, self._files[part] | card)
-
-    @contextmanager
-    def _drafts(self, begin: Callable[[str], Draft], *, sample: bool) -> Iterator[list[Draft]]:
-        """Writes each part to a draft, and yields the drafts. Only the rank that writes has any."""
-        begun: list[Draft] = []
-        try:
-            for part in self._parts:
-                if draft := begin(part) if self._writes else None:
-                    begun.append(draft)
-                    draft.clear(holds_weights)
-                    self._write_small_files(part, draft.path)
-                if part == "model":
-                    self._write_model(draft, sample=sample)
-                else:
-                    self._write_adapter(draft)
-                if draft:
-                    for file in list(draft.path.iterdir()):
-                        draft.add(file, read_back=True)
-            yield begun
-        finally:
-            for draft in begun:
-                draft.close()
+    def _write_part(self, part: str, draft: Draft, *, sample: bool) -> None:
+        files = self._model_files(sample=sample) if part == "model" else self._adapter_files()
+        if self._leads:
+            draft.clear(holds_weights)
+            card = {"README.md": self._card(part).encode()} if self._card else {}
+            index = {INDEX: index_of(files)} if len(files) > 1 else {}
+            write_files(draft.path, self._files[part] | card | index)
+        draft.checksums |= WeightWriter(draft.stretches, self._coordinator).write(files, sample=sample)
+        if self._leads:
+            if missing := sorted(files.keys() - draft.names()):
+                problem = f"the first pod cannot see {part}/{missing[0]}, which another wrote"
+                raise JobError(Reason.STORAGE_ERROR, f"output.destination: {problem}. Turn off any cache of listings.")
+            for file in list(draft.path.iterdir()):
+                draft.add(file, read_back=True)
         self._coordinator.barrier()
 
     def _write(self, destination: Folder, check: Callable[[], None], *, sample: bool) -> dict[str, int]:
-        job = self._job
-        with self._drafts(
-            lambda part: drafts.begin(job, destination / part, EXPORT_MARKERS[part]), sample=sample
-        ) as begun:
-            self._coordinator.barrier()
+        begun: dict[str, Draft] = {}
+        with ExitStack() as unless_done:
+            for part in self._parts:
+                begun[part] = drafts.begin(self._job, destination / part, EXPORT_MARKERS[part])
+                unless_done.callback(begun[part].close)
+                self._write_part(part, begun[part], sample=sample)
             check()
-            for draft in begun:
-                draft.publish_over(holds_weights)
-        parts = zip(self._parts, begun, strict=False)
-        return {f"{part}/{name}": checksum for part, draft in parts for name, checksum in draft.checksums.items()}
+            self._coordinator.barrier()
+            if self._leads:
+                for draft in begun.values():
+                    draft.publish_over(holds_weights)
+            else:
+                unless_done.pop_all()
+                for draft in begun.values():
+                    draft.leave()
+        self._coordinator.barrier()
+        return {f"{part}/{name}": value for part, draft in begun.items() for name, value in draft.checksums.items()}
 
     def rehearse(self) -> None:
-        """Does all that `export` does, for one layer of each kind, and leaves nothing behind."""
+        """Does all that `export` does, for one layer of each kind. It writes little, and leaves nothing behind."""
         destination = claim.destination(self._job)
         trial = drafts.trial_folder(self._job, destination)
-        for layer in self._layers if self._writes else ():
-            self._source.remember(layer.carried)
         self._write(trial, lambda: None, sample=True)
         self._coordinator.run_on_leader(lambda: destination.remove(trial.name))
 
     def export(self, destination: Folder, check: Callable[[], None] = lambda: None) -> dict[str, int]:
-        """Writes the parts, and returns the files' checksums on the rank that writes.
+        """Writes the parts, and returns the files' checksums, which only rank 0 has all of.
 
         No part appears unless the collective `check` passes.
         """

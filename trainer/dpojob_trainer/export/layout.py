@@ -32,25 +32,27 @@ class Piece:
         return next(iter(self.entries.values()))
 
     def as_stored(self, values: Tensors) -> Tensors:
-        """The values of `entries`, under the source's names and in its layout. It empties `values`."""
+        """The values of `entries`, under the source's names and in its layout."""
         saved = self.conversion.save(values, self.stored)
         if missing := self.conversion.patterns.keys() - saved.keys():
             raise RuntimeError(f"transformers cannot convert {self.conversion.target} back to {min(missing)}")
-        converted = digests(values) if self.conversion.converter else None
+        return saved
+
+    def as_stored_and_checked(self, values: Tensors) -> Tensors:
+        """The same, once the result is known to load as those values. It may empty `values`."""
+        if not self.conversion.converter:
+            return self.as_stored(values)
+        for name in values:
+            values[name] = values[name].cpu()
+        converted, saved = digests(values), self.as_stored(values)
         values.clear()
-        for name, tensor in saved.items():
-            # safetensors refuses tensors that share memory.
-            saved[name] = (
-                tensor.contiguous() if len(saved) == 1 else tensor.clone(memory_format=torch.contiguous_format)
-            )
-        if converted:
-            compare("The source's layout", converted, digests(self.conversion.load(saved)))
+        compare("The source's layout", converted, digests(self.conversion.load(saved)))
         return saved
 
 
 @dataclass
 class Layer:
-    """What the export holds in memory at one time."""
+    """What goes into one file together."""
 
     pieces: list[Piece] = field(default_factory=list)
     carried: list[str] = field(default_factory=list)

@@ -1,20 +1,22 @@
-"""Writes tensors to safetensors files as they come, and reads each file back."""
+"""Safetensors files whose layout is known before their values, so that a rank can make any stretch of one."""
 
 import json
 import zlib
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-from safetensors.torch import load_file, save_file
 
+from dpojob_api.schema import Json
 from dpojob_api.status.failures import JobError, Reason
-from dpojob_trainer.destination.drafts import Draft
+from dpojob_trainer.model.raw_weights import DTYPES, as_bytes
 
 Tensors = dict[str, torch.Tensor]
 Digests = dict[str, tuple[torch.Size, torch.dtype, int]]
 
 # A file ends with the first layer that takes it past this size.
 FILE_BYTES = 64 * 2**20
+_TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -33,10 +35,7 @@ def check_finite(name: str, weight: torch.Tensor) -> None:
 
 
 def digests(tensors: Tensors) -> Digests:
-    return {
-        name: (tensor.shape, tensor.dtype, zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data))
-        for name, tensor in tensors.items()
-    }
+    return {name: (part.shape, part.dtype, zlib.crc32(as_bytes(part).numpy().data)) for name, part in tensors.items()}
 
 
 def compare(place: str, trained: Digests, found: Digests) -> None:
@@ -44,56 +43,79 @@ def compare(place: str, trained: Digests, found: Digests) -> None:
         raise RuntimeError(f"{place} does not read back as the trained weights: {', '.join(wrong[:3])}")
 
 
-def write_checked(file: Path, tensors: Tensors) -> None:
-    """Writes one safetensors file, and checks that it reads back the same. It empties `tensors` in between."""
-    written = digests(tensors)
-    save_file(tensors, file, {"format": "pt"})
-    tensors.clear()
-    compare(file.name, written, digests(load_file(file)))
+@dataclass(frozen=True)
+class Group:
+    """Tensors of a file that are made together. Mostly it is one."""
+
+    headers: Tensors
+    """On the meta device."""
+    gather: Callable[[], Callable[[], Tensors]]
+    """It is collective. A rank that writes the tensors then calls what it returns, which is not."""
 
 
-def _last_layers(sizes: list[int]) -> list[int]:
-    """The number of each file's last layer, counting from 1."""
-    ends, size = [], 0
-    for number, layer_size in enumerate(sizes, 1):
-        size += layer_size
-        if size >= FILE_BYTES or number == len(sizes):
-            ends.append(number)
+class TensorFile:
+    """The layout of a safetensors file. The library itself writes only whole files, from one process."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self.groups = groups
+        self.headers = {name: header for group in groups for name, header in group.headers.items()}
+        table: Json = {"__metadata__": {"format": "pt"}}
+        end = 0
+        # The widest types come first, so that every tensor is aligned.
+        for name, header in sorted(self.headers.items(), key=lambda item: (-item[1].itemsize, item[0])):
+            offsets = [end, end := end + header.nbytes]
+            table[name] = {"dtype": _TYPE_NAMES[header.dtype], "shape": list(header.shape), "data_offsets": offsets}
+        text = json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode()
+        text += b" " * (-len(text) % 8)
+        self._header = bytearray(len(text).to_bytes(8, "little") + text)
+        self._starts = {name: len(self._header) + table[name]["data_offsets"][0] for name in self.headers}
+        self.size = len(self._header) + end
+
+    def overlaps(self, group: Group, span: range) -> bool:
+        return any(
+            self._starts[name] < span.stop and self._starts[name] + header.nbytes > span.start
+            for name, header in group.headers.items()
+        )
+
+    def put_header(self, content: torch.Tensor, span: range) -> None:
+        """Copies into `content`, which is that span of the file, what it holds of the header."""
+        _copy(content, span, torch.frombuffer(self._header, dtype=torch.uint8), 0)
+
+    def put(self, content: torch.Tensor, span: range, group: Group, make: Callable[[], Tensors]) -> None:
+        """The same for a group's tensors."""
+        tensors = make()
+        for name, header in group.headers.items():
+            if (tensors[name].shape, tensors[name].dtype) != (header.shape, header.dtype):
+                raise RuntimeError(f"{name} does not have the shape and type that the export had planned for it")
+            _copy(content, span, as_bytes(tensors[name]), self._starts[name])
+
+
+def _copy(content: torch.Tensor, span: range, values: torch.Tensor, place: int) -> None:
+    start, stop = max(span.start, place), min(span.stop, place + len(values))
+    if start < stop:
+        content[start - span.start : stop - span.start].copy_(values[start - place : stop - place])
+
+
+def model_files(layers: list[list[Group]]) -> dict[str, TensorFile]:
+    """A model's files of weights, by their names. They are numbered if there are several."""
+    files: list[list[Group]] = []
+    size = FILE_BYTES
+    for layer in layers:
+        if size >= FILE_BYTES:
+            files.append([])
             size = 0
-    return ends
+        files[-1] += layer
+        size += sum(header.nbytes for group in layer for header in group.headers.values())
+    count = len(files)
+    return {
+        f"model{f'-{number:05}-of-{count:05}' * (count > 1)}.safetensors": TensorFile(groups)
+        for number, groups in enumerate(files, 1)
+    }
 
 
-class ModelFiles:
-    """Writes a model's weights, layer by layer, to numbered files with an index.
-
-    A file's name holds the number of files, and an object cannot be renamed, so the layers' `sizes` come first.
-    """
-
-    def __init__(self, draft: Draft, sizes: list[int]) -> None:
-        self._draft, self._ends = draft, _last_layers(sizes)
-        self._pending: Tensors = {}
-        self._places: dict[str, str] = {}
-        self._layers = self._bytes = 0
-
-    def add(self, layer: Tensors) -> None:
-        """Takes the next layer. It empties `layer`, so that the memory can be freed."""
-        self._pending |= layer
-        layer.clear()
-        self._layers += 1
-        if self._layers in self._ends:
-            self._flush()
-
-    def _flush(self) -> None:
-        number, count = self._ends.index(self._layers) + 1, len(self._ends)
-        file = self._draft.path / f"model{f'-{number:05}-of-{count:05}' * (count > 1)}.safetensors"
-        self._places |= dict.fromkeys(self._pending, file.name)
-        self._bytes += sum(tensor.nbytes for tensor in self._pending.values())
-        write_checked(file, self._pending)
-        # One flush of everything at the end could take longer than a stall.
-        self._draft.add(file, read_back=True)
-
-    def close(self) -> None:
-        if len(self._ends) > 1:
-            index = {"metadata": {"total_size": self._bytes}, "weight_map": self._places}
-            text = json.dumps(index, indent=2, sort_keys=True) + "\n"
-            (self._draft.path / "model.safetensors.index.json").write_text(text)
+def index_of(files: dict[str, TensorFile]) -> bytes:
+    """The content of `model.safetensors.index.json`."""
+    places = {tensor: name for name, file in files.items() for tensor in file.headers}
+    size = sum(header.nbytes for file in files.values() for header in file.headers.values())
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()

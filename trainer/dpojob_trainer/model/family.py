@@ -81,10 +81,3 @@ class Family:
             model = self._build(config, dtype=dtype)
         freeze_towers(model)
         return model
-
-    def from_pretrained(self, *arguments: Any, **options: Any) -> Any:
-        """As transformers' own, with `output_loading_info`."""
-        with leaving_out(self._left_out):
-            model, report = self._auto_class.from_pretrained(*arguments, **options)
-        freeze_towers(with_its_head(model))
-        return model, report

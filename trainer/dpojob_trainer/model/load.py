@@ -1,4 +1,4 @@
-"""The steps that loading any model shares. Under ZeRO-3 the weights are sharded as they load."""
+"""The steps that loading any model shares."""
 
 import logging
 from collections.abc import Iterator
@@ -7,15 +7,12 @@ from typing import Any
 
 import torch
 from deepspeed.utils import set_z3_leaf_module
-from transformers.integrations import HfDeepSpeedConfig
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
-from dpojob_api.schema import Json
 from dpojob_api.status.failures import Reason
 from dpojob_trainer.data.dataset import Dataset
 from dpojob_trainer.model.source import Source
 from dpojob_trainer.model.tokenizer import NEEDED_FILES, open_tokenizer
-from dpojob_trainer.model.transformers_patches import converting_alike_on_every_stage
 from dpojob_trainer.runtime.diagnosis import diagnose
 from dpojob_trainer.runtime.outages import in_brief
 from dpojob_trainer.runtime.retryable import is_temporary
@@ -91,35 +88,6 @@ def _turn_dropout_off(model: Any) -> None:
 def untie(config: Any) -> None:
     for section in (config, config.get_text_config()):
         section.tie_word_embeddings = False
-
-
-def load_pretrained(
-    auto_class: Any, noun: str, source: Source, config: Any, deepspeed_config: Json | None, dtype: torch.dtype
-) -> Any:
-    """`from_pretrained`, with no weight missing and with dropout off.
-
-    With no DeepSpeed configuration, the model is on the meta device and no weight is read.
-    """
-    # transformers and TRL look for this object, through a weak reference, to learn that ZeRO-3 is on.
-    sharding = deepspeed_config and HfDeepSpeedConfig(deepspeed_config)
-    with loading(source, "weights"), converting_alike_on_every_stage():
-        model, report = auto_class.from_pretrained(
-            source.folder,
-            config=config,
-            dtype=dtype,
-            trust_remote_code=source.trusted,
-            output_loading_info=True,
-            device_map=None if deepspeed_config else {"": "meta"},
-            # By default, transformers may fetch GPU kernels from the Hub, and use others to train than to evaluate.
-            use_kernels=False,
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise source.error(f"lacks {len(missing)} weights of {noun}, such as {missing[0]}.")
-    if not deepspeed_config:
-        # On the meta device, transformers leaves a tied head apart if the files hold it too.
-        model.tie_weights()
-    finish_loading(model, source, sharding)
-    return model
 
 
 def finish_loading(model: Any, source: Source, sharding: Any) -> None:

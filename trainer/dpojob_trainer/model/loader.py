@@ -1,7 +1,6 @@
 """Loads a causal language model: the policy's or the reference's."""
 
 import copy
-import gc
 import logging
 from functools import cached_property
 from typing import Any
@@ -11,12 +10,12 @@ from transformers import AutoConfig
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
-from dpojob_api.status.failures import JobError, Reason
+from dpojob_api.status.failures import Reason
 from dpojob_trainer.data.chat.stops import stop_ids
 from dpojob_trainer.data.conditions import Conditions
 from dpojob_trainer.model.borrowed_template import borrow_template
 from dpojob_trainer.model.layout import Layout
-from dpojob_trainer.model.load import load_pretrained, load_tokenizer, loading, prepare_model, untie
+from dpojob_trainer.model.load import load_tokenizer, loading, prepare_model, untie
 from dpojob_trainer.model.new_tokens import NewTokens, first_values, resize_tables
 from dpojob_trainer.model.nf4_layers import use_packed_weights
 from dpojob_trainer.model.quantized_config import Quantization, unmark
@@ -27,7 +26,9 @@ from dpojob_trainer.model.source import TEMPLATE_FROM, Source, Sources
 from dpojob_trainer.model.stop_tokens import declared_stops
 from dpojob_trainer.model.stored import StoredWeights
 from dpojob_trainer.model.streaming import load_streamed
-from dpojob_trainer.model.transformers_patches import is_from_initialization, on_meta
+from dpojob_trainer.model.transformers_patches import on_meta
+from dpojob_trainer.runtime.ranks import Ranks
+from dpojob_trainer.zero.slices import slice_span
 from dpojob_trainer.zero.weights import Weights
 
 _log = logging.getLogger(__name__)
@@ -47,18 +48,19 @@ def load_config(source: Source) -> Any:
     return config
 
 
-def _untie_if_stored_apart(source: Source, stored: StoredWeights, config: Any) -> None:
-    """Unties the head if the files hold one that differs from the embedding.
+def _untie_if_stored_apart(source: Source, config: Any, ranks: Ranks) -> None:
+    """Unties the head if the files hold one that differs from the embedding. Each rank compares its own slices.
 
-    Some merges leave a config that says tied beside a head of its own. Under ZeRO-3 transformers would drop it.
+    Some merges leave a config that says tied beside a head of its own.
     """
     if not any(getattr(section, "tie_word_embeddings", False) for section in (config, config.get_text_config())):
         return
-    headers = {name: header for layer in stored.layers.values() for name, header in layer.items()}
-    for name in (name for name in headers if name.endswith(("lm_head.weight", "embed_out.weight"))):
-        head = stored.tensor(name)
-        alike = [other for other, header in headers.items() if header.shape == head.shape and other != name]
-        if alike and not any(torch.equal(stored.tensor(other), head) for other in alike):
+    stored = StoredWeights(source.folder)
+    for name in (name for name in stored.headers if name.endswith(("lm_head.weight", "embed_out.weight"))):
+        shape = stored.headers[name].shape
+        head = stored.open(name)(span := slice_span(shape))
+        alike = [other for other, header in stored.headers.items() if header.shape == shape and other != name]
+        if alike and not any(all(ranks.all_gather(stored.open(other)(span).equal(head))) for other in alike):
             _log.warning("%s has a head that differs from its embedding, so the two are not tied.", source.name)
             untie(config)
 
@@ -209,18 +211,8 @@ class ModelLoader:
             return None
         return Quantizer(self.spec.lora, self.adapter)
 
-    def _load_plain(self, config: Any, deepspeed_config: Json | None, dtype: torch.dtype) -> Any:
-        try:
-            return load_pretrained(self.family, "a causal language model", self.source, config, deepspeed_config, dtype)
-        except JobError as error:
-            # Some families, such as BLT, compute first values from a weight's shape, and a sharded weight has none.
-            if not is_from_initialization(error.__cause__):
-                raise
-        gc.collect()
-        return load_streamed(self.family, self.source, config, deepspeed_config, dtype)
-
     def load(self, deepspeed_config: Json | None, dtype: torch.dtype) -> Any:
-        """The model with its weights and no adapter. Under ZeRO-3 they are sharded as they load.
+        """The model with its weights and no adapter. Each rank reads its share of them.
 
         With no DeepSpeed configuration, the weights are fetched and checked, but the model stays on the meta device,
         and has no rows for the new tokens yet.
@@ -228,19 +220,14 @@ class ModelLoader:
         source, config = self.source, self.config
         source.fetch_weights()
         with loading(source, "weights"):
-            stored = StoredWeights(source.folder)
-            _untie_if_stored_apart(source, stored, config)
+            _untie_if_stored_apart(source, config, self._sources.coordinator)
         source.barrier()
         if self._rows != self._stored_rows:
             config = copy.deepcopy(config)
             config.get_text_config().vocab_size = self._stored_rows
-        # from_pretrained cannot shard weights that change on their way in.
-        if self.quantizer or stored.is_quantized:
-            packers = self.quantizer.converters if self.quantizer else None
-            model = load_streamed(self.family, source, config, deepspeed_config, dtype, packers)
-            use_packed_weights(model)
-        else:
-            model = self._load_plain(config, deepspeed_config, dtype)
+        packers = self.quantizer.converters if self.quantizer else None
+        model = load_streamed(self.family, source, config, deepspeed_config, dtype, packers)
+        use_packed_weights(model)
         if deepspeed_config:
             self.resize(model, Weights())
         prepare_model(model)

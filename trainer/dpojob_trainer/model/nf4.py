@@ -16,7 +16,8 @@ import torch.nn.functional as F
 
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.runtime.hidden_modules import hidden
-from dpojob_trainer.zero.slices import whole_shape
+from dpojob_trainer.zero.shares import ReadSpan, all_shares, spans_of
+from dpojob_trainer.zero.slices import join, rank_and_size, slice_size, slice_span, whole_shape
 from dpojob_trainer.zero.weights import Weights
 
 _log = logging.getLogger(__name__)
@@ -118,15 +119,38 @@ class Packing:
         vars(parameter)["packing"] = self
         return parameter
 
-    def pack(self, values: torch.Tensor, device: str) -> torch.nn.Parameter:
-        """Rounds the values to `dtype` and quantizes them, a few at a time: the device never holds them all."""
-        packed = torch.empty(self.size, dtype=torch.uint8, device=device)
-        levels, flat = _levels(packed.device), (values.T if self.is_transposed else values).reshape(-1)
-        bounds, parts = (levels[:-1] + levels[1:]) / 2, (part.split(_BLOCKS_AT_ONCE) for part in self._parts(packed))
-        for chunk, codes, scales in zip(flat.split(_BLOCKS_AT_ONCE * BLOCK), *parts, strict=True):
+    def _pack_blocks(self, read: ReadSpan, span: range, codes: torch.Tensor, scales: torch.Tensor) -> None:
+        """Rounds those values to `dtype` and quantizes them, a few at a time: the device never holds them all."""
+        levels = _levels(codes.device)
+        bounds = (levels[:-1] + levels[1:]) / 2
+        for first in range(0, math.ceil(len(span) / BLOCK), _BLOCKS_AT_ONCE):
             heartbeat.tick("quantizing the weights")
-            blocks = F.pad(chunk.to(device).to(self.dtype), (0, -len(chunk) % BLOCK)).view(-1, BLOCK)
-            codes[:], scales[:] = _quantize(blocks, bounds)
+            chunk = read(span[first * BLOCK :][: _BLOCKS_AT_ONCE * BLOCK]).to(codes.device).to(self.dtype)
+            blocks = F.pad(chunk, (0, -len(chunk) % BLOCK)).view(-1, BLOCK)
+            codes[first : first + len(blocks)], scales[first : first + len(blocks)] = _quantize(blocks, bounds)
+
+    def _by_blocks(self, read: ReadSpan, device: str) -> ReadSpan:
+        """The same values, in the order of the blocks."""
+        if not self.is_transposed:
+            return read
+        return spans_of(all_shares(read, self.shape, self.dtype, device).T)
+
+    def pack(self, values: torch.Tensor, device: str) -> torch.nn.Parameter:
+        packed = torch.empty(self.size, dtype=torch.uint8, device=device)
+        read = spans_of(values.T if self.is_transposed else values)
+        self._pack_blocks(read, range(self.shape.numel()), *self._parts(packed))
+        return self.parameter(packed)
+
+    def pack_in_shares(self, read: ReadSpan, device: str) -> torch.nn.Parameter:
+        """The same as `pack`, but each rank reads and quantizes its share of the blocks. It is collective."""
+        packed, read = torch.empty(self.size, dtype=torch.uint8, device=device), self._by_blocks(read, device)
+        (codes, scales), own = self._parts(packed), slice_span(torch.Size([self._blocks]))
+        span = range(self.shape.numel())[own.start * BLOCK : own.stop * BLOCK]
+        self._pack_blocks(read, span, codes[own.start :], scales[own.start :])
+        for part in (codes, scales) if rank_and_size()[1] > 1 else ():
+            share = part.new_zeros(slice_size(scales.shape), *part.shape[1:])
+            share[: len(own)] = part[own.start : own.stop]
+            part.copy_(join(share.view(-1), part.shape))
         return self.parameter(packed)
 
     def unpack(self, packed: torch.Tensor) -> torch.Tensor:

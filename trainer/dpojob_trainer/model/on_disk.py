@@ -1,57 +1,12 @@
-"""A model whose weights stay in their files, and are read a layer at a time. It serves one process with no engine."""
+"""A model whose weights stay in their files, and are read one at a time. It serves one process with no engine."""
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
-from dpojob_trainer.model.lora_merge import entries
-from dpojob_trainer.model.stored import StoredWeights
-from dpojob_trainer.model.transformers_patches import as_in_memory, conversions_of, skeleton_of
+from dpojob_trainer.model.source_files import SourceFiles
 from dpojob_trainer.zero.slices import whole_shape
 from dpojob_trainer.zero.weights import Weights
-
-
-class SourceFiles:
-    """A model's folder, read by the tensors of the model that was built from it on the meta device."""
-
-    def __init__(self, model: Any, folder: Path) -> None:
-        self._skeleton, tensors = skeleton_of(model), entries(model)
-        self._stored = StoredWeights(folder, model.dtype)
-        self._conversions = conversions_of(self._skeleton)
-        self._places = {
-            tensors[name].tensor: (layer, name, header.shape)
-            for layer, stored in self._stored.layers.items()
-            for name, header in as_in_memory(self._skeleton, dict(stored), self._conversions)
-            if name in tensors
-        }
-        self._open: dict[str, dict[str, torch.Tensor]] = {}
-
-    def __contains__(self, tensor: torch.Tensor) -> bool:
-        return tensor in self._places
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        """The model's tensors that the files hold, layer by layer."""
-        return iter(self._places)
-
-    def shape(self, tensor: torch.Tensor) -> torch.Size:
-        return self._places[tensor][2]
-
-    def mapped(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The values in their stored type. They may share memory with the file."""
-        layer, name, _ = self._places[tensor]
-        if layer not in self._open:
-            self.close()
-            self._open[layer] = dict(as_in_memory(self._skeleton, self._stored.read(layer), self._conversions))
-        return self._open[layer][name]
-
-    def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.mapped(tensor).to(tensor.dtype, copy=True)
-
-    def close(self) -> None:
-        """Lets go of the layer that was last read."""
-        self._open.clear()
 
 
 class WeightsOnDisk(Weights):
@@ -62,8 +17,13 @@ class WeightsOnDisk(Weights):
         self._source = source
         self._values: dict[torch.Tensor, Callable[[], torch.Tensor]] = {}
 
+    def _stored(self, parameter: torch.Tensor) -> torch.Tensor:
+        values = self._source.whole(parameter).to(parameter.dtype, memory_format=torch.contiguous_format, copy=True)
+        self._source.close()
+        return values
+
     def whole(self, parameter: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        values = self._values[parameter]() if parameter in self._values else self._source.read(parameter)
+        values = self._values[parameter]() if parameter in self._values else self._stored(parameter)
         return values.view(whole_shape(parameter)).to(dtype or values.dtype)
 
     def buffer(self, buffer: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,8 @@ from dpojob_trainer.model.lora import Adapter, Choice, new_adapter
 from dpojob_trainer.model.lora_merge import absorb_adapter
 from dpojob_trainer.model.nf4 import PackedWeights
 from dpojob_trainer.model.nf4_layers import adapting
-from dpojob_trainer.model.on_disk import SourceFiles, WeightsOnDisk
+from dpojob_trainer.model.on_disk import WeightsOnDisk
+from dpojob_trainer.model.source_files import SourceFiles
 from dpojob_trainer.model.stop_tokens import add_stops, missing_stops
 from dpojob_trainer.zero.weights import Weights
 

@@ -43,7 +43,7 @@ class Quantizer:
     def converters(self, model: Any, dtype: torch.dtype) -> dict[torch.Tensor, Convert]:
         """What packs each weight as it loads."""
         packings = self._packings(model, dtype, kernel_for(get_accelerator().current_device_name(), dtype))
-        return {weight: packing.pack for weight, packing in packings.items()}
+        return {weight: packing.pack_in_shares for weight, packing in packings.items()}
 
     def pack_on_meta(self, model: Any, dtype: torch.dtype) -> None:
         """Gives a model with no weights the sizes and the code of a quantized one."""

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification, logging
+from transformers import AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
@@ -15,11 +15,10 @@ from dpojob_api.schema import Json
 from dpojob_api.status.failures import Reason
 from dpojob_trainer.model.adapter import load_adapter, load_reward_adapter_config, read_tensors
 from dpojob_trainer.model.family import Family
-from dpojob_trainer.model.load import load_pretrained, load_tokenizer, loading
+from dpojob_trainer.model.load import load_tokenizer, loading
 from dpojob_trainer.model.loader import load_config
 from dpojob_trainer.model.lora import PREFIX, add_adapter
 from dpojob_trainer.model.source import Source, Sources
-from dpojob_trainer.model.stored import StoredWeights
 from dpojob_trainer.model.streaming import load_streamed
 from dpojob_trainer.model.transformers_patches import on_meta
 from dpojob_trainer.zero.slices import whole_shape
@@ -27,23 +26,6 @@ from dpojob_trainer.zero.weights import Weights
 
 _USE_PYTHON = "For any other, use a python judge."
 _LANGUAGE_MODELS = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), *MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.values()}
-
-
-class _BaseOfAdapter:
-    """Stands in for transformers' auto class. The base may lack the weights that the adapter brings: its head."""
-
-    def __init__(self, family: Family, brought: Collection[str]) -> None:
-        self._family, self._brought = family, set(brought)
-
-    def from_pretrained(self, *arguments: Any, **options: Any) -> tuple[Any, Json]:
-        verbosity = logging.get_verbosity()
-        # transformers would warn that the head is missing and needs training.
-        logging.set_verbosity_error()
-        try:
-            model, report = self._family.from_pretrained(*arguments, **options)
-        finally:
-            logging.set_verbosity(verbosity)
-        return model, report | {"missing_keys": set(report["missing_keys"]) - self._brought}
 
 
 def _resize_as_saved(model: Any, shapes: dict[str, torch.Size]) -> None:
@@ -100,12 +82,7 @@ class RewardSource:
         """`brought` names the tensors that the adapter holds."""
         base, noun = self._base, "a sequence classifier"
         base.fetch_weights()
-        with loading(base, "weights"):
-            is_quantized = StoredWeights(base.folder).is_quantized
-        if is_quantized:
-            return load_streamed(self._family, base, self.config, deepspeed_config, dtype, noun=noun, brought=brought)
-        auto_class = _BaseOfAdapter(self._family, brought) if brought else self._family
-        return load_pretrained(auto_class, noun, base, self.config, deepspeed_config, dtype)
+        return load_streamed(self._family, base, self.config, deepspeed_config, dtype, noun=noun, brought=brought)
 
     def load(self, tokenizer: Any, deepspeed_config: Json, dtype: torch.dtype) -> Any:
         """The model with its weights.

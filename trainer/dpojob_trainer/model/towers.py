@@ -26,8 +26,6 @@ class AbsentTower(torch.nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
-        # transformers collects this from a model's children, and then does not report their tensors as left over.
-        self._keys_to_ignore_on_load_unexpected = {rf"(^|\.){name}\."}
 
     def forward(self, *_inputs: Any, **_options: Any) -> NoReturn:
         raise RuntimeError(f"The model needs its {self.name}, and only text is given")

@@ -4,17 +4,19 @@ import copy
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from traceback import extract_tb
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers import PreTrainedConfig, initialization
 from transformers.cache_utils import DynamicLayer
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Chunk,
+    Concatenate,
+    MergeModulelist,
+    Split,
     Transpose,
     WeightConverter,
     dot_natural_key,
@@ -24,8 +26,6 @@ from transformers.core_model_loading import (
 from transformers.integrations import deepspeed
 
 from dpojob_trainer.model.towers import language_modules, leaving_out, places_left_out
-
-_convert_for_zero3 = deepspeed._apply_weight_conversions_to_state_dict
 
 Tensors = dict[str, torch.Tensor]
 
@@ -146,6 +146,11 @@ class Conversion:
         tensors = ((name, pattern, stored[name]) for name, pattern in self.patterns.items())
         return self._run(copy.deepcopy(self.converter), self.target, tensors)
 
+    def only_joins_or_splits(self, axes: int) -> bool:
+        """Whether `load` does no more than that, and only along the first `axes`."""
+        movers = Chunk | Concatenate | MergeModulelist | Split
+        return all(isinstance(step, movers) and 0 <= step.dim < axes for step in self.converter.operations)
+
     def save(self, loaded: Tensors, like: Tensors) -> Tensors:
         """The inverse of `load`, for the checkpoint whose tensors are `like`.
 
@@ -210,55 +215,15 @@ def may_be_missing(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
 
 
-def is_from_initialization(error: BaseException | None) -> bool:
-    """Whether a model raised it while it gave its weights their first values."""
-    return error is not None and any(frame.name == "_init_weights" for frame in extract_tb(error.__traceback__))
-
-
-def initialize_again(model: Any) -> None:
+def initialize_again(model: Any, but: Iterable[torch.Tensor]) -> None:
     """Gives first values to the tensors that were put into a model after it was built."""
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
+    for tensor in but:
+        vars(tensor)["_is_hf_initialized"] = True
     model.initialize_weights()
 
 
 def as_on_disk(skeleton: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The tensors with the names and shapes that save_pretrained would give them."""
     return dict(revert_weight_conversion(skeleton, tensors))
-
-
-def _convert(skeleton: Any, tensors: Tensors, transforms: list[Any]) -> Iterator[Tensors]:
-    """transformers' conversion for ZeRO-3, with a rule that only its other loader has.
-
-    A tensor keeps its name if that is the model's and the new one is not, as does DeepSeek-V4's last norm.
-    """
-    own, prefix = skeleton.state_dict(), skeleton.base_model_prefix
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    renamings = [transform for transform in transforms if transform not in converters]
-    yield {
-        name: tensor
-        for name, tensor in tensors.items()
-        if name in own and rename_source_key(name, renamings, converters, prefix, own)[0] not in own
-    }
-    yield from _convert_for_zero3(skeleton, tensors, transforms)
-
-
-def converting_alike_on_every_stage() -> AbstractContextManager[Any]:
-    """Inside it, from_pretrained finds the same tensors in a checkpoint with ZeRO-3 as without."""
-
-    def convert(model: Any, tensors: Tensors, transforms: list[Any]) -> Iterator[Tensors]:
-        # A conversion may ask for the shape of the weight that it fills, and a sharded weight has none.
-        has_converters = any(isinstance(transform, WeightConverter) for transform in transforms)
-        return _convert(skeleton_of(model) if has_converters else model, tensors, transforms)
-
-    return mock.patch.object(deepspeed, "_apply_weight_conversions_to_state_dict", convert)
-
-
-def as_in_memory(
-    skeleton: Any, tensors: dict[str, torch.Tensor], conversions: list[Any] | None = None
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """What from_pretrained would make of a file's tensors, one at a time."""
-    conversions = conversions_of(skeleton) if conversions is None else conversions
-    for group in _convert(skeleton, tensors, conversions):
-        while group:
-            yield group.popitem()

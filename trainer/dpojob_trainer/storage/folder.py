@@ -81,7 +81,25 @@ def file_chunks(file: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def crc32(chunks: Iterable[bytes]) -> int:
+def _times(first: int, second: int) -> int:
+    """The product of two polynomials modulo CRC-32's. The highest bit is the lowest power."""
+    product = 0
+    for bit in reversed(range(32)):
+        product ^= second * (first >> bit & 1)
+        second = second >> 1 ^ 0xEDB88320 * (second & 1)
+    return product
+
+
+def crc32_of_both(first: int, second: int, second_size: int) -> int:
+    """The checksum of two stretches in a row, from that of each. It is zlib's `crc32_combine`, which Python lacks."""
+    shift = 1 << 23
+    for bit in range(second_size.bit_length()):
+        first = _times(shift, first) if second_size >> bit & 1 else first
+        shift = _times(shift, shift)
+    return first ^ second
+
+
+def crc32(chunks: Iterable[bytes | memoryview]) -> int:
     value = 0
     for chunk in chunks:
         value = zlib.crc32(chunk, value)

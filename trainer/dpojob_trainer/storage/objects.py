@@ -181,9 +181,24 @@ class Objects:
                     etag = self._copy_part(key, span, part)
                 return {"PartNumber": number, "ETag": etag}
 
-            parts = {"Parts": list(_in_order(send, enumerate([*copies, *fresh] or [range(0)], 1)))}
-            found = self.find(key)
-            self._commit("complete_multipart_upload", key, found, fence(), MultipartUpload=parts, UploadId=upload)
+            self.complete(key, upload, list(_in_order(send, enumerate([*copies, *fresh] or [range(0)], 1))), fence)
+
+    def send_parts(self, key: str, upload: str, span: range, read: Callable[[range], bytes]) -> list[Json]:
+        """Adds that span of the object to an upload that others add to as well. Returns what `complete` needs of it.
+
+        It must begin at a multiple of PIECE_BYTES, and end at one or with the object.
+        """
+
+        def send(piece: range) -> Json:
+            part: Json = {"PartNumber": piece.start // PIECE_BYTES + 1}
+            return part | {"ETag": self._change("upload_part", key, Body=read(piece), UploadId=upload, **part)["ETag"]}
+
+        return list(_in_order(send, _pieces(span, PIECE_BYTES)))
+
+    def complete(self, key: str, upload: str, parts: list[Json], fence: Fence) -> None:
+        """Makes an upload the object. Raises Conflict if another attempt has come in since the fence."""
+        found, listed = self.find(key), {"Parts": parts}
+        self._commit("complete_multipart_upload", key, found, fence(), MultipartUpload=listed, UploadId=upload)
 
     def write_once(self, key: str, content: bytes, fence: Fence, *, in_parts: bool = False) -> None:
         """Writes a small object. Raises Conflict if another attempt has come in since the fence."""

@@ -46,6 +46,15 @@ def apply(timeout: timedelta) -> None:
     )
 
 
+def shard_without_broadcast(zero: Any, parameter: Any) -> None:
+    """Has a `zero.Init` keep this rank's slice of a parameter that is on the device. The other values may be anything.
+
+    DeepSpeed's own way sends rank 0's whole parameter to all the others first.
+    """
+    zero._convert_to_deepspeed_param(parameter)
+    parameter.partition()
+
+
 def gather_as_one(module: Any) -> None:
     """Has ZeRO-3 gather all of a module's weights at once. It still collects their gradients one by one."""
     set_z3_leaf_module(module, True)

@@ -38,6 +38,12 @@ def slice_size(shape: torch.Size) -> int:
     return math.ceil(shape.numel() / rank_and_size()[1])
 
 
+def slice_span(shape: torch.Size) -> range:
+    """The places in the flattened tensor that this rank's slice holds. It may be short of `slice_size`, or empty."""
+    start = rank_and_size()[0] * slice_size(shape)
+    return range(shape.numel())[start : start + slice_size(shape)]
+
+
 def slice_of(whole: torch.Tensor) -> torch.Tensor:
     size = slice_size(whole.shape)
     part = whole.detach().reshape(-1)[rank_and_size()[0] * size :][:size]
