@@ -137,12 +137,11 @@ def _as_in_memory(model, _stored):
     return layout.lay_out(model, skeleton_of(model).state_dict())
 
 
-def _without_writing(rehearse):
-    def gathering(self):
-        self._writes = False
-        rehearse(self)
-
-    return gathering
+def _without_writing(self):
+    """The device's part in the export's rehearsal."""
+    pieces = [piece for layer in exporter._one_of_each_kind(self._layers) for piece in layer.pieces]
+    for entry in [*self._adapter.values(), *(entry for piece in pieces for entry in piece.entries.values())]:
+        self._value(entry)()
 
 
 def _job(case, work):
@@ -170,7 +169,7 @@ def count(case, work):
         mock.patch.object(steps, "ExportCheck"),
         mock.patch.object(exporter, "lay_out", _as_in_memory),
         mock.patch.object(steps.Store, "rehearse"),
-        mock.patch.object(steps.Exporter, "rehearse", _without_writing(steps.Exporter.rehearse)),
+        mock.patch.object(steps.Exporter, "rehearse", _without_writing),
         mock.patch.object(Loop, "_step", _counting(Loop._step)),
     ):
         try:
