@@ -1,6 +1,8 @@
 """A model's files of weights, read as they are: a whole tensor, or any stretch of one."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -60,6 +62,16 @@ def _table(file: Path) -> tuple[int, dict[str, Any]]:
         return 8 + size, json.loads(stream.read(size))
 
 
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    """A failed read names no file. With one, a volume's passing fault is not taken for a fault of the model."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(file)
+        raise
+
+
 class RawWeights:
     """The tensors in a model's folder. Making one reads only the files' headers."""
 
@@ -99,7 +111,7 @@ class RawWeights:
         data, entries = self._table(file)
         self._check(name, DTYPES.get(entries[name]["dtype"]), torch.Size(entries[name]["shape"]))
         # A mapped file would be read a few pages at a time, which is slow on a network.
-        with file.open("rb", buffering=0) as stream:
+        with file.open("rb", buffering=0) as stream, _naming(file):
             stream.seek(data + entries[name]["data_offsets"][0] + start)
             while len(into):
                 heartbeat.tick("a read of weights")

@@ -76,8 +76,9 @@ def _generation_config(source: Source) -> Any:
 
 
 def _check_complete(model: Any, source: Source, files: SourceFiles, noun: str, brought: Collection[str]) -> None:
-    needed = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in brought}
-    missing = sorted(name for name, tensor in needed.items() if tensor not in files and not may_be_missing(model, name))
+    needed = model.state_dict(keep_vars=True)
+    absent = (name for name, tensor in needed.items() if tensor not in files and name not in brought)
+    missing = sorted(name for name in absent if not may_be_missing(model, name))
     if missing:
         raise source.error(f"lacks {len(missing)} weights of {noun}, such as {missing[0]}.")
     for name, tensor in needed.items():
