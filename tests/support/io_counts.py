@@ -7,6 +7,7 @@ touched count as read.
 
 import json
 import re
+import threading
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -26,8 +27,11 @@ def _io():
     def field(file, name):
         return int(re.search(rf"{name}: (\d+)", Path(file).read_text())[1])
 
+    # The heartbeat reads /proc for as long as the rank lives.
+    (beat,) = (thread.native_id for thread in threading.enumerate() if thread.name == "heartbeat")
+    read = field("/proc/self/io", "rchar") - field(f"/proc/self/task/{beat}/io", "rchar")
     # gloo's threads write to sockets, which the process's figure would include.
-    return Counter(read=field("/proc/self/io", "rchar"), written=field("/proc/thread-self/io", "wchar"))
+    return Counter(read=read, written=field("/proc/thread-self/io", "wchar"))
 
 
 def _mapped_bytes():

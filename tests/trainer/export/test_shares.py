@@ -22,6 +22,7 @@ MB = 10**6
 MODELS = {"0.5B": [272] + [90] * 8, "8B": [1051] * 2 + [436] * 32, "70B": [2101] * 2 + [1711] * 80}
 
 
+@pytest.mark.matrix
 def test_no_rank_reads_or_writes_much_over_its_share_though_the_embedding_is_most_of_the_model(work, tmp_path):
     shape = {"vocab_size": 32_000, "hidden_size": 256, "intermediate_size": 1024, "tie_word_embeddings": True}
     source = tiny.save_model(tmp_path / "source", "mixtral", num_hidden_layers=1, **shape)
