@@ -26,6 +26,12 @@ def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
     return output
 
 
+def onednn_blocked(weight: torch.Tensor) -> torch.Tensor:
+    """A copy of a weight in oneDNN's own format, which only `onednn_linear` can read."""
+    blocked: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight.default(weight, 8)
+    return blocked
+
+
 def collectives_entered() -> int:
     """How many collectives this rank has entered, over all its process groups.
 

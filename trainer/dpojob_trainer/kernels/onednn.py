@@ -25,6 +25,11 @@ def _suits(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
     )
 
 
+def can_block(weight: torch.Tensor) -> bool:
+    """Whether oneDNN can keep this weight in its own format."""
+    return _ON_X86 and weight.is_cpu and weight.dtype == torch.float32
+
+
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """As `F.linear` for two matrices, but with no gradient."""
     if _suits(rows, weight, bias):

@@ -1,6 +1,7 @@
 """Where the trainer reaches past transformers' public API. `test_transformers_patches.py` fails when a name moves."""
 
 import copy
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -68,7 +69,8 @@ class AttentionSwitch:
 
 
 def _instructions(function: Any) -> Any:
-    code = getattr(function, "__code__", None)
+    # A decorator's instructions are the same whatever it wraps.
+    code = getattr(inspect.unwrap(function), "__code__", None)
     return code and (code.co_code, code.co_names, code.co_consts)
 
 
