@@ -11,6 +11,7 @@ from dpojob_trainer.engine.engine import Engine
 from dpojob_trainer.reference.snapshot import Snapshot
 from dpojob_trainer.runtime.diagnosis import diagnose
 from dpojob_trainer.zero.gathered import gathered
+from dpojob_trainer.zero.resident import SHARE_OF_FREE_MEMORY
 from dpojob_trainer.zero.slices import whole_bytes
 
 # The share of free memory that gathered weights may take. The rest is for the cache and the activations.
@@ -32,7 +33,7 @@ class GenerationWeights:
     """Gathers ZeRO-3's weights for generation where they fit, and swaps the reference's in and out."""
 
     def __init__(self, job: JobConfig, engine: Engine, trainable: dict[str, torch.Tensor]) -> None:
-        self._job, self.engine, self._trainable = job, engine, dict.fromkeys(trainable.values())
+        self._job, self.engine, self.trainable = job, engine, dict.fromkeys(trainable.values())
         self.in_step = job.spec.zero.stage == 3
         """Whether the weights stay sharded, so that every pass is collective."""
         self._gathers = False
@@ -62,8 +63,13 @@ class GenerationWeights:
         self._gathers, self.in_step = True, False
         return "Generating with gathered weights"
 
+    def room_for_copies(self) -> float:
+        """The bytes that copies of weights may take for good. It is 0 once an attempt has run out of memory."""
+        free = self.engine.device.free_bytes(self._job.resolved.processes_per_replica)
+        return 0 if self._job.history.shortages else SHARE_OF_FREE_MEMORY * free
+
     def _gather(self, *, trainable: bool) -> AbstractContextManager[None]:
-        parameters = (param for param in self.engine.model.parameters() if (param in self._trainable) == trainable)
+        parameters = (param for param in self.engine.model.parameters() if (param in self.trainable) == trainable)
         return self.engine.gathered(parameters) if self._gathers else nullcontext()
 
     @contextmanager

@@ -52,9 +52,14 @@ def project(given: torch.Tensor, weight: Any, bias: torch.Tensor | None, down: A
     return _Projection.apply(given, weight, bias, down, up, scale)  # type: ignore[no-untyped-call]
 
 
+def stored_weight(layer: Any) -> Any:
+    """A linear layer's weight as it is stored, which may be packed."""
+    return packed_in(layer)["weight"] if isinstance(layer, PackedLinear) else layer.weight
+
+
 def forward(layer: Any, given: torch.Tensor) -> Any:
     base, down, up = layer.base_layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    weight = packed_in(base)["weight"] if isinstance(base, PackedLinear) else base.weight
+    weight = stored_weight(base)
     if not given.dtype == (packing_of(weight) or weight).dtype == down.dtype or torch.is_autocast_enabled(
         down.device.type
     ):
@@ -63,12 +68,19 @@ def forward(layer: Any, given: torch.Tensor) -> Any:
     return project(given, weight, base.bias, down, up, layer.scaling["default"])
 
 
+def is_linear(layer: Any) -> bool:
+    """Whether the layer only multiplies by its weight, and adds its bias."""
+    return isinstance(layer, torch.nn.Linear) and type(layer).forward in (torch.nn.Linear.forward, PackedLinear.forward)
+
+
+def is_adapted_linear(layer: Any) -> bool:
+    """Whether it is such a layer with a plain adapter, apart from dropout."""
+    return type(layer) is lora.Linear and is_linear(layer.base_layer) and layer.lora_B["default"].bias is None
+
+
 def suits(layer: Any) -> bool:
     return (
-        type(layer) is lora.Linear
-        and isinstance(layer.base_layer, torch.nn.Linear)
-        and type(layer.base_layer).forward in (torch.nn.Linear.forward, PackedLinear.forward)
+        is_adapted_linear(layer)
         and not any(param.requires_grad for param in layer.base_layer.parameters())
         and isinstance(layer.lora_dropout["default"], torch.nn.Identity)
-        and layer.lora_B["default"].bias is None
     )

@@ -26,7 +26,13 @@ class RolloutGenerator:
     def start(self, weights: GenerationWeights) -> str:
         """Gets ready to generate with these weights, and returns a line for the log."""
         self._generator = Generator(
-            self._context, self._tokenizer, weights, self._temperature, CACHED_FOR_EACH_TRAINED, self._never_generated
+            self._context,
+            self._tokenizer,
+            weights,
+            self._temperature,
+            CACHED_FOR_EACH_TRAINED,
+            self._never_generated,
+            keeps_copies=True,
         )
         return self._generator.how
 

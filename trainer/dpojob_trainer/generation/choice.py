@@ -1,0 +1,140 @@
+"""Chooses the fastest way to generate that gives the model's own result."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+
+from dpojob_api.status.failures import Reason
+from dpojob_trainer.engine.engine import Engine
+from dpojob_trainer.generation.batch import NewBatch
+from dpojob_trainer.generation.continuous import ContinuousBatch
+from dpojob_trainer.generation.fused_layers import FusedLayers
+from dpojob_trainer.generation.padded import PaddedBatch, UncachedBatch
+from dpojob_trainer.kernels import lora
+from dpojob_trainer.logprobs.probe import TOLERANCE, shared
+from dpojob_trainer.logprobs.rope import RopeScaling
+from dpojob_trainer.runtime.diagnosis import diagnose
+
+# Some models give the tokens of images the lowest logit there is.
+_UNLIKELY = -100
+_PROMPTS = ([2, 3, 4, 5, 6], [2, 7], [8, 9])
+# Its first pass has room for two of those prompts, so the third starts beside rows that go on.
+_CONTINUOUS = functools.partial(ContinuousBatch, cached_tokens=1000, read_tokens=7)
+_DIFFERS = "the model's result would change"
+
+
+class Batching(Enum):
+    CONTINUOUS = auto()
+    PADDED = auto()
+    UNCACHED = auto()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a model generates."""
+
+    batching: Batching
+    note: str
+    """For the log."""
+    fused: FusedLayers | None = None
+
+    def layers(self) -> AbstractContextManager[None]:
+        """Puts the fused layers, if any, in the model. Enter it without gradients."""
+        return self.fused.in_the_model() if self.fused else nullcontext()
+
+
+def _is_close(engine: Engine, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    return bool((ours - theirs).norm() <= TOLERANCE[engine.device.precision][0] * theirs.norm())
+
+
+def _trial(engine: Engine, new_batch: NewBatch) -> tuple[list[list[int]], torch.Tensor]:
+    """Three passes, in which rows start, move, end and grow. Returns the last one's sequences and logits."""
+    batch, waiting = new_batch(engine, _PROMPTS, 2, 3), [prompt for prompt in _PROMPTS for _ in range(2)]
+    sequences: list[list[int]] = []
+    for kept in ([], [3, 1, 0], None):
+        if kept:
+            batch.keep(kept)
+            sequences = [sequences[row] for row in kept]
+        tokens = list(range(10, 10 + len(sequences)))
+        logits = batch.advance(tokens)
+        sequences = [[*sequence, token] for sequence, token in zip(sequences, tokens, strict=True)]
+        sequences += [waiting.pop(0) for _ in logits[len(tokens) :]]
+    return sequences, logits
+
+
+def _matches_whole_passes(engine: Engine, new_batch: NewBatch, fused: FusedLayers | None, *, is_sharded: bool) -> bool:
+    # Cleaning up after ZeRO-3 would free the weights that were gathered behind its back.
+    apart = engine.no_grad_sync if is_sharded else nullcontext
+    with apart(), engine.generating(), fused.in_the_model() if fused else nullcontext():
+        sequences, logits = _trial(engine, new_batch)
+    with apart(), engine.generating():
+        expected = UncachedBatch(engine, sequences, 1, 1).advance([])
+    ours, theirs = (found.log_softmax(1).clamp(min=_UNLIKELY) for found in (logits, expected))
+    return _is_close(engine, *(logps - logps.mean(1, keepdim=True) for logps in (ours, theirs)))
+
+
+def _adapters_match(engine: Engine, fused: FusedLayers) -> bool:
+    """Compares a layer's projections with PEFT's, under random adapters. A new adapter adds nothing to a whole pass."""
+    random = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=random).to(engine.device.where, engine.device.dtype)
+
+    groups = fused.groups(fused.layers[0])
+    ups = [layer.lora_B["default"].weight for group in groups for layer in filter(lora.is_adapted_linear, group)]
+    held = [up.data for up in ups]
+    try:
+        for up in ups:
+            up.data = noise(*up.shape)
+        with engine.evaluating():
+            for group in groups:
+                rows = noise(3, group[0].in_features)
+                theirs = torch.cat([type(layer).forward(layer, rows) for layer in group], 1)
+                if not _is_close(engine, fused.projection(group)(rows).float(), theirs.float()):
+                    return False
+        return True
+    finally:
+        for up, data in zip(ups, held, strict=True):
+            up.data = data
+
+
+def _problem(engine: Engine, matches: Callable[[], bool]) -> str | None:
+    """Why a check fails on any rank, or None. It is collective."""
+    try:
+        problem = None if matches() else _DIFFERS
+    except Exception as error:
+        if diagnose(error).reason != Reason.CRASHED:
+            raise
+        problem = f"the model fails that way ({type(error).__name__}: {str(error)[:200]})"
+    return shared(engine, problem)
+
+
+def _obstacle(engine: Engine) -> str | None:
+    """A reason against continuous batching that a short trial would miss."""
+    if engine.attention.replacement is None:
+        # Packing has been checked for what a batch in one row needs too: only attention may mix tokens.
+        return "the job does not pack its rows"
+    if RopeScaling.of(engine.model) != RopeScaling():
+        return "the model's rotary embedding changes with a sequence's length"
+    return None
+
+
+def choose(engine: Engine, fused: FusedLayers | None, *, is_sharded: bool) -> Choice:
+    """Tries each way against whole passes through the model's own code. All ranks come to the same choice."""
+    matches = functools.partial(_matches_whole_passes, engine, is_sharded=is_sharded)
+    if not (obstacle := _obstacle(engine)):
+        note = "in a continuous batch"
+        if fused and fused.layers:
+            problem = _problem(engine, lambda: matches(_CONTINUOUS, fused) and _adapters_match(engine, fused))
+            if not problem:
+                return Choice(Batching.CONTINUOUS, f"{note}, with fused layers", fused)
+            note += f"; no fast kernel for its decoder layers, because {problem}"
+        if not (obstacle := _problem(engine, lambda: matches(_CONTINUOUS, None))):
+            return Choice(Batching.CONTINUOUS, note)
+    if problem := _problem(engine, lambda: matches(PaddedBatch, None)):
+        return Choice(Batching.UNCACHED, f"with no cache, which is far slower, because {problem}")
+    return Choice(Batching.PADDED, f"in padded batches, because {obstacle}")
