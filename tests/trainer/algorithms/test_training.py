@@ -26,7 +26,7 @@ SMALL_BATCHES = {"training": {"microBatchTokens": 6}}
 def check(work, tmp_path, spec, ranks=2, tamper=None, score=by_ids):
     run = train(work, tmp_path, ranks, tamper=tamper, **spec)
     assert_matches(run, plain_online_run(job_config(work, tmp_path, **spec), score))
-    assert "with no cache" not in run.log()
+    assert "with no cache" not in run.log() and "in padded batches, because the model's result" not in run.log()
     return run
 
 
@@ -53,7 +53,8 @@ def with_no_memory_to_spare(rank):
 def test_ranks_that_end_unevenly_under_zero3_give_zero0s_answers_and_losses(work, tmp_path, tamper, how):
     assert "attention_mask" not in AutoTokenizer.from_pretrained(work / "model")("the cat")
     run = check(work, tmp_path, online(RECOMPUTED), tamper=tamper)
-    assert f"Generating with {how}" in run.log()
+    assert f"Generating with {how}" in run.log() and "; in a continuous batch" in run.log()
+    assert ("with fused layers" in run.log()) == (how == "gathered weights")
     lengths = [re.findall(r"Longest: (\d+)", run.log(rank)) for rank in (0, 1)]
     assert sum(ours != theirs for ours, theirs in zip(*lengths, strict=False)) >= 3
 

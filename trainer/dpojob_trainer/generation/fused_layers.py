@@ -50,6 +50,7 @@ def _suits(layer: Any) -> bool:
     return (
         any(computes_like(attention, kind) for kind in _ATTENTIONS)
         and rotary.suits(attention)
+        and (getattr(attention.config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1) == 1
         and all(map(rms_norm.suits, (layer.input_layernorm, layer.post_attention_layernorm, *_head_norms(attention))))
         and all(projection.suits(linear) for group in _attention_groups(attention) for linear in group)
     )

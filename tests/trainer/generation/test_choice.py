@@ -1,0 +1,65 @@
+"""A way to generate is used only if it gives what whole passes through the model's own code give."""
+
+import copy
+
+import pytest
+import torch
+
+from dpojob_trainer.generation import fused_layers, projection
+from dpojob_trainer.generation.choice import Batching, choose
+from dpojob_trainer.generation.fused_layers import FusedLayers
+from dpojob_trainer.generation.slots import SlotCache
+from tests.support.generation import engine_of, tiny_model
+from tests.support.rope_models import MODELS as SCALED
+
+
+def chosen(engine):
+    return choose(engine, FusedLayers(engine.model), is_sharded=False)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_sound_model_gets_fused_layers_and_is_left_as_it_was(precision):
+    engine = engine_of(tiny_model(), precision=precision)
+    weights, random = copy.deepcopy(engine.model.state_dict()), torch.get_rng_state()
+    forwards = [vars(module).get("forward") for module in engine.model.modules()]
+    assert chosen(engine).note == "in a continuous batch, with fused layers"
+    torch.testing.assert_close(engine.model.state_dict(), weights, atol=0, rtol=0)
+    assert [vars(module).get("forward") for module in engine.model.modules()] == forwards
+    assert torch.equal(torch.get_rng_state(), random)
+
+
+def turn_the_other_way(monkeypatch):
+    angles = fused_layers._by_halves
+    monkeypatch.setattr(fused_layers, "_by_halves", lambda cos, sin: angles(cos, -sin))
+
+
+def scale_adapters_twice(monkeypatch):
+    adapter = projection._adapter
+    monkeypatch.setattr(projection, "_adapter", lambda *given: [2 * thin for thin in adapter(*given)])
+
+
+def fail_to_project(monkeypatch):
+    monkeypatch.setattr(projection.Projection, "__call__", lambda *_: 1 / 0)
+
+
+@pytest.mark.parametrize("fault", [turn_the_other_way, scale_adapters_twice, fail_to_project])
+def test_models_own_layers_run_if_the_fused_ones_are_wrong_even_under_a_new_adapter(monkeypatch, fault):
+    model = tiny_model()
+    for name, param in model.named_parameters():
+        param.data *= "lora_B" not in name
+    fault(monkeypatch)
+    choice = chosen(engine_of(model))
+    assert (choice.batching, choice.fused) == (Batching.CONTINUOUS, None)
+    assert "no fast kernel for its decoder layers" in choice.note
+
+
+def test_models_own_cache_is_used_if_the_slots_are_wrong(monkeypatch):
+    monkeypatch.setattr(SlotCache, "move", lambda *_: None)
+    assert chosen(engine_of(tiny_model())).note == "in padded batches, because the model's result would change"
+
+
+def test_job_that_does_not_pack_or_whose_rotary_embedding_is_scaled_gets_padded_batches():
+    architecture, settings = SCALED["longrope"]
+    plain, scaled = engine_of(tiny_model()), engine_of(tiny_model(architecture, **copy.deepcopy(settings)))
+    plain.attention.use(None)
+    assert chosen(plain).batching == chosen(scaled).batching == Batching.PADDED
