@@ -187,7 +187,10 @@ class Estimator:
         reading = self._pass_memory["policy"].of_rows(rows, prompt, cached=True)
         # The logits in fp32, their noise, and what is made of the two.
         drawing = 2 * rows * self._traces["policy"].rough.vocabulary * _FP32 * 4
-        held = Memory(activations=max(reading.peak, 2 * reading.kept * (prompt + most) / prompt + drawing))
+        # A continuous batch reads up to a micro-batch of prompts while its whole cache is there.
+        passing = (reading.peak - reading.kept) * min(1, max(parallel.budget, prompt) / (rows * prompt))
+        cache = 2 * reading.kept * (prompt + most) / prompt
+        held = Memory(activations=max(reading.peak, cache + max(passing, drawing)))
         if self._job.spec.online and self._job.spec.online.gather_weights:
             return held + Memory(buffers=sum(self.counts.sizes) * self.device.dtype.itemsize)
         return held + policy.gathered()
