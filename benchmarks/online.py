@@ -12,17 +12,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.shapes import SHAPES
 from dpojob_trainer.launcher.openmp import SHORT_SPIN
 from dpojob_trainer.launcher.torchrun import ON_CPUS
 from tests.support.manifests import PLAIN_TEXT, manifest
 
-TARGET = 1.5
+TARGET = 2.5
 WARM_UP = 2
 MAX_LENGTH = 1024
 LORA = {"rank": 8, "alpha": 16}
+TRL = {"defaults": "TRL, DeepSpeed's defaults", "tuned": "TRL, dpojob's ZeRO settings"}
 
 
 def timed(command, options, env=None):
@@ -68,34 +71,44 @@ def theirs(folder, options, lora, tuned):
     return timed([*torchrun, *local, "-m", "benchmarks.online_trl", json.dumps(settings)], options, env | os.environ)
 
 
+def synthetic_rows(folder, shape):
+    """Writes a model with random weights, and returns rows with the lengths of the prompts of `hh`."""
+    # In a process of its own, so that this one takes none of the GPU's memory.
+    subprocess.run([sys.executable, "-m", "benchmarks.speed.synthetic", folder, "--shape", shape], check=True)
+    pairs = map(json.loads, (folder / "hh.jsonl").read_text().splitlines())
+    short = (pair for pair in pairs if len(pair["prompt"].split()) <= MAX_LENGTH // 2)
+    return [json.dumps({"prompt": pair["prompt"], "groundtruth": pair["chosen"]}) for pair in short]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--shape", choices=[*SHAPES, "tiny"], help="random weights and prompts, with no download")
     parser.add_argument("--data", type=Path, default=Path("examples/data/questions.jsonl"), help="prompt, groundtruth")
     parser.add_argument("--train", nargs="+", choices=["lora", "all-weights"], default=["lora"])
+    parser.add_argument("--trl", nargs="+", choices=TRL, default=list(TRL), help="the ZeRO settings that TRL gets")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--gpus", action="store_true", help="one for each rank, in bf16")
     parser.add_argument("--batch", type=int, default=8, help="prompts in a step, over all ranks")
     parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--steps", type=int, default=4, help="after the warm-up")
     options, ratios = parser.parse_args(), []
-    rows = [line for line in options.data.read_text().splitlines() if line.strip()]
-    if len(rows) < options.batch or options.batch % options.ranks:
-        parser.error("--batch must be a multiple of --ranks, and at most the number of prompts")
-
-    print("| Trains | Trainer | Prompts per second | Tokens in an answer |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        if options.shape:
+            options.model, rows = str(folder / "model"), synthetic_rows(folder, options.shape)
+        else:
+            rows = [line for line in options.data.read_text().splitlines() if line.strip()]
+        if len(rows) < options.batch or options.batch % options.ranks:
+            parser.error("--batch must be a multiple of --ranks, and at most the number of prompts")
+        print("| Trains | Trainer | Prompts per second | Tokens in an answer |\n|---|---|---|---|")
         # Whole batches only.
         (folder / "prompts.jsonl").write_text("\n".join(rows[: len(rows) - len(rows) % options.batch]) + "\n")
         for what in options.train:
             lora, rates = what == "lora", []
-            for trainer, run in (
-                ("dpojob", lambda lora=lora: ours(folder, options, lora)),
-                ("TRL, DeepSpeed's defaults", lambda lora=lora: theirs(folder, options, lora, tuned=False)),
-                ("TRL, dpojob's ZeRO settings", lambda lora=lora: theirs(folder, options, lora, tuned=True)),
-            ):
-                rate, length = run()
+            runs = {"dpojob": ours} | {TRL[zero]: partial(theirs, tuned=zero == "tuned") for zero in options.trl}
+            for trainer, run in runs.items():
+                rate, length = run(folder, options, lora)
                 rates.append(rate)
                 print(f"| {what} | {trainer} | {rate:.3f} | {length:.1f} |", flush=True)
             ratios.append(rates[0] / max(rates[1:]))
