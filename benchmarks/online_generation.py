@@ -2,6 +2,7 @@
 
 It runs in one process, on a model of a real shape with random weights and LoRA. With no GPU, the model keeps its depth
 and is made narrow, and only operations are counted: on the simulated GPU those of the GPU's code, and else the CPU's.
+The simulated GPU takes 16 operations for each layer's attention, where a GPU has one kernel.
 """
 
 import argparse

@@ -63,3 +63,18 @@ def test_job_that_does_not_pack_or_whose_rotary_embedding_is_scaled_gets_padded_
     plain, scaled = engine_of(tiny_model()), engine_of(tiny_model(architecture, **copy.deepcopy(settings)))
     plain.attention.use(None)
     assert chosen(plain).batching == chosen(scaled).batching == Batching.PADDED
+
+
+@pytest.mark.parametrize(("admits_it", "batching"), [(True, Batching.CONTINUOUS), (False, Batching.PADDED)])
+def test_model_that_gives_logits_for_every_position_never_has_them_taken_for_the_last(admits_it, batching):
+    engine = engine_of(tiny_model())
+    forward = engine.model.forward
+
+    def without(cache=None, position_ids=None, **inputs):
+        return forward(cache=cache, position_ids=position_ids, **inputs)
+
+    def ignoring(cache=None, position_ids=None, logits_to_keep=0, **inputs):
+        return without(cache, position_ids, **inputs)
+
+    engine.model.forward = without if admits_it else ignoring
+    assert chosen(engine).batching == batching

@@ -51,30 +51,36 @@ def _is_close(engine: Engine, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return bool((ours - theirs).norm() <= TOLERANCE[engine.device.precision][0] * theirs.norm())
 
 
-def _trial(engine: Engine, new_batch: NewBatch) -> tuple[list[list[int]], torch.Tensor]:
-    """Three passes, in which rows start, move, end and grow. Returns the last one's sequences and logits."""
+def _trial(engine: Engine, new_batch: NewBatch) -> tuple[list[list[int]], list[torch.Tensor]]:
+    """Three passes, in which rows start, move, end and grow. Returns their sequences, and each pass's logits."""
     batch, waiting = new_batch(engine, _PROMPTS, 2, 3), [prompt for prompt in _PROMPTS for _ in range(2)]
-    sequences: list[list[int]] = []
-    for kept in ([], [3, 1, 0], None):
+    rows, sequences, logits = list[list[int]](), list[list[int]](), list[torch.Tensor]()
+    for kept in (None, [3, 1, 0], None):
         if kept:
             batch.keep(kept)
-            sequences = [sequences[row] for row in kept]
-        tokens = list(range(10, 10 + len(sequences)))
-        logits = batch.advance(tokens)
-        sequences = [[*sequence, token] for sequence, token in zip(sequences, tokens, strict=True)]
-        sequences += [waiting.pop(0) for _ in logits[len(tokens) :]]
+            rows = [rows[row] for row in kept]
+        tokens = list(range(10, 10 + len(rows)))
+        logits.append(batch.advance(tokens))
+        rows = [[*row, token] for row, token in zip(rows, tokens, strict=True)]
+        rows += [waiting.pop(0) for _ in logits[-1][len(tokens) :]]
+        sequences += rows
     return sequences, logits
+
+
+def _centered(logits: torch.Tensor) -> torch.Tensor:
+    logps = logits.log_softmax(1).clamp(min=_UNLIKELY)
+    return logps - logps.mean(1, keepdim=True)
 
 
 def _matches_whole_passes(engine: Engine, new_batch: NewBatch, fused: FusedLayers | None, *, is_sharded: bool) -> bool:
     # Cleaning up after ZeRO-3 would free the weights that were gathered behind its back.
     apart = engine.no_grad_sync if is_sharded else nullcontext
     with apart(), engine.generating(), fused.in_the_model() if fused else nullcontext():
-        sequences, logits = _trial(engine, new_batch)
+        sequences, found = _trial(engine, new_batch)
     with apart(), engine.generating():
-        expected = UncachedBatch(engine, sequences, 1, 1).advance([])
-    ours, theirs = (found.log_softmax(1).clamp(min=_UNLIKELY) for found in (logits, expected))
-    return _is_close(engine, *(logps - logps.mean(1, keepdim=True) for logps in (ours, theirs)))
+        expected = UncachedBatch(engine, sequences, 1, 1).advance([]).split(list(map(len, found)))
+    both = zip(found, expected, strict=True)
+    return all(_is_close(engine, _centered(ours), _centered(theirs)) for ours, theirs in both)
 
 
 def _adapters_match(engine: Engine, fused: FusedLayers) -> bool:

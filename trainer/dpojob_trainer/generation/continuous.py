@@ -1,5 +1,6 @@
 """Continuous batching: as soon as answers end, waiting prompts take their place."""
 
+import inspect
 from collections import deque
 from collections.abc import Sequence
 
@@ -27,6 +28,7 @@ class ContinuousBatch:
         self._engine, self._waiting, self._each, self._most = engine, deque(prompts), each, most
         self._cached_tokens, self._read_tokens = cached_tokens, read_tokens
         self._cache, self._options = slots.SlotCache(), without_router_loss(engine.model)
+        self._picks_logits = "logits_to_keep" in inspect.signature(engine.model.forward).parameters
         self._lengths, self._prompt_lengths = list[int](), list[int]()
 
     def _make_room(self) -> None:
@@ -62,17 +64,16 @@ class ContinuousBatch:
             logits: torch.Tensor = engine(
                 input_ids=step.ids[None],
                 position_ids=step.positions[None],
-                logits_to_keep=step.last,
                 use_cache=False,
                 slot_pass=step,
-                **self._options,
-            ).logits
+                **self._options | ({"logits_to_keep": step.last} if self._picks_logits else {}),
+            ).logits[0]
         finally:
             engine.attention.use(before)
         new = [len(prompt) for prompt in prompts for _ in range(each)]
         self._lengths = [length + 1 for length in self._lengths] + new
         self._prompt_lengths += new
-        return logits[0, : len(self._lengths)].float()
+        return (logits if self._picks_logits else logits[step.last])[: len(self._lengths)].float()
 
     def keep(self, rows: list[int]) -> None:
         self._lengths = [self._lengths[row] for row in rows]

@@ -44,7 +44,7 @@ class Projection:
         self._adapters: tuple[torch.Tensor, torch.Tensor] | None = None
         if adapted := list(filter(lora.is_adapted_linear, layers)):
             downs, ups = zip(*(_adapter(layer, adapted[0].lora_A["default"].weight) for layer in layers), strict=True)
-            self._adapters = torch.cat(downs).T, torch.block_diag(*ups)  # type: ignore[no-untyped-call]
+            self._adapters = torch.cat(downs).T, torch.block_diag(*ups)
 
     def _on_gpu(self, rows: torch.Tensor) -> torch.Tensor:
         """The large matmuls come last and do the adding, as in training, so an update is summed in fp32."""
