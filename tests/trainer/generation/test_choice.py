@@ -1,6 +1,8 @@
 """A way to generate is used only if it gives what whole passes through the model's own code give."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -78,3 +80,12 @@ def test_model_that_gives_logits_for_every_position_never_has_them_taken_for_the
 
     engine.model.forward = without if admits_it else ignoring
     assert chosen(engine).batching == batching
+
+
+def test_choice_does_not_keep_a_freed_model_or_its_copies_in_memory():
+    engine = engine_of(tiny_model())
+    choice, weight = chosen(engine), weakref.ref(engine.model.model.layers[0].mlp.up_proj.weight)
+    choice.fused.block({}, 10**6)
+    del engine
+    gc.collect()
+    assert weight() is None and not choice.fused._blocked

@@ -90,7 +90,9 @@ def _adapters_match(engine: Engine, fused: FusedLayers) -> bool:
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=random).to(engine.device.where, engine.device.dtype)
 
-    groups = fused.groups(fused.layers[0])
+    # An adapter may be on only some of the layers.
+    layers = (module for module in engine.model.modules() if module in fused.layers)
+    groups = fused.groups(max(layers, key=lambda layer: sum(map(lora.is_adapted_linear, layer.modules()))))
     ups = [layer.lora_B["default"].weight for group in groups for layer in filter(lora.is_adapted_linear, group)]
     held = [up.data for up in ups]
     try:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -115,13 +116,17 @@ class _Layer:
 
 
 class FusedLayers:
-    """The decoder layers of a model that compute as Llama's do, and with them its output head."""
+    """The decoder layers of a model that compute as Llama's do, and with them its output head.
+
+    It does not keep the model alive: `dpojob evaluate` frees one model before it loads the next.
+    """
 
     def __init__(self, model: Any) -> None:
-        self.layers = list(filter(_suits, model.modules()))
+        self.layers = WeakSet(filter(_suits, model.modules()))
         head = model.get_output_embeddings()
-        self._heads = [head] if self.layers and projection.suits(head) else []
-        self._blocked: dict[Group, torch.Tensor] = {}
+        self._heads = WeakSet([head] if self.layers and projection.suits(head) else [])
+        self._blocked: WeakKeyDictionary[Any, torch.Tensor] = WeakKeyDictionary()
+        """By each group's first layer."""
 
     def groups(self, layer: Any) -> list[Group]:
         return _attention_groups(layer.self_attn) + _mlp_groups(layer.mlp)
@@ -139,10 +144,11 @@ class FusedLayers:
             if all(onednn.can_block(weight) and weight not in changing for weight in weights)
         }
         if sum(weight.nbytes for weights in lasting.values() for weight in weights) <= room:
-            self._blocked = {group: onednn_blocked(torch.cat(weights).detach()) for group, weights in lasting.items()}
+            for group, weights in lasting.items():
+                self._blocked[group[0]] = onednn_blocked(torch.cat(weights).detach())
 
     def projection(self, group: Group) -> Projection:
-        return Projection(group, self._blocked.get(group))
+        return Projection(group, self._blocked.get(group[0]))
 
     @contextmanager
     def in_the_model(self) -> Iterator[None]:

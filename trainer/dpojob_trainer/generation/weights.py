@@ -34,7 +34,6 @@ class GenerationWeights:
 
     def __init__(self, job: JobConfig, engine: Engine, trainable: dict[str, torch.Tensor]) -> None:
         self._job, self.engine, self.trainable = job, engine, dict.fromkeys(trainable.values())
-        self._parameters = list(engine.model.parameters())
         self.in_step = job.spec.zero.stage == 3
         """Whether the weights stay sharded, so that every pass is collective."""
         self._gathers = False
@@ -50,7 +49,7 @@ class GenerationWeights:
             return None
         if ran_out_while_gathered(self._job):
             return "an earlier attempt ran out of memory"
-        size = whole_bytes(self._parameters)
+        size = whole_bytes(self.engine.model.parameters())
         free = self.engine.device.free_bytes(self._job.resolved.processes_per_replica)
         too_large = self.anywhere(size > _SHARE_FOR_WEIGHTS * free)
         return f"all {size / 2**30:,.1f} GiB of them do not fit on a rank" if too_large else None
@@ -70,7 +69,7 @@ class GenerationWeights:
         return 0 if self._job.history.shortages else SHARE_OF_FREE_MEMORY * free
 
     def _gather(self, *, trainable: bool) -> AbstractContextManager[None]:
-        parameters = (param for param in self._parameters if (param in self.trainable) == trainable)
+        parameters = (param for param in self.engine.model.parameters() if (param in self.trainable) == trainable)
         return self.engine.gathered(parameters) if self._gathers else nullcontext()
 
     @contextmanager
