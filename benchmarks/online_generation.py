@@ -82,7 +82,7 @@ def main():
     engine, chance = engine_of(model, where, precision), random.Random(0)
     lengths = sorted((chance.randint(*(100, 300) if is_real else (2, 4)) for _ in range(options.prompts)), reverse=True)
     prompts = [chance.choices(range(config.vocab_size), k=length) for length in lengths]
-    choice = choose(engine, FusedLayers(model), is_sharded=False)
+    choice = choose(engine, range(2, 20), FusedLayers(model), is_sharded=False)
     print(f"A job would generate {choice.note}.\n")
 
     def ours(new_batch, layers, most):

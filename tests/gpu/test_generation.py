@@ -36,7 +36,7 @@ MOST = 8
 def test_continuous_batch_gives_the_probabilities_of_the_model_on_the_cpu(architecture, changes, precision):
     own = tiny_model(architecture, **changes)
     engine = engine_of(copy.deepcopy(own), "cuda", precision)
-    choice = choose(engine, FusedLayers(engine.model), is_sharded=False)
+    choice = choose(engine, range(2, 20), FusedLayers(engine.model), is_sharded=False)
     assert choice.note == "in a continuous batch" + ", with fused layers" * (architecture != "gemma3_text")
 
     sampler = Sampler(engine, TEMPERATURE, VOCABULARY, STOPS, bool, new_batch=continuous(200, 25))

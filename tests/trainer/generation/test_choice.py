@@ -16,7 +16,7 @@ from tests.support.rope_models import MODELS as SCALED
 
 
 def chosen(engine):
-    return choose(engine, FusedLayers(engine.model), is_sharded=False)
+    return choose(engine, range(2, 20), FusedLayers(engine.model), is_sharded=False)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

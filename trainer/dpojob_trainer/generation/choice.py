@@ -1,10 +1,11 @@
 """Chooses the fastest way to generate that gives the model's own result."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import cycle, islice
 
 import torch
 
@@ -21,8 +22,9 @@ from dpojob_trainer.runtime.diagnosis import diagnose
 
 # Some models give the tokens of images the lowest logit there is.
 _UNLIKELY = -100
-_PROMPTS = ([2, 3, 4, 5, 6], [2, 7], [8, 9])
-# Its first pass has room for two of those prompts, so the third starts beside rows that go on.
+# Ordinary words: after tokens that a model has hardly trained on, its own result in bf16 can be 40% off that in fp32.
+TRIAL_TEXT = "the small cat sleeps under a big red sun and the green dog runs today"
+# Its first pass has room for two of the trial's prompts, so the third starts beside rows that go on.
 _CONTINUOUS = functools.partial(ContinuousBatch, cached_tokens=1000, read_tokens=7)
 _DIFFERS = "the model's result would change"
 
@@ -51,15 +53,17 @@ def _is_close(engine: Engine, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return bool((ours - theirs).norm() <= TOLERANCE[engine.device.precision][0] * theirs.norm())
 
 
-def _trial(engine: Engine, new_batch: NewBatch) -> tuple[list[list[int]], list[torch.Tensor]]:
+def _trial(engine: Engine, text: Sequence[int], new_batch: NewBatch) -> tuple[list[list[int]], list[torch.Tensor]]:
     """Three passes, in which rows start, move, end and grow. Returns their sequences, and each pass's logits."""
-    batch, waiting = new_batch(engine, _PROMPTS, 2, 3), [prompt for prompt in _PROMPTS for _ in range(2)]
+    words = list(islice(cycle(text), 13))
+    prompts = words[:5], [words[0], words[5]], [words[0], words[6]]
+    batch, waiting = new_batch(engine, prompts, 2, 3), [prompt for prompt in prompts for _ in range(2)]
     rows, sequences, logits = list[list[int]](), list[list[int]](), list[torch.Tensor]()
     for kept in (None, [3, 1, 0], None):
         if kept:
             batch.keep(kept)
             rows = [rows[row] for row in kept]
-        tokens = list(range(10, 10 + len(rows)))
+        tokens = words[7:][: len(rows)]
         logits.append(batch.advance(tokens))
         rows = [[*row, token] for row, token in zip(rows, tokens, strict=True)]
         rows += [waiting.pop(0) for _ in logits[-1][len(tokens) :]]
@@ -72,11 +76,13 @@ def _centered(logits: torch.Tensor) -> torch.Tensor:
     return logps - logps.mean(1, keepdim=True)
 
 
-def _matches_whole_passes(engine: Engine, new_batch: NewBatch, fused: FusedLayers | None, *, is_sharded: bool) -> bool:
+def _matches_whole_passes(
+    engine: Engine, text: Sequence[int], new_batch: NewBatch, fused: FusedLayers | None, *, is_sharded: bool
+) -> bool:
     # Cleaning up after ZeRO-3 would free the weights that were gathered behind its back.
     apart = engine.no_grad_sync if is_sharded else nullcontext
     with apart(), engine.generating(), fused.in_the_model() if fused else nullcontext():
-        sequences, found = _trial(engine, new_batch)
+        sequences, found = _trial(engine, text, new_batch)
     with apart(), engine.generating():
         expected = UncachedBatch(engine, sequences, 1, 1).advance([]).split(list(map(len, found)))
     both = zip(found, expected, strict=True)
@@ -131,9 +137,12 @@ def _obstacle(engine: Engine) -> str | None:
     return None
 
 
-def choose(engine: Engine, fused: FusedLayers | None, *, is_sharded: bool) -> Choice:
-    """Tries each way against whole passes through the model's own code. All ranks come to the same choice."""
-    matches = functools.partial(_matches_whole_passes, engine, is_sharded=is_sharded)
+def choose(engine: Engine, text: Sequence[int], fused: FusedLayers | None, *, is_sharded: bool) -> Choice:
+    """Tries each way against whole passes through the model's own code. All ranks come to the same choice.
+
+    `text` is the tokens of `TRIAL_TEXT`.
+    """
+    matches = functools.partial(_matches_whole_passes, engine, text, is_sharded=is_sharded)
     if not (obstacle := _obstacle(engine)):
         note = "in a continuous batch"
         if fused and fused.layers:

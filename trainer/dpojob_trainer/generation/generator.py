@@ -12,7 +12,7 @@ from dpojob_trainer.data.example import Example
 from dpojob_trainer.data.microbatches import micro_batches
 from dpojob_trainer.distributed.context import RankContext
 from dpojob_trainer.generation.batch import NewBatch, Prompts
-from dpojob_trainer.generation.choice import Batching, choose
+from dpojob_trainer.generation.choice import TRIAL_TEXT, Batching, choose
 from dpojob_trainer.generation.continuous import ContinuousBatch
 from dpojob_trainer.generation.fused_layers import FusedLayers
 from dpojob_trainer.generation.padded import PaddedBatch, UncachedBatch
@@ -50,7 +50,7 @@ class Generator:
             fused = None if weights.in_step else FusedLayers(weights.engine.model)
             if fused and keeps_copies:
                 fused.block(weights.trainable, weights.room_for_copies())
-            self._choice = choose(weights.engine, fused, is_sharded=weights.in_step)
+            self._choice = choose(weights.engine, tokenizer.encode(TRIAL_TEXT), fused, is_sharded=weights.in_step)
         self.how = f"{where}; {self._choice.note}"
         """A line for the log."""
         batching, tokens = self._choice.batching, context.budget.micro_batch_tokens

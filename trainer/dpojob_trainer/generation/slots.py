@@ -104,7 +104,7 @@ class SlotPass:
             own = self.positions[: self._live, None, None, None]
             cached = torch.arange(self._longest, device=own.device)
             hidden = (cached > own) | (cached <= own - window) if window else cached > own
-            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self._masks[window] = hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
 
     def attend(
