@@ -18,8 +18,8 @@ class Timeouts(Section):
     """How long the job may go without progress before it counts as stalled. Progress is any small piece of work on any
     rank, such as a forward pass or a row of data read."""
     shutdown_seconds: int = Field(default=120, ge=1, le=_WEEK)
-    """How long the ranks have after SIGTERM to finish their step and save a checkpoint. If they need longer, the job
-    later resumes from the previous checkpoint."""
+    """How long the ranks have after SIGTERM to finish their step, finish any checkpoint that is being written, and
+    save a new one. If they need longer, the job later resumes from the newest complete checkpoint."""
 
     @property
     def join_seconds(self) -> int:

@@ -1771,8 +1771,9 @@ spec:
                     type: integer
                   shutdownSeconds:
                     default: 120
-                    description: How long the ranks have after SIGTERM to finish their step and save a checkpoint. If they
-                      need longer, the job later resumes from the previous checkpoint.
+                    description: How long the ranks have after SIGTERM to finish their step, finish any checkpoint that is
+                      being written, and save a new one. If they need longer, the job later resumes from the newest complete
+                      checkpoint.
                     maximum: 604800
                     minimum: 1
                     type: integer

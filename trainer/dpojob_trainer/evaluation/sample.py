@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dpojob_api.spec.spec import Spec
@@ -16,6 +16,8 @@ _CANDIDATES = 128
 _ENOUGH_PROMPTS = 8
 # Longer prompts come last, because they cost much and show no more.
 _LONG_PROMPT = 2048
+# A longer prompt keeps so many tokens of its start and of its end. Ranks can share a row, but not a key-value cache.
+_EACH_END = 8192
 _LEAST_TOKENS, MOST_TOKENS = 16, 256
 
 
@@ -39,11 +41,17 @@ def _drawn(count: int, most: int) -> list[int]:
     return random.Random(0).sample(range(count), min(count, most))
 
 
+def _without_its_middle(original: Original) -> Original:
+    if len(ids := original.prompt.ids) <= 2 * _EACH_END:
+        return original
+    return replace(original, prompt=replace(original.prompt, ids=[*ids[:_EACH_END], *ids[-_EACH_END:]]))
+
+
 def _prompts(originals: Sequence[Original], count: int, longest: float) -> list[Original]:
     candidates = (originals[index] for index in _drawn(len(originals), max(_CANDIDATES, 4 * count)))
     distinct = {tuple(original.prompt.ids): original for original in candidates}.values()
     taken = sorted(distinct, key=lambda original: max(longest, len(original.prompt.ids)))[:count]
-    return sorted(taken, key=lambda original: original.row)
+    return sorted(map(_without_its_middle, taken), key=lambda original: original.row)
 
 
 def _first_turn(example: Example) -> int:
