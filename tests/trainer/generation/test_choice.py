@@ -55,9 +55,18 @@ def test_models_own_layers_run_if_the_fused_ones_are_wrong_even_under_a_new_adap
     assert "no fast kernel for its decoder layers" in choice.note
 
 
-def test_models_own_cache_is_used_if_the_slots_are_wrong(monkeypatch):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_models_own_cache_is_used_if_the_slots_are_wrong(monkeypatch, precision):
     monkeypatch.setattr(SlotCache, "move", lambda *_: None)
-    assert chosen(engine_of(tiny_model())).note == "in padded batches, because the model's result would change"
+    choice = chosen(engine_of(tiny_model(), precision=precision))
+    assert choice.note == "in padded batches, because the model's result would change"
+
+
+@pytest.mark.parametrize(("precision", "fuses"), [("fp32", False), ("bf16", True)])
+def test_difference_in_one_trial_alone_is_put_down_to_rounding_only_in_16_bits(monkeypatch, precision, fuses):
+    angles, signs = fused_layers._by_halves, iter([-1])
+    monkeypatch.setattr(fused_layers, "_by_halves", lambda cos, sin: angles(cos, next(signs, 1) * sin))
+    assert bool(chosen(engine_of(tiny_model(), precision=precision)).fused) == fuses
 
 
 def test_job_that_does_not_pack_or_whose_rotary_embedding_is_scaled_gets_padded_batches():

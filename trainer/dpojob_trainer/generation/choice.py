@@ -26,6 +26,7 @@ _UNLIKELY = -100
 TRIAL_TEXT = "the small cat sleeps under a big red sun and the green dog runs today"
 # Its first pass has room for two of the trial's prompts, so the third starts beside rows that go on.
 _CONTINUOUS = functools.partial(ContinuousBatch, cached_tokens=1000, read_tokens=7)
+_TRIALS = 4
 _DIFFERS = "the model's result would change"
 
 
@@ -127,6 +128,21 @@ def _problem(engine: Engine, matches: Callable[[], bool]) -> str | None:
     return shared(engine, problem)
 
 
+def _trial_problem(
+    engine: Engine, text: Sequence[int], new_batch: NewBatch, fused: FusedLayers | None, *, is_sharded: bool
+) -> str | None:
+    """The problem of the last trial, if none matches.
+
+    In 16 bits, a model's own result for an odd sequence can hang on one rounding. A fault shows in any words.
+    """
+    for number in range(1 if engine.device.precision == "fp32" else _TRIALS):
+        words = text[3 * number :] or text
+        matches = functools.partial(_matches_whole_passes, engine, words, new_batch, fused, is_sharded=is_sharded)
+        if not (problem := _problem(engine, matches)):
+            break
+    return problem
+
+
 def _obstacle(engine: Engine) -> str | None:
     """A reason against continuous batching that a short trial would miss."""
     if engine.attention.replacement is None:
@@ -142,16 +158,16 @@ def choose(engine: Engine, text: Sequence[int], fused: FusedLayers | None, *, is
 
     `text` is the tokens of `TRIAL_TEXT`.
     """
-    matches = functools.partial(_matches_whole_passes, engine, text, is_sharded=is_sharded)
+    tried = functools.partial(_trial_problem, engine, text, is_sharded=is_sharded)
     if not (obstacle := _obstacle(engine)):
         note = "in a continuous batch"
         if fused and fused.layers:
-            problem = _problem(engine, lambda: matches(_CONTINUOUS, fused) and _adapters_match(engine, fused))
+            problem = tried(_CONTINUOUS, fused) or _problem(engine, lambda: _adapters_match(engine, fused))
             if not problem:
                 return Choice(Batching.CONTINUOUS, f"{note}, with fused layers", fused)
             note += f"; no fast kernel for its decoder layers, because {problem}"
-        if not (obstacle := _problem(engine, lambda: matches(_CONTINUOUS, None))):
+        if not (obstacle := tried(_CONTINUOUS, None)):
             return Choice(Batching.CONTINUOUS, note)
-    if problem := _problem(engine, lambda: matches(PaddedBatch, None)):
+    if problem := tried(PaddedBatch, None):
         return Choice(Batching.UNCACHED, f"with no cache, which is far slower, because {problem}")
     return Choice(Batching.PADDED, f"in padded batches, because {obstacle}")
