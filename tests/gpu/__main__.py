@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 _QUICK, _MATRIX = (["--numprocesses=auto", "-m", marks] for marks in ("not matrix", "matrix"))
 # pytest's arguments for each part, from tests/gpu. The most valuable come first. Those that measure run alone.
 PARTS = {
-    "kernels": ["test_kernels.py"],
+    "kernels": ["test_kernels.py", "test_generation.py"],
     "training": ["test_training.py", *_QUICK],
     "speed": ["test_speed.py", "-k", "orca"],
     "recovery": ["test_recovery.py", "test_failures.py", "test_defaults.py", *_QUICK],
