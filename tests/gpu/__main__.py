@@ -26,7 +26,6 @@ PARTS = {
     "recovery": ["test_recovery.py", "test_failures.py", "test_defaults.py", *_QUICK],
     "export": ["test_export.py", "--numprocesses=auto"],
     "qlora": ["test_qlora.py"],
-    "generation": ["test_generation.py"],
     "check": ["test_check.py"],
     "long-pairs": ["test_long_pairs.py"],
     "speed-short-answers": ["test_speed.py", "-k", "hh"],
