@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-unit test-slow test-matrix test-simulated-gpu test-gpu test-serving test-images test-cluster lint generate
 .PHONY: bench bench-checkpoint bench-checks bench-data bench-long bench-memory bench-online bench-operator bench-plan bench-recovery
-.PHONY: test-odd-inputs test-exhaustive test-families bench-export bench-qlora bench-simulated-gpu bench-threads
+.PHONY: test-odd-inputs test-exhaustive test-families bench-export bench-generation bench-qlora bench-simulated-gpu bench-threads
 
 demo: $(INSTALLED)
 	rm -rf output/quickstart
@@ -68,6 +68,9 @@ bench: $(INSTALLED)
 
 bench-checkpoint bench-checks bench-data bench-export bench-long bench-memory bench-online bench-plan bench-threads: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-generation: $(INSTALLED)
+	$(BIN)/python -m benchmarks.online_generation $(ARGS)
 
 bench-qlora: $(INSTALLED)
 	$(BIN)/python -m benchmarks.qlora $(ARGS)

@@ -159,4 +159,4 @@ class Online(Section):
     """The sampling temperature. No top-k, top-p or penalty applies."""
     gather_weights: bool | None = None
     """Under ZeRO-3, whether each rank holds the whole model while it generates. That is much faster, takes more memory,
-    and does not change the answers. Default: true where the model fits."""
+    and does not change the answers, apart from rounding in 16 bits. Default: true where the model fits."""
