@@ -39,10 +39,10 @@ def _clocked(file, rank):
     def clock(owner, name, what, counts=lambda *_: True):
         work = getattr(owner, name)
 
-        def timed(*arguments):
+        def timed(*arguments, **options):
             is_counted, began = counts(*arguments), time.monotonic()
             try:
-                return work(*arguments)
+                return work(*arguments, **options)
             finally:
                 seconds[what] += is_counted * (time.monotonic() - began)
                 if rank == 0:

@@ -1036,7 +1036,8 @@ spec:
                   gatherWeights:
                     type: boolean
                     description: 'Under ZeRO-3, whether each rank holds the whole model while it generates. That is much faster,
-                      takes more memory, and does not change the answers. Default: true where the model fits.'
+                      takes more memory, and does not change the answers, apart from rounding in 16 bits. Default: true where
+                      the model fits.'
                 required:
                 - judge
                 type: object

@@ -86,8 +86,7 @@ class Cluster:
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed, JobError):
             patch.setattr(manager, "time", SimpleNamespace(monotonic=lambda: self.clock))
             patch.setattr(manager, "Background", lambda *_: background)
-            patch.setattr(manager, "Room", lambda _: room)
-            checkpoints = manager.CheckpointManager(context, SimpleNamespace(save=save, count_in=id), state)
+            checkpoints = manager.CheckpointManager(context, SimpleNamespace(save=save, count_in=id), state, room)
             while self.load < lifetime:
                 spend(self.step)
                 state.step += 1

@@ -32,11 +32,11 @@ class CheckpointManager:
     Every rank must reach the same decision, so each one is put to a vote.
     """
 
-    def __init__(self, context: RankContext, store: Store, state: TrainingState) -> None:
+    def __init__(self, context: RankContext, store: Store, state: TrainingState, room: Room) -> None:
         self._job, self._coordinator, self._progress = context.job, context.coordinator, context.progress
         self._device, self._store, self._state = context.device, store, state
         self._background = Background(context.coordinator, context.job.spec.timeouts.stall_seconds)
-        self._room, self._has_lacked_room = Room(context.coordinator), False
+        self._room, self._has_lacked_room = room, False
         self._saved_step, self._saved_at = state.step, time.monotonic()
         """Of the newest checkpoint, which may be in flight."""
         self._settled_step = state.step
@@ -156,6 +156,11 @@ class CheckpointManager:
             self.stop()
         # One that is due by the clock can as well be of a later step, so training does not wait for it.
         if is_due := bool(last or (late and not is_in_flight) or (steps and self._state.step % steps == 0)):
+            if is_in_flight and not last:
+                self.wait()
+                # A stop that came during that wait must not have to wait for another step and its checkpoint.
+                if self._device.on_any_rank(self._coordinator.is_told_to_stop())[0]:
+                    self.stop()
             self.save(blocking=last)
         return is_due
 

@@ -44,14 +44,15 @@ def find_shortage(demands: Sequence[Demand]) -> Shortage | None:
 
 def _may_hold_a_copy() -> bool:
     now = heartbeat.current()
-    return bool(now.background) or now.activity == Activity.CHECKPOINTING
+    return bool(now.background) or now.activity in (Activity.CHECKPOINTING, Activity.LOADING)
 
 
 class Room:
     """Decides whether a copy fits.
 
     Between two steps, more is free than during one. So a thread samples this process's memory until `close`. The
-    kernel's own peak would not do: it includes the loading of the model, and the earlier copies.
+    kernel's own peak would not do: it includes the loading of the model, and the earlier copies. Make it before the
+    rehearsal, which runs the largest pass.
     """
 
     def __init__(self, coordinator: Coordinator) -> None:

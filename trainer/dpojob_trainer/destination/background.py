@@ -5,9 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from dpojob_api.lifecycle.job_config import JobConfig
+from dpojob_trainer.runtime import heartbeat
 
 # The share of timeouts.stallSeconds for which training waits all the same.
 _WAIT = 1 / 30
+POLL_SECONDS = 0.5
 
 
 class BackgroundWriter:
@@ -24,6 +26,9 @@ class BackgroundWriter:
         """Waits for the last write, and raises its error."""
         pending, self._pending = self._pending, None
         if pending:
+            # The write's own retries set the limit, and do not count as this thread's progress.
+            while not wait([pending], POLL_SECONDS).done:
+                heartbeat.tick("the object store")
             pending.result()
 
     def write(self, write: Callable[[], None]) -> None:

@@ -7,8 +7,9 @@ import time
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
 from dpojob_trainer.destination import claim
-from dpojob_trainer.destination.background import BackgroundWriter
+from dpojob_trainer.destination.background import POLL_SECONDS, BackgroundWriter
 from dpojob_trainer.destination.outbox import Tail, outbox
+from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.runtime.atomic import flush_to_disk
 from dpojob_trainer.storage.bucket import BucketFolder
 
@@ -66,8 +67,12 @@ class StepLog:
 
     def _send(self) -> None:
         assert isinstance(self._folder, BucketFolder)
-        with self._sending:
+        while not self._sending.acquire(timeout=POLL_SECONDS):
+            heartbeat.tick("the object store")
+        try:
             Tail(outbox(), self._name).send(self._folder)
+        finally:
+            self._sending.release()
 
     def flush(self) -> None:
         if isinstance(self._folder, BucketFolder):

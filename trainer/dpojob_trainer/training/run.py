@@ -2,6 +2,7 @@
 
 from dpojob_api.lifecycle.job_config import JobConfig
 from dpojob_api.schema import Json
+from dpojob_trainer.checkpoints.room import Room
 from dpojob_trainer.destination.exports import why_export_again
 from dpojob_trainer.destination.identity import Run, current_run, write_run
 from dpojob_trainer.distributed.context import RankContext
@@ -35,9 +36,10 @@ def _train(
     algorithm, reference_model = steps.build_algorithm(context, inputs, start)
     win_rate = make_win_rate(context, inputs.sources, start.schedule.steps)
     model = steps.build_model(context, inputs, start, algorithm, reference_model)
+    room = Room(coordinator)
     exporter, check = steps.rehearse(context, inputs, start, algorithm, model)
     baseline = steps.answer_first(context, inputs, start, model, win_rate)
-    steps.train(context, inputs, start, model, check, baseline)
+    steps.train(context, inputs, start, model, check, baseline, room)
     return steps.export(context, start, model, exporter, check)
 
 

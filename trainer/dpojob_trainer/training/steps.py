@@ -18,6 +18,7 @@ from dpojob_trainer.algorithms.online.judges import make_judge
 from dpojob_trainer.checkpoints.continuity import conditions_of, keep_held_out_unseen
 from dpojob_trainer.checkpoints.manager import CheckpointManager
 from dpojob_trainer.checkpoints.resume_from import Parent, open_parent
+from dpojob_trainer.checkpoints.room import Room
 from dpojob_trainer.checkpoints.state import TrainingState
 from dpojob_trainer.checkpoints.store import Store, Stored
 from dpojob_trainer.data.dataset import Dataset, load_dataset
@@ -275,6 +276,7 @@ def train(
     model: TrainingModel,
     check: ExportCheck,
     baseline: Baseline,
+    room: Room,
 ) -> None:
     """Restores the checkpoint, if there is one, runs the steps that are left, and leaves the weights to export."""
     store, state = start.store, model.state
@@ -285,7 +287,7 @@ def train(
         if store.run.origin and not start.stored.is_own:
             origin = store.run.origin.model_copy(update={"weights": check.digest_of_weights()})
             store.record(store.run.model_copy(update={"origin": origin}))
-    checkpoints = CheckpointManager(context, store, state)
+    checkpoints = CheckpointManager(context, store, state, room)
     evaluations = Evaluations(context, inputs.data, start.schedule, state, store, checkpoints, baseline)
     with _advising_on_divergence(store, state):
         Loop(context, model.runner, state.algorithm, start.schedule, state, checkpoints, evaluations).run()
