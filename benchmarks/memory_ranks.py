@@ -97,6 +97,8 @@ def rank(folder, number, size, port, way, pipe):
 
     bf16 = {"precision": "bf16"}
     jobs = [job_config(folder, folder / name, lora=lora, training=bf16) for name, lora in (("all", None), ("lora", {}))]
+    # Every rank writes to the export's draft, whose name follows from the job's uid.
+    jobs = [job.model_copy(update={"history": job.history.model_copy(update={"uid": "memory"})}) for job in jobs]
     coordinator = Coordinator(Workdir(folder), 600)
     device = join_process_group(jobs[0], coordinator)
     patches.init(jobs[0].spec.timeouts.collective_seconds)
