@@ -11,6 +11,7 @@ from dpojob_trainer.generation import fused_layers, projection
 from dpojob_trainer.generation.choice import Batching, choose
 from dpojob_trainer.generation.fused_layers import FusedLayers
 from dpojob_trainer.generation.slots import SlotCache
+from tests.support.families import load_family, save_family
 from tests.support.generation import engine_of, tiny_model
 from tests.support.rope_models import MODELS as SCALED
 
@@ -74,6 +75,17 @@ def test_job_that_does_not_pack_or_whose_rotary_embedding_is_scaled_gets_padded_
     plain, scaled = engine_of(tiny_model()), engine_of(tiny_model(architecture, **copy.deepcopy(settings)))
     plain.attention.use(None)
     assert chosen(plain).batching == chosen(scaled).batching == Batching.PADDED
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4"])
+def test_model_that_compresses_or_shares_its_keys_keeps_its_own_cache(tmp_path, family):
+    choice = chosen(engine_of(load_family(save_family(tmp_path, family))))
+    assert choice.note == "in padded batches, because the model's own cache takes less memory"
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "gemma3_text", "gpt_neox"])
+def test_sliding_windows_and_plain_caches_take_no_less_for_a_token_than_slots(architecture):
+    assert chosen(engine_of(tiny_model(architecture, targets=None))).batching == Batching.CONTINUOUS
 
 
 @pytest.mark.parametrize(("admits_it", "batching"), [(True, Batching.CONTINUOUS), (False, Batching.PADDED)])

@@ -1,15 +1,17 @@
 """A continuous batch stays full, and each answer in it is the one that the model gives alone."""
 
 import copy
+import functools
 from contextlib import nullcontext
 
 import pytest
 import torch
 
+from dpojob_trainer.generation import continuous as batching
 from dpojob_trainer.generation.fused_layers import FusedLayers
 from dpojob_trainer.generation.sampling import Sampler
 from dpojob_trainer.generation.slots import SlotCache
-from dpojob_trainer.kernels import onednn
+from dpojob_trainer.kernels import onednn, tiled_mlp
 from tests.support.generation import (
     PROMPTS,
     STOPS,
@@ -80,6 +82,18 @@ def test_only_weights_that_never_change_are_copied_for_onednn_and_only_if_there_
     assert_drawn_from(own, PROMPTS, sample(engine, continuous(), fused), MOST)
 
 
+def test_long_prompts_go_through_the_mlp_in_tiles(monkeypatch):
+    monkeypatch.setattr(tiled_mlp, "TILE", 16)
+    own, rows = tiny_model(), []
+    engine = engine_of(copy.deepcopy(own))
+    engine.tile_mlps(True)
+    mlp = engine.model.model.layers[0].mlp
+    mlp.down_proj.register_forward_pre_hook(lambda _layer, given: rows.append(given[0].shape[-2]))
+    draws = sample(engine, continuous(), FusedLayers(engine.model), PROMPTS[:1])
+    assert rows == [16, len(PROMPTS[0]) - 16]
+    assert_drawn_from(own, PROMPTS[:1], draws, MOST)
+
+
 def test_waiting_prompt_starts_as_soon_as_two_answers_have_ended():
     engine, prompts = engine_of(tiny_model()), [[9 + number, 10, 11] for number in range(20)]
     passes = passes_of(engine)
@@ -96,13 +110,30 @@ def test_waiting_prompt_starts_as_soon_as_two_answers_have_ended():
     assert sum(tokens for tokens, _ in passes) == 3 * len(prompts) + sum(len(draw.ids) - 1 for draw in draws)
 
 
-def test_cache_keeps_to_its_budget_and_takes_more_rows_once_a_long_prompt_has_ended(monkeypatch):
+@pytest.fixture
+def sizes(monkeypatch):
+    """A list that gets the cache's slots and their length, each time it is laid out."""
     sizes, resize = [], SlotCache.resize
     monkeypatch.setattr(SlotCache, "resize", lambda cache, *size: sizes.append(size) or resize(cache, *size))
+    return sizes
+
+
+def test_cache_keeps_to_its_budget_and_takes_more_rows_once_a_long_prompt_has_ended(sizes):
     own, prompts = tiny_model(), [[*range(9, 60)], *([9, 10 + number] for number in range(8))]
     draws = sample(engine_of(copy.deepcopy(own)), continuous(128), prompts=prompts)
     assert sizes == [(2, 64), (8, 16)]
     assert_drawn_from(own, prompts, draws, MOST)
+
+
+@pytest.mark.parametrize("cached_tokens", [1, 4 * 120_016])
+def test_slots_that_grow_take_memory_for_the_answers_and_not_for_their_limit(monkeypatch, sizes, cached_tokens):
+    monkeypatch.setattr(batching, "_LEAST_ROOM", 1)
+    own, prompts = tiny_model(), [[*range(9 + number, 21 + number)] for number in range(4)]
+    new_batch = functools.partial(continuous(cached_tokens), grows=True)
+    draws = sample(engine_of(copy.deepcopy(own)), new_batch, prompts=prompts, most=120_000)
+    longest, lengths = 12 + max(len(draw.ids) for draw in draws), [length for _, length in sizes]
+    assert lengths[0] == 16 < lengths[-1] < 1.25 * longest + 16
+    assert_drawn_from(own, prompts, draws, 120_000)
 
 
 def test_what_prompts_begin_with_is_read_once():
@@ -119,12 +150,13 @@ def test_rank_with_nothing_left_to_do_joins_each_pass_of_the_others(prompts):
     assert len(passes) == 21 and len(draws) == 2 * len(prompts)
 
 
-def test_rehearsal_fills_every_slot_and_then_stops():
+def test_rehearsal_fills_every_slot_and_goes_on_to_the_many_rows_after_a_long_prompt(sizes):
     passes = passes_of(engine := engine_of(tiny_model()))
     sampler = Sampler(engine, 1, VOCABULARY, (), bool, new_batch=continuous(6 * 112, 3), rehearses=True)
     with engine.generating():
-        sampler.sample([[9, 10, 11]] * 10, range(20), 100)
-    assert [rows for _, rows in passes] == [2, 4, 6, 6]
+        sampler.sample([[9] * 100, *[[9, 10, 11]] * 4], range(10), 100)
+    assert sizes == [(3, 208), (6, 112)]
+    assert [rows for _, rows in passes] == [2, 2, 2, 4, 6, 6, 2, 2]
 
 
 def test_update_too_small_for_a_bf16_weight_still_changes_the_probabilities():

@@ -143,13 +143,25 @@ def _trial_problem(
     return problem
 
 
-def _obstacle(engine: Engine) -> str | None:
-    """A reason against continuous batching that a short trial would miss."""
+def _own_cache_is_smaller(engine: Engine, text: Sequence[int], *, is_sharded: bool) -> bool:
+    """Slots hold what attention reads. A model may cache less: a compressed latent, or keys that layers share."""
+    batches = _CONTINUOUS(engine, [text[:2]], 1, 1), PaddedBatch(engine, [text[:2]], 1, 1)
+    for batch in batches:
+        with engine.no_grad_sync() if is_sharded else nullcontext(), engine.generating():
+            batch.advance([])
+    return batches[0].cache_width() > batches[1].cache_width() > 0
+
+
+def _obstacle(engine: Engine, text: Sequence[int], *, is_sharded: bool) -> str | None:
+    """A reason against continuous batching that a trial of its result would miss."""
     if engine.attention.replacement is None:
         # Packing has been checked for what a batch in one row needs too: only attention may mix tokens.
         return "the job does not pack its rows"
     if RopeScaling.of(engine.model) != RopeScaling():
         return "the model's rotary embedding changes with a sequence's length"
+    # If either pass fails, the trials will say so.
+    if not _problem(engine, lambda: _own_cache_is_smaller(engine, text, is_sharded=is_sharded)):
+        return "the model's own cache takes less memory"
     return None
 
 
@@ -159,7 +171,7 @@ def choose(engine: Engine, text: Sequence[int], fused: FusedLayers | None, *, is
     `text` is the tokens of `TRIAL_TEXT`.
     """
     tried = functools.partial(_trial_problem, engine, text, is_sharded=is_sharded)
-    if not (obstacle := _obstacle(engine)):
+    if not (obstacle := _obstacle(engine, text, is_sharded=is_sharded)):
         note = "in a continuous batch"
         if fused and fused.layers:
             problem = tried(_CONTINUOUS, fused) or _problem(engine, lambda: _adapters_match(engine, fused))

@@ -13,6 +13,8 @@ from dpojob_trainer.kernels import Kernel
 
 # The cache is laid out anew once shorter sequences allow this many times its slots.
 _GROWTH = 1.25
+# A slot that grows gets room for a quarter more than the longest sequence, and at least for this many more tokens.
+_LEAST_ROOM = 256
 _FILLER = (0, 0)
 
 
@@ -20,23 +22,45 @@ class ContinuousBatch:
     """Keeps as many rows as `cached_tokens` allows, and reads up to `read_tokens` of new prompts in a pass.
 
     One prompt is always allowed. Give the longest first: a slot has room for the longest sequence that is still to end.
+    With `grows`, slots take that memory only as their answers get long.
     """
 
     def __init__(
-        self, engine: Engine, prompts: Prompts, each: int, most: int, *, cached_tokens: int, read_tokens: int
+        self,
+        engine: Engine,
+        prompts: Prompts,
+        each: int,
+        most: int,
+        *,
+        cached_tokens: int,
+        read_tokens: int,
+        grows: bool = False,
     ) -> None:
         self._engine, self._waiting, self._each, self._most = engine, deque(prompts), each, most
-        self._cached_tokens, self._read_tokens = cached_tokens, read_tokens
+        self._cached_tokens, self._read_tokens, self._grows = cached_tokens, read_tokens, grows
         self._cache, self._options = slots.SlotCache(), without_router_loss(engine.model)
         self._picks_logits = "logits_to_keep" in inspect.signature(engine.model.forward).parameters
         self._lengths, self._prompt_lengths = list[int](), list[int]()
 
+    def cache_width(self) -> int:
+        """The numbers in the keys and values of one token, after a pass."""
+        return self._cache.width()
+
+    def _full_length(self) -> int:
+        return slots.aligned(max([*self._prompt_lengths, *map(len, self._waiting)]) + self._most)
+
+    def _resize(self, count: int) -> None:
+        length = self._full_length()
+        if self._grows:
+            longest = max([*self._lengths, *map(len, self._waiting)])
+            length = min(length, slots.aligned(longest + max(_LEAST_ROOM, longest // 4)))
+        self._cache.resize(count, length)
+
     def _make_room(self) -> None:
-        length = slots.aligned(max([*self._prompt_lengths, *map(len, self._waiting)]) + self._most)
         wanted = len(self._lengths) + self._each * len(self._waiting)
-        count = min(wanted, max(self._each, self._cached_tokens // length))
+        count = min(wanted, max(self._each, self._cached_tokens // self._full_length()))
         if count >= _GROWTH * self._cache.slots:
-            self._cache.resize(count, length)
+            self._resize(count)
 
     def _admit(self) -> list[Sequence[int]]:
         """Takes the prompts that start in this pass off the queue."""
@@ -52,6 +76,8 @@ class ContinuousBatch:
         return prompts
 
     def advance(self, tokens: list[int]) -> torch.Tensor:
+        if self._cache.length in self._lengths:
+            self._resize(self._cache.slots)
         engine, prompts = self._engine, self._admit()
         read, each = (prompts, self._each) if tokens or prompts else ([_FILLER], 0)
         pairwise_only = Kernel.ATTENTION not in engine.kernels.active

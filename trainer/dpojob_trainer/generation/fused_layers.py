@@ -20,7 +20,7 @@ from dpojob_trainer.distributed.torch_patches import onednn_blocked
 from dpojob_trainer.generation import projection
 from dpojob_trainer.generation.projection import Projection
 from dpojob_trainer.generation.slots import SlotPass
-from dpojob_trainer.kernels import lora, onednn, rms_norm, rotary, swiglu
+from dpojob_trainer.kernels import lora, onednn, rms_norm, rotary, swiglu, tiled_mlp
 from dpojob_trainer.kernels.attention import Window
 from dpojob_trainer.model.transformers_patches import computes_like
 
@@ -102,7 +102,8 @@ class _Layer:
         return self._out(step.attend(query, entries, self._key_heads, window, self._scale).flatten(1))
 
     def _feed_forward(self, rows: torch.Tensor) -> Any:
-        if not self._mlp:
+        # In a job with long rows, the layer's own MLP takes a tile at a time.
+        if not self._mlp or len(rows) > tiled_mlp.TILE:
             return self._own_mlp(rows[None])[0]
         gate, up = self._mlp[0](rows).chunk(2, 1)
         return self._mlp[1](F.silu(gate).mul_(up))

@@ -25,8 +25,8 @@ from dpojob_trainer.logprobs.rope import RopeScaling, can_share_a_pass
 class Generator:
     """Generates at one temperature, where 0 is greedy. Use it inside `weights.frozen()`. Every method is collective.
 
-    A rank's cache may hold `room` times microBatchTokens. With `keeps_copies`, it may keep a second copy of the frozen
-    weights where that is faster, which pays if it generates in every step.
+    A rank's cache may hold `room` times microBatchTokens. If it generates `in_every_step`, it may keep a second copy of
+    the frozen weights where that is faster, and a continuous batch takes its whole cache at once, as it rehearses.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Generator:
         room: int,
         never_generated: frozenset[int] = frozenset(),
         *,
-        keeps_copies: bool = False,
+        in_every_step: bool = False,
     ) -> None:
         self._coordinator, self._weights, self._decoder = context.coordinator, weights, Decoder(tokenizer)
         # The policy's generation config has every stop token, as the export's will.
@@ -48,16 +48,17 @@ class Generator:
         with weights.frozen(), weights.policy():
             # A fused layer stacks some of its weights before the first pass, so they must be whole by then.
             fused = None if weights.in_step else FusedLayers(weights.engine.model)
-            if fused and keeps_copies:
+            if fused and in_every_step:
                 fused.block(weights.trainable, weights.room_for_copies())
             self._choice = choose(weights.engine, tokenizer.encode(TRIAL_TEXT), fused, is_sharded=weights.in_step)
         self.how = f"{where}; {self._choice.note}"
         """A line for the log."""
         batching, tokens = self._choice.batching, context.budget.micro_batch_tokens
         self.is_slow = batching is Batching.UNCACHED or weights.in_step
+        continuous = partial(ContinuousBatch, cached_tokens=room * tokens, read_tokens=tokens, grows=not in_every_step)
         ways: dict[Batching, tuple[NewBatch, int]] = {
             # It takes a rank's whole share, and keeps to the budget itself.
-            Batching.CONTINUOUS: (partial(ContinuousBatch, cached_tokens=room * tokens, read_tokens=tokens), maxsize),
+            Batching.CONTINUOUS: (continuous, maxsize),
             Batching.PADDED: (PaddedBatch, room * tokens),
             Batching.UNCACHED: (UncachedBatch, tokens),
         }

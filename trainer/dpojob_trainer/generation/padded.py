@@ -91,6 +91,12 @@ class PaddedBatch(UncachedBatch):
         logits: torch.Tensor = output.logits[:, -1].float()
         return logits
 
+    def cache_width(self) -> int:
+        """The numbers in the keys and values of one token, after a pass. It is 0 for a cache of another kind."""
+        layers = getattr(self._cache, "layers", ())
+        tensors = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+        return sum(tensor[:1, ..., :1, :].numel() for tensor in tensors if tensor is not None and tensor.numel())
+
     def _has_switched(self) -> bool:
         """Whether LongRoPE has outdated the cached keys. Under dynamic scaling alone they stay, as in `generate`."""
         scale = self._scaling.scale

@@ -46,7 +46,7 @@ class Sampler:
     """Tokens that the reference could not score."""
     new_batch: NewBatch = PaddedBatch
     rehearses: bool = False
-    """Stop after the first pass that starts no answer. The batch is then as large as it gets."""
+    """End every answer after a pass that starts none. The batch is then as full as those prompts make it."""
 
     def _draw(self, logits: torch.Tensor, generators: list[torch.Generator]) -> tuple[list[int], list[float]]:
         """Draws the next tokens by Gumbel noise.
@@ -78,17 +78,18 @@ class Sampler:
             logits = batch.advance([draws[number].ids[-1] for number in live])
             new = len(logits) - len(live)
             live, started = [*live, *range(started, started + new)], started + new
+            is_cut_short = self.rehearses and not new
             if live:
                 tokens, log_probabilities = self._draw(logits, [generators[number] for number in live])
                 going = []
                 for row, (number, token) in enumerate(zip(live, tokens, strict=True)):
                     draws[number].ids.append(token)
                     draws[number].log_probability += log_probabilities[row]
-                    if token not in self.stops and len(draws[number].ids) < most:
+                    if token not in self.stops and len(draws[number].ids) < most and not is_cut_short:
                         going.append(row)
                 if len(going) < len(live):
                     batch.keep(going := _closing_gaps(going))
                     live = [live[row] for row in going]
             del logits
-            goes_on = self.anyone(new > 0 if self.rehearses else bool(live) or started < len(seeds))
+            goes_on = self.anyone(bool(live) or started < len(seeds))
         return draws

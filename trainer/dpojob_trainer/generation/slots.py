@@ -37,8 +37,12 @@ class SlotCache:
             self._layers.append(entries.new_zeros(self.slots, self.length, entries.shape[1]))
         return self._layers[number]
 
+    def width(self) -> int:
+        """The numbers that it holds for one token."""
+        return sum(layer.shape[2] for layer in self._layers)
+
     def resize(self, slots: int, length: int) -> None:
-        """Makes more slots, which may be shorter. Only one layer at a time is held twice."""
+        """Changes the number of slots and their length. Only one layer at a time is held twice."""
         for number, layer in enumerate(self._layers):
             self._layers[number] = F.pad(layer, (0, 0, 0, length - self.length, 0, slots - self.slots))
         self.slots, self.length = slots, length

@@ -1,8 +1,10 @@
 """The weights that the model has outside a training pass: the policy's or the reference's, whole or sharded."""
 
+import resource
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import psutil
 import torch
 
 from dpojob_api.lifecycle.job_config import JobConfig
@@ -64,8 +66,13 @@ class GenerationWeights:
         return "Generating with gathered weights"
 
     def room_for_copies(self) -> float:
-        """The bytes that copies of weights may take for good. It is 0 once an attempt has run out of memory."""
-        free = self.engine.device.free_bytes(self._job.resolved.processes_per_replica)
+        """The bytes that copies of weights may take for good in host memory, once the training pass has been rehearsed.
+
+        It is 0 once an attempt has run out of memory.
+        """
+        # Each step takes again what the rehearsed pass has given back. A higher peak in loading errs on the safe side.
+        rise = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - psutil.Process().memory_info().rss
+        free: int = self.engine.device.free_bytes(self._job.resolved.processes_per_replica) - max(0, rise)
         return 0 if self._job.history.shortages else SHARE_OF_FREE_MEMORY * free
 
     def _gather(self, *, trainable: bool) -> AbstractContextManager[None]:

@@ -32,7 +32,7 @@ class RolloutGenerator:
             self._temperature,
             CACHED_FOR_EACH_TRAINED,
             self._never_generated,
-            keeps_copies=True,
+            in_every_step=True,
         )
         return self._generator.how
 
