@@ -8,7 +8,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-unit test-slow test-matrix test-simulated-gpu test-gpu test-serving test-images test-cluster lint generate
 .PHONY: bench bench-checkpoint bench-checks bench-data bench-long bench-memory bench-online bench-operator bench-plan bench-recovery
-.PHONY: test-odd-inputs test-exhaustive test-families bench-export bench-generation bench-qlora bench-simulated-gpu bench-threads
+.PHONY: test-odd-inputs test-exhaustive test-families bench-export bench-generation bench-qlora
+.PHONY: bench-shares bench-simulated-gpu bench-threads
 
 demo: $(INSTALLED)
 	rm -rf output/quickstart
@@ -66,7 +67,7 @@ endif
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-bench-checkpoint bench-checks bench-data bench-export bench-long bench-memory bench-online bench-plan bench-threads: bench-%: $(INSTALLED)
+bench-checkpoint bench-checks bench-data bench-export bench-long bench-memory bench-online bench-plan bench-shares bench-threads: bench-%: $(INSTALLED)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-generation: $(INSTALLED)
