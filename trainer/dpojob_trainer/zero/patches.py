@@ -53,6 +53,8 @@ def shard_without_broadcast(zero: Any, parameter: Any) -> None:
     """
     zero._convert_to_deepspeed_param(parameter)
     parameter.partition()
+    # hpZ's wider slice was cut from those other values. DeepSpeed makes it again after the first gather.
+    parameter.ds_secondary_tensor = None
 
 
 def gather_as_one(module: Any) -> None:
