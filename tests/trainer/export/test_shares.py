@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save
 
-from dpojob_trainer.export.rounds import POD_BYTES, plan_rounds
+from dpojob_trainer.export.rounds import plan_rounds, room_of_pods
 from dpojob_trainer.export.tensorfiles import Group, TensorFile
 from dpojob_trainer.storage.folder import crc32_of_both
 from tests.support import tiny
 from tests.support.export_command import assert_same_bytes, export
 from tests.support.io_counts import LIMIT, shares_of_a_job
 
-MB = 10**6
+MB, GB = 10**6, 10**9
 # In bf16: the embedding, any head, and the layers.
 MODELS = {"0.5B": [272] + [90] * 8, "8B": [1051] * 2 + [436] * 32, "70B": [2101] * 2 + [1711] * 80}
 
@@ -55,31 +55,39 @@ def loads_of(rounds):
 def test_files_of_real_models_are_shared_evenly_by_pods_of_eight(model, pods, in_a_bucket):
     sizes = {str(number): size * MB for number, size in enumerate(MODELS[model])}
     places, grain = [rank // 8 for rank in range(8 * pods)], 2**23 if in_a_bucket else 2**18
-    loads = loads_of(plan_rounds(sizes, places, grain, pods_can_share=in_a_bucket))
+    loads = loads_of(plan_rounds(sizes, sizes, places, dict.fromkeys(places, 20 * GB), grain, pods_can_share=in_a_bucket))
     assert max(loads.values()) <= 1.15 * sum(sizes.values()) / len(places)
 
 
 @given(
-    st.lists(st.integers(1, 2 * POD_BYTES), min_size=1, max_size=12),
+    st.lists(st.integers(1, 32 * GB), min_size=1, max_size=12),
+    st.lists(st.integers(-GB, 200 * GB), min_size=3, max_size=3),
     st.integers(1, 3),
     st.integers(1, 4),
     st.booleans(),
 )
-def test_every_byte_has_one_writer_and_no_rank_or_pod_has_too_much_at_once(sizes, pods, in_pod, pods_can_share):
+def test_every_byte_has_one_writer_and_no_rank_or_pod_has_too_much_at_once(sizes, room, pods, in_pod, pods_can_share):
     sizes, grain = {str(number): size for number, size in enumerate(sizes)}, 2**28
-    rounds = plan_rounds(sizes, [rank // in_pod for rank in range(pods * in_pod)], grain, pods_can_share=pods_can_share)
+    needs = {name: size * (1 + int(name) % 3) for name, size in sizes.items()}
+    places = [rank // in_pod for rank in range(pods * in_pod)]
+    rounds = plan_rounds(sizes, needs, places, dict(enumerate(room)), grain, pods_can_share=pods_can_share)
     assert sorted(name for files in rounds for name in files) == sorted(sizes)
     for files in rounds:
         ranks = [rank for writers in files.values() for rank in writers]
         assert len(ranks) == len(set(ranks))
         for pod in range(pods):
-            held = [sizes[name] for name in files for rank in files[name] if rank // in_pod == pod]
-            assert len(held) == 1 or sum(held) <= POD_BYTES
+            held = [needs[name] for name in files for rank in files[name] if rank // in_pod == pod]
+            assert len(held) <= 1 or sum(held) <= room[pod]
         for name, writers in files.items():
             starts, stops = zip(*((span.start, span.stop) for span in writers.values()), strict=True)
             assert (*starts, sizes[name]) == (0, *stops) and all(writers.values())
             assert all(start % grain == 0 for start in starts)
             assert pods_can_share or len({rank // in_pod for rank in writers}) == 1
+
+
+def test_a_pod_gets_half_of_its_tightest_limit_and_shares_that_of_its_machine():
+    free = [{"a": 400, "a/0": 60}, {"a": 400, "a/0": 40}, {"a": 400, "a/1": 900}, {"b": 400}]
+    assert room_of_pods([0, 0, 1, 2], free) == {0: 20, 1: 100, 2: 200}
 
 
 @pytest.mark.parametrize("stretch", [1, 7, 10_000])

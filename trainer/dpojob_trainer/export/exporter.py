@@ -206,7 +206,7 @@ class Exporter:
 
         stored = from_the_source(piece.stored.__getitem__)
         headers = {name: self._header(entry, stored.get(name)) for name, entry in piece.entries.items()}
-        return Group(piece.as_stored(headers), gather)
+        return Group(piece.as_stored(headers), gather, is_converted=piece.conversion.converter is not None)
 
     def _carried_group(self, name: str) -> Group:
         source = self._source

@@ -12,8 +12,24 @@ Round = dict[str, Writers]
 
 # A file has several writers only where it would take a single one over this many shares.
 _SHARES = 1.05
-# Each writer may need a file's size in host memory. A pod's writers keep below this, unless one file is larger.
-POD_BYTES = 16 * 2**30
+# The rest is left for the pages that are on their way to the disk, and for what the other ranks read.
+_USABLE = 0.5
+
+
+def room_of_pods(pods: Sequence[int], free: Sequence[Mapping[str, int]]) -> dict[int, int]:
+    """The host memory that each pod's writers may take, given each rank's pod and its `free_memory`.
+
+    Pods under one limit, such as those on one machine, get equal parts of it.
+    """
+    under: dict[str, set[int]] = {}
+    for pod, limits in zip(pods, free, strict=True):
+        for limit in limits:
+            under.setdefault(limit, set()).add(pod)
+    room: dict[int, int] = {}
+    for pod, limits in zip(pods, free, strict=True):
+        own = min(int(_USABLE * size / len(under[limit])) for limit, size in limits.items())
+        room[pod] = min(own, room.get(pod, own))
+    return room
 
 
 def _divide(size: int, ranks: Sequence[int], loads: Counter[int], grain: int) -> Writers:
@@ -25,19 +41,29 @@ def _divide(size: int, ranks: Sequence[int], loads: Counter[int], grain: int) ->
     return {rank: range(stop - grains[rank] * grain, min(stop, size)) for rank, stop in zip(grains, stops, strict=True)}
 
 
-def _has_room(others: Round, writers: Writers, size: int, pods: Sequence[int]) -> bool:
-    held: Counter[int] = Counter()
-    for other in others.values():
-        if other.keys() & writers.keys():
-            return False
-        for rank in other:
-            held[pods[rank]] += max(span.stop for span in other.values())
-    wanted = Counter(pods[rank] for rank in writers)
-    return all(not held[pod] or held[pod] + count * size <= POD_BYTES for pod, count in wanted.items())
+def _fits(files: Round, needs: Mapping[str, int], pods: Sequence[int], room: Mapping[int, int]) -> bool:
+    ranks = [rank for writers in files.values() for rank in writers]
+    held: dict[int, list[int]] = {}
+    for name, writers in files.items():
+        for rank in writers:
+            held.setdefault(pods[rank], []).append(needs[name])
+    return len(ranks) == len(set(ranks)) and all(len(own) == 1 or sum(own) <= room[pod] for pod, own in held.items())
 
 
-def plan_rounds(sizes: Mapping[str, int], pods: Sequence[int], grain: int, *, pods_can_share: bool) -> list[Round]:
-    """Shares out files of these sizes, the largest first. `pods` has each rank's pod."""
+def plan_rounds(
+    sizes: Mapping[str, int],
+    needs: Mapping[str, int],
+    pods: Sequence[int],
+    room: Mapping[int, int],
+    grain: int,
+    *,
+    pods_can_share: bool,
+) -> list[Round]:
+    """Shares out files of these sizes, the largest first. `pods` has each rank's pod.
+
+    `needs` is the host memory that each writer of a file may take. A pod's writers keep within its `room`, or else it
+    has one at a time.
+    """
     members: dict[int, list[int]] = {}
     for rank, pod in enumerate(pods):
         members.setdefault(pod, []).append(rank)
@@ -48,12 +74,13 @@ def plan_rounds(sizes: Mapping[str, int], pods: Sequence[int], grain: int, *, po
         idlest = [
             rank
             for ranks in (groups if pods_can_share else groups[:1])
-            for rank in sorted(ranks, key=loads.__getitem__)[: max(1, POD_BYTES // size)]
+            for rank in sorted(ranks, key=loads.__getitem__)[: max(1, room[pods[ranks[0]]] // needs[name])]
         ]
         first = min(idlest, key=loads.__getitem__)
         writers = {first: range(size)} if loads[first] + size <= limit else _divide(size, idlest, loads, grain)
         loads.update({rank: len(span) for rank, span in writers.items()})
-        if (free := next((files for files in rounds if _has_room(files, writers, size, pods)), None)) is None:
+        fitting = (files for files in rounds if _fits(files | {name: writers}, needs, pods, room))
+        if (free := next(fitting, None)) is None:
             rounds.append(free := {})
         free[name] = writers
     return rounds

@@ -51,6 +51,13 @@ class Group:
     """On the meta device."""
     gather: Callable[[], Callable[[], Tensors]]
     """It is collective. A rank that writes the tensors then calls what it returns, which is not."""
+    is_converted: bool = False
+    """Whether the model has them in another layout, as it has fused experts."""
+
+    @property
+    def host_bytes(self) -> int:
+        """What making them takes. Converting them, and back again as a check, makes two more copies."""
+        return sum(header.nbytes for header in self.headers.values()) * (3 if self.is_converted else 1)
 
 
 class TensorFile:
@@ -70,6 +77,8 @@ class TensorFile:
         self._header = bytearray(len(text).to_bytes(8, "little") + text)
         self._starts = {name: len(self._header) + table[name]["data_offsets"][0] for name in self.headers}
         self.size = len(self._header) + end
+        self.host_bytes = self.size + max((group.host_bytes for group in groups), default=0)
+        """The most host memory that a writer takes: the file, and the group that it is making."""
 
     def overlaps(self, group: Group, span: range) -> bool:
         return any(

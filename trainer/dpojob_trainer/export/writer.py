@@ -8,8 +8,9 @@ from itertools import zip_longest
 import torch
 
 from dpojob_trainer.destination.stretches import Stretches, pieces_of
-from dpojob_trainer.export.rounds import Round, Writers, plan_rounds
+from dpojob_trainer.export.rounds import Round, Writers, plan_rounds, room_of_pods
 from dpojob_trainer.export.tensorfiles import TensorFile
+from dpojob_trainer.runtime.host_memory import free_memory
 from dpojob_trainer.runtime.ranks import Ranks
 from dpojob_trainer.storage.folder import crc32, crc32_of_both
 
@@ -93,7 +94,9 @@ class WeightWriter:
         """Returns the files' checksums. For a `sample`, each rank makes all its stretch and writes only the start."""
         sizes, stretches = {name: file.size for name, file in files.items()}, self._stretches
         pods = self._ranks.all_gather(self._ranks.node)
+        room = room_of_pods(pods, self._ranks.all_gather(free_memory()))
+        needs = {name: file.host_bytes for name, file in files.items()}
         checksums: dict[str, int] = {}
-        for writers in plan_rounds(sizes, pods, stretches.grain, pods_can_share=stretches.pods_can_share):
+        for writers in plan_rounds(sizes, needs, pods, room, stretches.grain, pods_can_share=stretches.pods_can_share):
             checksums |= self._run(files, writers, sample=sample)
         return checksums
