@@ -94,7 +94,7 @@ def test_a_pod_gets_half_of_its_tightest_limit_and_shares_that_of_its_machine():
 def test_stretches_of_a_file_are_the_bytes_that_safetensors_writes(stretch):
     tensors = {"b": torch.randn(3, 5).bfloat16(), "é": torch.randn(4, 2).T, "a": torch.tensor(1.0)}
     tensors |= {"ids": torch.arange(3), "none": torch.ones(0, 2), "mask": torch.tensor([True, False, True])}
-    file = TensorFile([Group({name: tensor.to("meta")}, None) for name, tensor in tensors.items()])
+    file = TensorFile([Group({name: tensor.to("meta")}, None, None) for name, tensor in tensors.items()])
     written = b""
     for start in range(0, file.size, stretch):
         span = range(file.size)[start : start + stretch]

@@ -183,6 +183,12 @@ class Exporter:
 
         return make
 
+    def _take_part(self, entries: dict[str, Entry]) -> None:
+        """The collectives of `_gather`, for a rank that does not write the tensors."""
+        for name, entry in entries.items():
+            self._check_master(name, entry.tensor)
+            self._value(entry)
+
     def _has_lost_digits(self, piece: Piece) -> bool:
         """Whether loading rounded weights that do not train, and the export has room for what was lost."""
         stored = next(iter(piece.stored.values()), None)
@@ -204,13 +210,22 @@ class Exporter:
             make = self._gather(piece.entries, from_the_source(self._source.read))
             return lambda: piece.as_stored_and_checked(make())
 
+        def take_part() -> None:
+            for name in piece.stored if self._has_lost_digits(piece) else ():
+                self._source.read(name)
+            self._take_part(piece.entries)
+
         stored = from_the_source(piece.stored.__getitem__)
         headers = {name: self._header(entry, stored.get(name)) for name, entry in piece.entries.items()}
-        return Group(piece.as_stored(headers), gather, is_converted=piece.conversion.converter is not None)
+        return Group(piece.as_stored(headers), gather, take_part, is_converted=piece.conversion.converter is not None)
 
     def _carried_group(self, name: str) -> Group:
-        source = self._source
-        return Group({name: source.carried_header(name)}, lambda: partial(source.carried, name, source.read(name)))
+        source, read = self._source, partial(self._source.read, name)
+        return Group({name: source.carried_header(name)}, lambda: partial(source.carried, name, read()), read)
+
+    def _adapter_group(self, name: str, entry: Entry) -> Group:
+        own = {name: entry}
+        return Group({name: self._header(entry)}, partial(self._gather, own, {}), partial(self._take_part, own))
 
     def _model_files(self, *, sample: bool) -> dict[str, TensorFile]:
         # For a sample too, this reads all that the export will carry over, and notes its checksums.
@@ -226,10 +241,7 @@ class Exporter:
     def _adapter_files(self) -> dict[str, TensorFile]:
         assert self._policy.adapter
         names = names_for_peft(self._policy.adapter)
-        groups = [
-            Group({names[name]: self._header(entry)}, partial(self._gather, {names[name]: entry}, {}))
-            for name, entry in self._adapter.items()
-        ]
+        groups = [self._adapter_group(names[name], entry) for name, entry in self._adapter.items()]
         return {"adapter_model.safetensors": TensorFile(groups)}
 
     def _write_part(self, part: str, draft: Draft, *, sample: bool) -> None:

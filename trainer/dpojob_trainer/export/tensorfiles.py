@@ -50,7 +50,9 @@ class Group:
     headers: Tensors
     """On the meta device."""
     gather: Callable[[], Callable[[], Tensors]]
-    """It is collective. A rank that writes the tensors then calls what it returns, which is not."""
+    """For a rank that writes the tensors. It is collective, and what it returns is not."""
+    take_part: Callable[[], object]
+    """What the other ranks call meanwhile. It makes the same collectives, and keeps nothing."""
     is_converted: bool = False
     """Whether the model has them in another layout, as it has fused experts."""
 

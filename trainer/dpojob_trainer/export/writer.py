@@ -51,7 +51,7 @@ class WeightWriter:
                 if group and file is own and own.overlaps(group, span):
                     finish = partial(own.put, content, span, group, group.gather())
                 elif group:
-                    group.gather()
+                    group.take_part()
             if finish:
                 finish()
         return content.numpy().data
