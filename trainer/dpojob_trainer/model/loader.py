@@ -23,12 +23,10 @@ from dpojob_trainer.model.quantizer import Quantizer
 from dpojob_trainer.model.refusals import check_known_type, language_family
 from dpojob_trainer.model.saved_adapter import SavedAdapter
 from dpojob_trainer.model.source import TEMPLATE_FROM, Source, Sources
+from dpojob_trainer.model.source_files import SourceFiles
 from dpojob_trainer.model.stop_tokens import declared_stops
-from dpojob_trainer.model.stored import StoredWeights
 from dpojob_trainer.model.streaming import load_streamed
 from dpojob_trainer.model.transformers_patches import on_meta
-from dpojob_trainer.runtime.ranks import Ranks
-from dpojob_trainer.zero.slices import slice_span
 from dpojob_trainer.zero.weights import Weights
 
 _log = logging.getLogger(__name__)
@@ -46,23 +44,6 @@ def load_config(source: Source) -> Any:
         raise source.error(refusal)
     unmark(config)
     return config
-
-
-def _untie_if_stored_apart(source: Source, config: Any, ranks: Ranks) -> None:
-    """Unties the head if the files hold one that differs from the embedding. Each rank compares its own slices.
-
-    Some merges leave a config that says tied beside a head of its own.
-    """
-    if not any(getattr(section, "tie_word_embeddings", False) for section in (config, config.get_text_config())):
-        return
-    stored = StoredWeights(source.folder)
-    for name in (name for name in stored.headers if name.endswith(("lm_head.weight", "embed_out.weight"))):
-        shape = stored.headers[name].shape
-        head = stored.open(name)(span := slice_span(shape))
-        alike = [other for other, header in stored.headers.items() if header.shape == shape and other != name]
-        if alike and not any(all(ranks.all_gather(stored.open(other)(span).equal(head))) for other in alike):
-            _log.warning("%s has a head that differs from its embedding, so the two are not tied.", source.name)
-            untie(config)
 
 
 class ModelLoader:
@@ -211,6 +192,23 @@ class ModelLoader:
             return None
         return Quantizer(self.spec.lora, self.adapter)
 
+    def _stored_apart(self, dtype: torch.dtype) -> tuple[str, str] | None:
+        with loading(self.source, "a config"), on_meta():
+            model = self.family.from_config(self.config, dtype)
+        with loading(self.source, "weights"):
+            return SourceFiles(model, self.source.folder).stored_apart(self._sources.coordinator)
+
+    def _untie_if_stored_apart(self, dtype: torch.dtype) -> None:
+        """Some merges leave a config that says tied beside a head of its own."""
+        sections = self.config, self.config.get_text_config()
+        is_tied = any(getattr(section, "tie_word_embeddings", False) for section in sections)
+        if is_tied and (names := self._stored_apart(dtype)):
+            _log.warning("%s holds different values for %s and %s, so the two are not tied.", self.source.name, *names)
+            untie(self.config)
+            if names := self._stored_apart(dtype):
+                problem = f"holds different values for {names[0]} and {names[1]}, which its class always ties."
+                raise self.source.error(f"{problem} Remove one of them from its files.")
+
     def load(self, deepspeed_config: Json | None, dtype: torch.dtype) -> Any:
         """The model with its weights and no adapter. Each rank reads its share of them.
 
@@ -219,8 +217,7 @@ class ModelLoader:
         """
         source, config = self.source, self.config
         source.fetch_weights()
-        with loading(source, "weights"):
-            _untie_if_stored_apart(source, config, self._sources.coordinator)
+        self._untie_if_stored_apart(dtype)
         source.barrier()
         if self._rows != self._stored_rows:
             config = copy.deepcopy(config)

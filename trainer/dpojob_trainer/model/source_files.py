@@ -12,7 +12,12 @@ import torch
 from dpojob_trainer.model.lora_merge import entries
 from dpojob_trainer.model.stored import StoredWeights
 from dpojob_trainer.model.transformers_patches import Conversion, Tensors, match_checkpoint, skeleton_of
+from dpojob_trainer.runtime.ranks import Ranks
 from dpojob_trainer.zero.shares import ReadSpan, spans_of
+from dpojob_trainer.zero.slices import slice_span
+
+_Place = tuple[Conversion, str, torch.Tensor]
+"""What makes a tensor from the files, the name that it makes it under, and its header."""
 
 
 class SourceFiles:
@@ -20,12 +25,15 @@ class SourceFiles:
 
     def __init__(self, model: Any, folder: Path) -> None:
         tensors, self._stored = entries(model), StoredWeights(folder, model.dtype)
-        self._places = {
-            tensors[name].tensor: (conversion, name, header)
-            for conversion in match_checkpoint(skeleton_of(model), self._stored.headers)
-            for name, header in conversion.load(self._stored.headers).items()
-            if name in tensors
-        }
+        self._places: dict[torch.Tensor, _Place] = {}
+        self._twins: list[tuple[_Place, _Place]] = []
+        for conversion in match_checkpoint(skeleton_of(model), self._stored.headers):
+            for name, header in conversion.load(self._stored.headers).items():
+                if name in tensors:
+                    tensor, place = tensors[name].tensor, (conversion, name, header)
+                    if tensor in self._places:
+                        self._twins.append((self._places[tensor], place))
+                    self._places[tensor] = place
         self._converted: Tensors = {}
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
@@ -41,6 +49,9 @@ class SourceFiles:
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """The values in their stored type. It is collective. They may share memory with the file."""
         conversion, name, _ = self._places[tensor]
+        return self._whole(conversion, name)
+
+    def _whole(self, conversion: Conversion, name: str) -> torch.Tensor:
         if name not in self._converted:
             self._converted.clear()
             self._converted = conversion.load({stored: self._stored.read(stored) for stored in conversion.patterns})
@@ -83,12 +94,26 @@ class SourceFiles:
         Where the parts can be found in the files, only those asked for are read. Otherwise each rank reads an equal
         share of the stored tensors, gathers the rest, and converts them whole.
         """
-        conversion, name, header = self._places[tensor]
+        return self._open(*self._places[tensor])
+
+    def _open(self, conversion: Conversion, name: str, header: torch.Tensor) -> ReadSpan:
         if conversion.converter is None:
             return self._stored.open(min(conversion.patterns))
         if (rows := self._rows_of(conversion, name, header)) is not None:
             return partial(self._read_rows, list(conversion.patterns), rows, header)
-        return spans_of(self.whole(tensor))
+        return spans_of(self._whole(conversion, name))
+
+    def stored_apart(self, ranks: Ranks) -> tuple[str, str] | None:
+        """Two names that the model ties, and for which the files hold different values, if there are any.
+
+        It is collective, and each rank compares its own slices.
+        """
+        for first, second in self._twins:
+            shape, span = first[2].shape, slice_span(first[2].shape)
+            is_same = shape == second[2].shape and self._open(*first)(span).equal(self._open(*second)(span))
+            if not all(ranks.all_gather(is_same)):
+                return first[1], second[1]
+        return None
 
     def close(self) -> None:
         """Lets go of the files, and of what was last converted."""
