@@ -85,19 +85,26 @@ class Exporter:
         """
         return torch.float32 if self.dtype == torch.float32 or parameter in self._policy.wide else self._policy.dtype
 
-    def _value(self, entry: Entry, stored: torch.Tensor | None = None) -> Callable[[], torch.Tensor]:
+    def _value(
+        self, entry: Entry, stored: torch.Tensor | None = None, *, waits: bool = False
+    ) -> Callable[[], torch.Tensor]:
         """Gathers a tensor, and returns what makes it as the export holds it. That needs no other rank, and runs once.
 
-        `stored` is the source's tensor, where that has more digits.
+        `stored` is the source's tensor, where that has more digits. One that `waits` while others are gathered does so
+        on the host, so that the device holds one at a time.
         """
         weights, tensor, dtype = self._policy.weights, entry.tensor, self._dtype(entry)
         if not isinstance(tensor, torch.nn.Parameter):
             return partial(weights.buffer, tensor)
         factors = factors_of(entry.lora) if entry.lora is not None else ()
         gathered = {parameter: weights.whole(parameter, self.read_as(parameter)) for parameter in (tensor, *factors)}
+        device = gathered[tensor].device
+        if waits:
+            gathered = {parameter: whole.cpu() for parameter, whole in gathered.items()}
 
         def read(parameter: torch.Tensor) -> torch.Tensor:
             held = gathered.pop(parameter)
+            held = held.to(device) if waits else held
             if stored is None or parameter is not tensor:
                 return held
             # An adapter or a new token may have changed a weight that does not train.
@@ -172,7 +179,7 @@ class Exporter:
         makers = {}
         for name, entry in entries.items():
             self._check_master(name, entry.tensor)
-            makers[name] = self._value(entry, stored.get(name))
+            makers[name] = self._value(entry, stored.get(name), waits=self._coordinator.size > 1)
 
         def make() -> Tensors:
             tensors = {name: maker() for name, maker in makers.items()}
