@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from io import BufferedReader
 from pathlib import Path
 
 from dpojob_api.lifecycle.job_config import JobConfig
@@ -18,16 +19,22 @@ known: dict[str, str] = {}
 """The digests of the data files that this attempt has hashed, by each file's path, size and times."""
 
 
+def _digest(stream: BufferedReader) -> str:
+    return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+        return _digest(stream)
 
 
 def data_file_digest(path: Path) -> str:
     """A data file's digest. The file is not read if it is `known`, and has not changed since."""
-    facts = path.stat()
-    if (stamp := f"{path} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}") not in known:
-        known[stamp] = file_digest(path)
+    # NFS answers `stat` from a cache, and asks the server when a file is opened.
+    with path.open("rb") as stream:
+        facts = os.fstat(stream.fileno())
+        if (stamp := f"{path} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}") not in known:
+            known[stamp] = _digest(stream)
     return known[stamp]
 
 
