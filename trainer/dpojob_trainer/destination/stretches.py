@@ -102,10 +102,14 @@ class BucketStretches:
         if not found or found.size < (stop := start + len(content)):
             return False
         done = 0
-        for piece in self._objects.read(key, range(start, stop), found.etag):
-            heartbeat.tick("a checksum")
-            if piece != bytes(content[done : (done := done + len(piece))]):
-                return False
+        try:
+            for piece in self._objects.read(key, range(start, stop), found.etag):
+                heartbeat.tick("a checksum")
+                if piece != bytes(content[done : (done := done + len(piece))]):
+                    return False
+        except FileNotFoundError:
+            # Another writer has found its own stretch wrong, and removed the object.
+            return False
         return True
 
     def verify(self, name: str, start: int, content: memoryview) -> None:
