@@ -259,6 +259,8 @@ class Exporter:
             index = {INDEX: index_of(files)} if len(files) > 1 else {}
             write_files(draft.path, self._files[part] | card | index)
         draft.checksums |= WeightWriter(draft.stretches, self._coordinator).write(files, sample=sample)
+        if part == "model":
+            self._source.close()
         if self._leads:
             if missing := sorted(files.keys() - draft.names()):
                 problem = f"the first pod cannot see {part}/{missing[0]}, which another wrote"

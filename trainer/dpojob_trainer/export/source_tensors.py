@@ -50,7 +50,11 @@ class SourceTensors:
                 raise
             raise self._changed(name) from error
         finally:
-            self._stored.raw.close()
+            self._stored.raw.unmap()
+
+    def close(self) -> None:
+        """Lets go of the files. The next read finds them as they are by then."""
+        self._stored.raw.close()
 
     def carried_header(self, name: str) -> torch.Tensor:
         """What `carried` will give, on the meta device.

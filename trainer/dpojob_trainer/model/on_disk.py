@@ -19,7 +19,7 @@ class WeightsOnDisk(Weights):
 
     def _stored(self, parameter: torch.Tensor) -> torch.Tensor:
         values = self._source.whole(parameter).to(parameter.dtype, memory_format=torch.contiguous_format, copy=True)
-        self._source.close()
+        self._source.unmap()
         return values
 
     def whole(self, parameter: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:

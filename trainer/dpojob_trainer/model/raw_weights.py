@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from safetensors import safe_open
@@ -83,21 +84,29 @@ class RawWeights:
             self.headers |= (header := _header(file))
             self._files |= dict.fromkeys(header, file)
         self._table = cache(_table)
-        # The oldest pickles cannot be mapped, and are read whole. A layer may lie in two files.
+        # A layer may lie in two files.
         self._mapped = lru_cache(2)(partial(load_state_dict, disable_mmap=False))
+        self._unpickled = lru_cache(2)(load_state_dict)
 
-    def close(self) -> None:
-        """Lets go of the files. The next read finds them as they are by then."""
+    def unmap(self) -> None:
+        """Lets go of the files, except the oldest pickles. Those cannot be mapped, and would be read whole again."""
         self._table.cache_clear()
         self._mapped.cache_clear()
+
+    def close(self) -> None:
+        """Lets go of all the files. The next read finds them as they are by then."""
+        self.unmap()
+        self._unpickled.cache_clear()
 
     def _check(self, name: str, dtype: torch.dtype | None, shape: torch.Size) -> None:
         if (dtype, shape) != (self.headers[name].dtype, self.headers[name].shape):
             raise ValueError(f"{name} has changed in {self._files[name].name}")
 
     def mapped(self, name: str) -> torch.Tensor:
-        """A tensor that shares memory with its file. The pages that were read stay until it goes, and `close`."""
-        tensor: torch.Tensor = self._mapped(self._files[name])[name]
+        """A tensor that shares memory with its file. The pages that were read stay until it goes, and `unmap`."""
+        file = self._files[name]
+        load = self._mapped if file.suffix == ".safetensors" or is_zipfile(file) else self._unpickled
+        tensor: torch.Tensor = load(file)[name]
         self._check(name, tensor.dtype, tensor.shape)
         return tensor
 

@@ -115,6 +115,11 @@ class SourceFiles:
                 return first[1], second[1]
         return None
 
+    def unmap(self) -> None:
+        """Lets go of the pages that were read, and of what was last converted."""
+        self._converted.clear()
+        self._stored.raw.unmap()
+
     def close(self) -> None:
         """Lets go of the files, and of what was last converted."""
         self._converted.clear()
