@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dpojob_trainer.destination.stretches import VolumeStretches
-from dpojob_trainer.export import tensorfiles
+from dpojob_trainer.export import tensorfiles, writer
 from dpojob_trainer.export.exporter import Exporter
 from dpojob_trainer.model import stochastic_rounding
 from tests.support import tiny
@@ -136,6 +137,46 @@ def test_head_that_is_stored_apart_is_kept_though_the_config_says_tied(work, tmp
     config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
     run = check(work, tmp_path, overlay(METHODS["lora"], {"model": {"source": str(start)}, "zero": {"stage": stage}}))
     assert torch.equal(run.weights()["lm_head.weight"], load_file(start / "model.safetensors")["lm_head.weight"])
+
+
+@pytest.mark.exhaustive
+def test_frozen_weights_are_right_under_hpz(work, tmp_path):
+    overrides = overlay(SHARD_EVERYTHING, {"zero_optimization": {"zero_hpz_partition_size": 2}})
+    check(work, tmp_path, overlay(METHODS["lora"], {"zero": {"stage": 3, "overrides": overrides}}), ranks=4)
+
+
+def leave_no_memory(rank):
+    make_files_small(rank)
+    writer.free_memory = lambda: {"machine": 0}
+    plan = writer.plan_rounds
+
+    def planned(*arguments, **options):
+        rounds = plan(*arguments, **options)
+        print("most writers:", max(sum(map(len, files.values())) for files in rounds), flush=True)
+        return rounds
+
+    writer.plan_rounds = planned
+
+
+@pytest.mark.exhaustive
+def test_pod_with_no_memory_to_spare_writes_the_same_bytes_one_rank_at_a_time(work, tmp_path):
+    # Fused experts, of which training in bf16 has lost digits that the export takes from the source.
+    start = tiny.save_model(tmp_path / "start", "mixtral")
+    spec = {"model": {"source": str(start)}, "output": {"dtype": "fp32"}, "evaluation": {"prompts": 0}}
+    spec["lora"] = {"targetModules": ["q_proj"]}
+    spec["training"] = SHORT | {"maxSteps": 1, "precision": "bf16"}
+    roomy = train(work, tmp_path / "roomy", tamper=make_files_small, **spec)
+    tight = train(work, tmp_path / "tight", tamper=leave_no_memory, **spec)
+    assert set(re.findall(r"most writers: (\d+)", tight.log())) == {"1"}
+    files = [{file.name: file.read_bytes() for file in run.out.glob("*/*.safetensors")} for run in (roomy, tight)]
+    assert len(files[0]) > 2 and files[0] == files[1]
+    stored = load_file(start / "model.safetensors")
+    name = next(name for name in stored if ".experts." in name)
+    assert torch.equal(load_file(tight.out / "model" / weight_map(tight)[name])[name], stored[name])
+
+
+def weight_map(run):
+    return json.loads((run.out / "model" / "model.safetensors.index.json").read_text())["weight_map"]
 
 
 def test_model_that_also_takes_images_keeps_its_other_half(work, tmp_path):

@@ -55,7 +55,9 @@ def loads_of(rounds):
 def test_files_of_real_models_are_shared_evenly_by_pods_of_eight(model, pods, in_a_bucket):
     sizes = {str(number): size * MB for number, size in enumerate(MODELS[model])}
     places, grain = [rank // 8 for rank in range(8 * pods)], 2**23 if in_a_bucket else 2**18
-    loads = loads_of(plan_rounds(sizes, sizes, places, dict.fromkeys(places, 20 * GB), grain, pods_can_share=in_a_bucket))
+    loads = loads_of(
+        plan_rounds(sizes, sizes, places, dict.fromkeys(places, 20 * GB), grain, pods_can_share=in_a_bucket)
+    )
     assert max(loads.values()) <= 1.15 * sum(sizes.values()) / len(places)
 
 

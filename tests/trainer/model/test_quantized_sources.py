@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForSequenceClassification
 
 from dpojob_api.status.failures import JobError
@@ -44,6 +45,16 @@ def test_head_stays_tied_unless_the_files_hold_another(work, tmp_path, has_own_h
     quantized.quantize(source, "blocks", extra={"lm_head.weight": head})
     model = loader_of(work, source).load(None, torch.float32)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) != has_own_head
+
+
+@pytest.mark.parametrize("has_own_head", [False, True])
+def test_so_does_a_head_of_any_other_name(work, tmp_path, has_own_head):
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    source = tiny.save_model(tmp_path / "source", "biogpt", **shape)
+    weights = quantized.load_file(file := source / "model.safetensors")
+    save_file(weights | {"output_projection.weight": weights["biogpt.embed_tokens.weight"] + has_own_head}, file)
+    model = loader_of(work, source).load(None, torch.float32)
+    assert (model.output_projection.weight is model.biogpt.embed_tokens.weight) != has_own_head
 
 
 @pytest.mark.parametrize("kind", ["classifier", pytest.param("adapter", marks=pytest.mark.matrix)])

@@ -141,3 +141,17 @@ def test_a_missing_or_misshapen_weight_is_refused_before_any_is_read(tmp_path, r
     save_file(stored | ({} if replacement is None else {"model.norm.weight": replacement}), file)
     with pytest.raises(JobError, match=message):
         load_streamed(*opened(tmp_path), None, torch.float32)
+
+
+def test_a_pickle_that_cannot_be_mapped_is_read_once_until_it_is_closed(tmp_path, monkeypatch):
+    stored, file = {"a": torch.ones(2), "b": torch.zeros(3)}, tmp_path / "pytorch_model.bin"
+    torch.save(stored, file, _use_new_zipfile_serialization=False)
+    weights, reads, load = raw_weights.RawWeights(tmp_path), [], torch.load
+    monkeypatch.setattr(torch, "load", lambda file, **options: reads.append(file) or load(file, **options))
+    for name, tensor in stored.items():
+        assert torch.equal(weights.mapped(name), tensor)
+        weights.unmap()
+    assert len(reads) == 1
+    weights.close()
+    weights.mapped("a")
+    assert len(reads) == 2
