@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save
 
+from dpojob_api.status.failures import JobError
+from dpojob_trainer.destination.stretches import BucketStretches
 from dpojob_trainer.export.rounds import plan_rounds, room_of_pods
 from dpojob_trainer.export.tensorfiles import Group, TensorFile
 from dpojob_trainer.storage.folder import crc32_of_both
@@ -111,3 +114,10 @@ def test_stretches_of_a_file_are_the_bytes_that_safetensors_writes(stretch):
 def test_checksums_of_two_stretches_combine_to_that_of_both(first, second, times):
     second *= times
     assert crc32_of_both(zlib.crc32(first), zlib.crc32(second), len(second)) == zlib.crc32(first + second)
+
+
+def test_an_object_that_another_writer_has_removed_does_not_read_back():
+    folder = mock.Mock(prefix="model/")
+    folder.objects.find.return_value.size, folder.objects.read.side_effect = 3, FileNotFoundError
+    with pytest.raises(JobError, match="does not read back as it was written"):
+        BucketStretches(folder).verify("model.safetensors", 0, memoryview(b"abc"))
