@@ -85,19 +85,26 @@ class Exporter:
         """
         return torch.float32 if self.dtype == torch.float32 or parameter in self._policy.wide else self._policy.dtype
 
-    def _value(self, entry: Entry, stored: torch.Tensor | None = None) -> Callable[[], torch.Tensor]:
+    def _value(
+        self, entry: Entry, stored: torch.Tensor | None = None, *, waits: bool = False
+    ) -> Callable[[], torch.Tensor]:
         """Gathers a tensor, and returns what makes it as the export holds it. That needs no other rank, and runs once.
 
-        `stored` is the source's tensor, where that has more digits.
+        `stored` is the source's tensor, where that has more digits. One that `waits` while others are gathered does so
+        on the host, so that the device holds one at a time.
         """
         weights, tensor, dtype = self._policy.weights, entry.tensor, self._dtype(entry)
         if not isinstance(tensor, torch.nn.Parameter):
             return partial(weights.buffer, tensor)
         factors = factors_of(entry.lora) if entry.lora is not None else ()
         gathered = {parameter: weights.whole(parameter, self.read_as(parameter)) for parameter in (tensor, *factors)}
+        device = gathered[tensor].device
+        if waits:
+            gathered = {parameter: whole.cpu() for parameter, whole in gathered.items()}
 
         def read(parameter: torch.Tensor) -> torch.Tensor:
             held = gathered.pop(parameter)
+            held = held.to(device) if waits else held
             if stored is None or parameter is not tensor:
                 return held
             # An adapter or a new token may have changed a weight that does not train.
@@ -172,7 +179,7 @@ class Exporter:
         makers = {}
         for name, entry in entries.items():
             self._check_master(name, entry.tensor)
-            makers[name] = self._value(entry, stored.get(name))
+            makers[name] = self._value(entry, stored.get(name), waits=self._coordinator.size > 1)
 
         def make() -> Tensors:
             tensors = {name: maker() for name, maker in makers.items()}
@@ -182,6 +189,12 @@ class Exporter:
             return tensors
 
         return make
+
+    def _take_part(self, entries: dict[str, Entry]) -> None:
+        """The collectives of `_gather`, for a rank that does not write the tensors."""
+        for name, entry in entries.items():
+            self._check_master(name, entry.tensor)
+            self._value(entry)
 
     def _has_lost_digits(self, piece: Piece) -> bool:
         """Whether loading rounded weights that do not train, and the export has room for what was lost."""
@@ -204,13 +217,22 @@ class Exporter:
             make = self._gather(piece.entries, from_the_source(self._source.read))
             return lambda: piece.as_stored_and_checked(make())
 
+        def take_part() -> None:
+            for name in piece.stored if self._has_lost_digits(piece) else ():
+                self._source.read(name)
+            self._take_part(piece.entries)
+
         stored = from_the_source(piece.stored.__getitem__)
         headers = {name: self._header(entry, stored.get(name)) for name, entry in piece.entries.items()}
-        return Group(piece.as_stored(headers), gather)
+        return Group(piece.as_stored(headers), gather, take_part, is_converted=piece.conversion.converter is not None)
 
     def _carried_group(self, name: str) -> Group:
-        source = self._source
-        return Group({name: source.carried_header(name)}, lambda: partial(source.carried, name, source.read(name)))
+        source, read = self._source, partial(self._source.read, name)
+        return Group({name: source.carried_header(name)}, lambda: partial(source.carried, name, read()), read)
+
+    def _adapter_group(self, name: str, entry: Entry) -> Group:
+        own = {name: entry}
+        return Group({name: self._header(entry)}, partial(self._gather, own, {}), partial(self._take_part, own))
 
     def _model_files(self, *, sample: bool) -> dict[str, TensorFile]:
         # For a sample too, this reads all that the export will carry over, and notes its checksums.
@@ -226,10 +248,7 @@ class Exporter:
     def _adapter_files(self) -> dict[str, TensorFile]:
         assert self._policy.adapter
         names = names_for_peft(self._policy.adapter)
-        groups = [
-            Group({names[name]: self._header(entry)}, partial(self._gather, {names[name]: entry}, {}))
-            for name, entry in self._adapter.items()
-        ]
+        groups = [self._adapter_group(names[name], entry) for name, entry in self._adapter.items()]
         return {"adapter_model.safetensors": TensorFile(groups)}
 
     def _write_part(self, part: str, draft: Draft, *, sample: bool) -> None:
@@ -240,6 +259,8 @@ class Exporter:
             index = {INDEX: index_of(files)} if len(files) > 1 else {}
             write_files(draft.path, self._files[part] | card | index)
         draft.checksums |= WeightWriter(draft.stretches, self._coordinator).write(files, sample=sample)
+        if part == "model":
+            self._source.close()
         if self._leads:
             if missing := sorted(files.keys() - draft.names()):
                 problem = f"the first pod cannot see {part}/{missing[0]}, which another wrote"
