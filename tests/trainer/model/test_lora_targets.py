@@ -47,7 +47,8 @@ def source(tmp_path_factory):
 
 def adapt(folder, choice="dpojob", **lora):
     config = AutoConfig.from_pretrained(folder)
-    model, _ = Family(auto_class_of(config), config, trusted=False).from_pretrained(folder, output_loading_info=True)
+    model = Family(auto_class_of(config), config, trusted=False).from_config(config, torch.float32).eval()
+    assert not model.load_state_dict(load_family(folder).state_dict(), strict=False).missing_keys
     base = SimpleNamespace(name=str(folder), revision=None)
     return model, new_adapter(model, Lora.model_validate({"rank": 2} | lora), base, choice=choice)
 

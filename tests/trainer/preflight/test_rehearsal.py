@@ -94,7 +94,7 @@ def leave_little_space(_rank):
         (break_a_gather_on_rank_1, None, "Crashed", "refused"),
         (break_the_optimizer, None, "Crashed", "refused"),
         (run_out_of_memory_on_long_rows, "train", "OutOfMemory", "microBatchTokens"),
-        (run_out_of_memory_on_long_rows, "eval", "OutOfMemory", "microBatchTokens"),
+        (run_out_of_memory_on_long_rows, "eval", "OutOfMemory", "even alone. Set training.sequenceParallel: 2."),
         (leave_little_space, None, "StorageFull", "has 0.1 MB free. The export takes 0.2 MB"),
     ],
 )

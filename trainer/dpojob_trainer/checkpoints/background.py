@@ -15,9 +15,8 @@ from dpojob_trainer.distributed.coordinator import Coordinator
 from dpojob_trainer.distributed.meetings import Meetings
 from dpojob_trainer.runtime import heartbeat
 from dpojob_trainer.runtime.diagnosis import diagnose
-from dpojob_trainer.runtime.ranks import Ranks
 
-Work = Callable[[Ranks], object]
+Work = Callable[[Meetings], object]
 """It meets the other ranks through its argument. It must run no collective, which would get in training's way."""
 
 _POLL_SECONDS = 0.1

@@ -16,7 +16,7 @@ from dpojob_trainer.checkpoints.room import Room
 from dpojob_trainer.checkpoints.state import TrainingState
 from dpojob_trainer.checkpoints.store import Store
 from dpojob_trainer.distributed.context import RankContext
-from dpojob_trainer.runtime.ranks import Ranks
+from dpojob_trainer.distributed.meetings import Meetings
 from dpojob_trainer.zero.slices import on_host
 
 # A step that was found sound is saved, unless that takes this long, and this share of the time since the last save.
@@ -95,7 +95,7 @@ class CheckpointManager:
         slices = ((name, on_host(part)) for name, part in state.slices()) if blocking else copy_to_host(state.slices())
         kept, waited = self._store.count_in(metadata), None if blocking else time.monotonic() - start
 
-        def write(ranks: Ranks) -> None:
+        def write(ranks: Meetings) -> None:
             self._progress.flush()
             folder = self._store.save(metadata, slices, algorithm_state, kept, ranks)
             self._save_seconds = time.monotonic() - start

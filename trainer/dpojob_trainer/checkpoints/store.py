@@ -22,8 +22,8 @@ from dpojob_trainer.destination.identity import Run, describe, write_run
 from dpojob_trainer.destination.manifest import MANIFEST, CheckpointMetadata, Damaged, Manifest
 from dpojob_trainer.destination.unfit import unfit
 from dpojob_trainer.distributed.coordinator import Coordinator
+from dpojob_trainer.distributed.meetings import Meetings
 from dpojob_trainer.reporting.progress import Progress
-from dpojob_trainer.runtime.ranks import Ranks
 from dpojob_trainer.storage.bucket import BucketFolder
 from dpojob_trainer.storage.folder import Folder
 from dpojob_trainer.storage.objects import PIECE_BYTES
@@ -256,7 +256,7 @@ class Store:
         slices: Iterable[tuple[str, torch.Tensor]],
         algorithm_state: bytes,
         kept: set[int],
-        ranks: Ranks,
+        ranks: Meetings,
     ) -> Folder:
         """Writes a checkpoint, which appears only once it is whole, and then deletes all but the `kept` steps.
 

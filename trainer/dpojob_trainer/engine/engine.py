@@ -122,6 +122,12 @@ class Engine:
         # The old engine is full of cycles, and must be gone before the next takes as much memory.
         gc.collect()
 
+    def free(self) -> None:
+        """Stops for good, and lets go of the model."""
+        self.stop()
+        del self.model, self.kernels, self._layers
+        gc.collect()
+
     def retrain(self, lasting: Sequence[torch.Tensor], fresh: Sequence[torch.Tensor]) -> None:
         """Changes which parameters train. Those in `lasting` keep their optimizer state.
 

@@ -44,9 +44,7 @@ def freed_afterwards(runner: ModelRunner) -> Iterator[ModelRunner]:
     """Uses a frozen runner, and then frees its model to make room for the next."""
     runner.engine.stay_gathered_if_there_is_room()
     yield runner
-    runner.engine.stop()
-    del runner.engine.model, runner.engine.kernels
-    gc.collect()
+    runner.engine.free()
 
 
 class ReferenceModel:
