@@ -34,7 +34,7 @@ def git_url(folder):
     return f"dpojob @ git+file://localhost{folder}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.exhaustive)])
 def test_installed_command_trains(job, tmp_path, source):
     home = tmp_path / "venv"
     venv.create(home)

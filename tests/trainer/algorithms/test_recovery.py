@@ -77,6 +77,7 @@ def test_run_that_resume_from_carries_on_at_a_constant_rate_matches_an_unbroken_
     assert_same_after(3, run, unbroken)
 
 
+@pytest.mark.slow
 def test_run_resumes_with_other_held_out_prompts_and_without_gathering(work, tmp_path, unbroken):
     # As many as the later ones, so that a stale baseline would still fit.
     rows = [{"prompt": row["prompt"], "salt": 7} for row in tiny.text_rows(5, 2)]

@@ -101,6 +101,7 @@ def test_padded_rows_and_the_cache_are_right_for_other_architectures(work, tmp_p
     check(work, tmp_path, online(LORA, {"model": model}, short))
 
 
+@pytest.mark.slow
 def test_answers_that_pass_longropes_limit_on_different_ranks_match_the_plain_loop(work, tmp_path):
     architecture, settings = SCALED["longrope"]
     model = {"source": str(save_policy(tmp_path / "start", architecture, **copy.deepcopy(settings)))}

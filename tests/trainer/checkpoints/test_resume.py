@@ -70,7 +70,7 @@ def test_run_that_meets_every_fault_in_turn_ends_bit_for_bit_the_same(work, tmp_
     assert not list(last.out.rglob(".*.partial")) and len(list((last.out / "checkpoints").iterdir())) == 2
 
 
-@pytest.mark.parametrize("method", [exhaustive("all-weights"), "lora", "tr-dpo", exhaustive("tr-dpo-lora"), "lisa"])
+@pytest.mark.parametrize("method", [*map(exhaustive, ("all-weights", "tr-dpo-lora", "lora")), "tr-dpo", "lisa"])
 def test_stop_on_one_rank_saves_that_step_and_other_numbers_of_ranks_go_on(work, tmp_path, undisturbed, method):
     spec = overlay(METHODS[method], EACH_STEP) | {"checkpoint": {}}
     stopped = attempt(work, tmp_path / "2", tamper=partial(stop_at, Engine, "backward", 3), **spec)

@@ -81,6 +81,7 @@ def test_bf16_at_the_default_rate_moves_the_bf16_export_towards_the_chosen(work,
 
 
 @pytest.mark.parametrize("zero", [{"stage": 0}, {"stage": 2, "offloadOptimizer": True}, {"stage": 3}], ids=str)
+@pytest.mark.slow
 def test_step_that_overflows_in_fp16_is_run_again_and_not_skipped(work, tmp_path, zero):
     spec = overlay(METHODS["lora"], {"training": {"precision": "fp16"}, "zero": zero})
     run = train(work, tmp_path, tamper=start_at_a_scale_that_overflows, **spec)

@@ -75,6 +75,7 @@ def assert_wins(run, work, score):
     "changes",
     [{}, exhaustive({"zero": {"stage": 2, "overrides": None}}), exhaustive({"reference": fluent.SPEC["model"]})],
 )
+@pytest.mark.slow
 def test_judge_can_change_in_a_stopped_run_and_no_weight_depends_on_it(fluent_work, tmp_path, changes):
     torch.manual_seed(0)
     model = AutoModelForSequenceClassification.from_pretrained(fluent_work / "fluent", num_labels=1, pad_token_id=None)

@@ -128,7 +128,7 @@ def test_command_overwrites_no_model(work, tmp_path, finished):
 PEAK = "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]); print(resource.getrusage(-1).ru_maxrss)"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_command_holds_a_layer_at_a_time(work, tmp_path):
     peaks, sizes = [], []
     for layers in (2, 26):

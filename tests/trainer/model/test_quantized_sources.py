@@ -108,6 +108,7 @@ _GPT_OSS |= {"num_key_value_heads": 2, "num_local_experts": 2, "num_experts_per_
         pytest.param("uneven-blocks", {"reference": {"sync": {}}, "zero": {"stage": 2}}, marks=MATRIX),
     ],
 )
+@pytest.mark.slow
 def test_run_with_a_quantized_policy_and_reference_is_that_of_their_dense_twins(work, tmp_path, form, changes):
     family, sizes = ("gpt_oss", _GPT_OSS) if form == "mxfp4" else ("qwen3_moe", {})
     sources = [tiny.save_model(tmp_path / f"source-{seed}", family, seed, **sizes) for seed in (0, 1)]

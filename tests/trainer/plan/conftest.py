@@ -25,10 +25,17 @@ def configure(tmp_path):
 
 @pytest.fixture
 def plan(configure, tmp_path, monkeypatch, capsys):
-    """The command, on a machine without a GPU. It gives the exit code, and the JSON or the text."""
+    """The command, on a machine without a GPU. It gives the exit code, and the JSON or the text.
+
+    The search for the longest pair that fits takes seconds, and so runs only where a test asks for it.
+    """
+    from dpojob_trainer.plan import report
+    from dpojob_trainer.plan.long_pairs import longest_pair
+
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
 
-    def plan(*options, volume=tmp_path, **spec):
+    def plan(*options, volume=tmp_path, finds_the_longest_pair=False, **spec):
+        monkeypatch.setattr(report, "longest_pair", longest_pair if finds_the_longest_pair else lambda *_: 0)
         (tmp_path / "job.yaml").write_text(json.dumps(manifest(**spec)))
         volumes = [f"--volume=work={volume}"] if volume else []
         monkeypatch.setattr(sys, "argv", ["dpojob", "plan", str(tmp_path / "job.yaml"), *volumes, *options])

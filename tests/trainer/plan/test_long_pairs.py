@@ -23,12 +23,10 @@ JOB = {"lora": {}, "workers": {"gpusPerReplica": 1}, "training": {"globalBatchSi
 def planned(plan, configure, monkeypatch):
     from dpojob_trainer.plan.advice import Advisor
 
-    def planned(tokens, spec):
-        report = plan("--json", "--gpu-memory=4Gi", f"--pair-tokens={tokens}", **spec)[1]
-        monkeypatch.setattr("dpojob_trainer.plan.report.longest_pair", lambda *_: 0)
-        return report
+    def planned(tokens, spec, **options):
+        return plan("--json", "--gpu-memory=4Gi", f"--pair-tokens={tokens}", **options, **spec)[1]
 
-    # To save time, there are no other ZeRO settings, and only the first plan searches for the longest pair.
+    # The other ZeRO settings are not under test, and take time.
     monkeypatch.setattr(Advisor, "choices", lambda *_: [])
     configure(**DEEP)
     return planned
@@ -42,7 +40,7 @@ def with_settings(spec, other):
 
 @pytest.mark.matrix
 def test_longest_pair_fits_and_a_longer_one_does_with_the_settings_that_are_named(planned):
-    short = planned(2500, JOB)
+    short = planned(2500, JOB, finds_the_longest_pair=True)
     longest = short["longestFitting"]
     assert 0 < short["job"]["keptLayers"] < 24 and f"Only {24 - short['job']['keptLayers']} of 24" in describe(short)
     assert 10_000 < longest["tokens"] == 2 * longest["maxLength"] < 21_845 and not longest["isContext"]

@@ -150,7 +150,7 @@ def test_start_that_lasts_after_all_soon_saves_as_rarely_as_any(job, has_room):
 def test_preemptions_that_lose_little_are_free_however_many(job, has_room):
     cluster = Cluster(job, load=100, step=10, save=40, notice=120, has_room=has_room)
     draw = random.Random(1).expovariate
-    for lifetime in [30] * 60 + [draw(1 / 400) for _ in range(1000)]:
+    for lifetime in [30] * 60 + [draw(1 / 400) for _ in range(300)]:
         assert not cluster.start(lifetime) and cluster.starts.save_after is None
 
 

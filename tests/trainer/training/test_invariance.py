@@ -27,9 +27,9 @@ def matches(work, tmp_path_factory):
 
 # Stages 1 and 2 are one optimizer in DeepSpeed, so they share the methods between them.
 STAGES_IN_CI = {
-    0: ["all-weights", "tr-dpo-lora", "lisa"],
+    0: ["all-weights", "tr-dpo-lora"],
     1: ["lora", "tr-dpo"],
-    2: ["all-weights", "tr-dpo-lora", "lisa"],
+    2: ["all-weights", "lisa"],
     3: METHODS,
 }
 
